@@ -1,0 +1,34 @@
+"""Packaging. The settings of the development tools are in pyproject.toml."""
+
+import runpy
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+DEMOS = ["matplotlib>=3.8", "scikit-learn>=1.5"]
+
+setup(
+    name="hessianfree",
+    version=runpy.run_path(str(HERE / "hessianfree" / "version.py"))["__version__"],
+    description="Hessian-free training of neural networks, on the CPU or wholly on the GPU",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="BSD-3-Clause",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["hessianfree*"]), "hessianfree.cuda_src"],
+    package_dir={"hessianfree.cuda_src": "cuda_src"},
+    package_data={"hessianfree": ["py.typed"], "hessianfree.cuda_src": ["*.cu", "*.cuh"]},
+    install_requires=["numpy>=2", "platformdirs>=3"],
+    extras_require={
+        "gpu": [
+            "pycuda>=2025.1",
+            "scikit-cuda==0.5.3",
+            "cuda-bindings>=12.9",
+            "nvmath-python>=1.0",
+        ],
+        "demos": DEMOS,
+        "test": [*DEMOS, "pytest>=8", "pytest-xdist>=3", "scipy>=1.13", "torch==2.13.0"],
+        "lint": ["ruff>=0.14", "mypy>=1.18"],
+    },
+)
