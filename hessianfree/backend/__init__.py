@@ -1,0 +1,19 @@
+"""The primitives that all the maths is written in, and their NumPy reference."""
+
+from hessianfree.backend.cg_state import CGState, CGStop, CGVectors
+from hessianfree.backend.contract import Array, Backend, Formula, Penalty, Precision
+from hessianfree.backend.cpu import NumpyBackend
+from hessianfree.backend.mirror import Mirror
+
+__all__ = [
+    "Array",
+    "Backend",
+    "CGState",
+    "CGStop",
+    "CGVectors",
+    "Formula",
+    "Mirror",
+    "NumpyBackend",
+    "Penalty",
+    "Precision",
+]

@@ -1,0 +1,143 @@
+"""The NumPy backend, which is the reference for the others."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hessianfree.backend import rowwise
+from hessianfree.backend.contract import Array, Backend, Formula, Penalty, Precision
+from hessianfree.backend.rowwise import where_known
+
+
+class NumpyBackend(Backend):
+    """Computes on the host, always at full precision."""
+
+    def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:
+        return np.zeros(size, dtype or self.dtype)
+
+    def matrix(self, rows: int, cols: int, precision: Precision = Precision.FULL) -> Array:
+        return np.zeros((rows, cols), self.dtype)
+
+    def to_device(self, values: np.ndarray) -> Array:
+        return values
+
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        out[...] = values
+
+    def download(self, array: Array) -> np.ndarray:
+        return array.copy()
+
+    def fill(self, out: Array, value: float) -> None:
+        out.fill(value)
+
+    def copy(self, source: Array, out: Array) -> None:
+        out[...] = source
+
+    def take_rows(self, source: Array, indices: Array, out: Array) -> None:
+        width = out.shape[1]
+        examples = source[indices].reshape(len(indices), -1, width)
+        out.reshape(-1, len(indices), width)[...] = examples.swapaxes(0, 1)
+
+    def combine(self, a: float, x: Array, b: float, y: Array, out: Array) -> None:
+        np.add(_scaled(a, x), _scaled(b, y), out=out)
+
+    def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
+        if increment:
+            out += a * b
+        else:
+            np.multiply(a, b, out=out)
+
+    def iadd(self, a: Array, row: Array) -> None:
+        a += row
+
+    def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
+        # BLAS is several times faster than `sum` along the first axis.
+        _store(np.ones(len(a), a.dtype) @ a, out, increment)
+
+    def dot(self, x: Array, y: Array, out: Array) -> None:
+        out[0] = self.inner(x, y)
+
+    def inner(self, x: Array, y: Array) -> float:
+        result = float(np.vdot(x, y))
+        if abs(result) == np.inf:  # float32 factors can be finite while their product is not
+            return float(np.vdot(x.astype(np.float64), y))
+        return result
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        increment: bool = False,
+        precision: Precision = Precision.FULL,
+    ) -> None:
+        # `matmul` leaves BLAS for a slow loop when the summed axis has length 1; `dot` does not.
+        if increment or a.shape[1] == 1:
+            _store(np.dot(a, b), out, increment)
+        else:
+            np.matmul(a, b, out=out)
+
+    def j_dot(
+        self, matrices: Array, v: Array, out: Array, transpose: bool, increment: bool = False
+    ) -> None:
+        if transpose:
+            product = v[:, None, :] @ matrices.reshape(len(v), v.shape[1], out.shape[1])
+        else:
+            product = matrices.reshape(len(v), out.shape[1], v.shape[1]) @ v[:, :, None]
+        _store(product.reshape(out.shape), out, increment)
+
+    def activate(
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+    ) -> None:
+        if bias is not None:
+            x += bias
+        value = formula.value(x)
+        if slope is not None:
+            slope[...] = formula.slope(x, value)
+        out[...] = value
+
+    def softmax(self, x: Array, out: Array) -> None:
+        out[...] = rowwise.softmax(x)
+
+    def softmax_product(self, p: Array, v: Array, out: Array, scale: Array | None = None) -> None:
+        np.multiply(p, v - np.vecdot(p, v)[:, None], out=out)
+        if scale is not None:
+            out *= scale
+
+    def add_penalty(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, total: Array
+    ) -> None:
+        total += scale * where_known(penalty.value(x, targets), targets).sum(dtype=np.float64)
+
+    def add_penalty_slope(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+    ) -> None:
+        out += scale * where_known(penalty.slope(x, targets), targets)
+
+    def add_penalty_curvature(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+    ) -> None:
+        out += scale * where_known(penalty.curvature(x, targets), targets)
+
+    def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
+        total -= scale * (rowwise.known(targets) * rowwise.log_softmax(logits)).sum(dtype=float)
+
+    def add_cross_entropy_slope(self, p: Array, targets: Array, scale: float, out: Array) -> None:
+        targets = rowwise.known(targets)
+        out += scale * (targets.sum(axis=1, keepdims=True) * p - targets)
+
+    def add_target_mass(self, targets: Array, scale: float, out: Array) -> None:
+        out += scale * rowwise.known(targets).sum(axis=1, keepdims=True)
+
+    def add_misclassified(self, x: Array, targets: Array, scale: float, total: Array) -> None:
+        total += scale * rowwise.misclassified(x, targets).sum()
+
+
+def _scaled(factor: float, x: np.ndarray) -> np.ndarray:
+    return x if factor == 1 else float(factor) * x
+
+
+def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:
+    if increment:
+        out += result
+    else:
+        out[...] = result

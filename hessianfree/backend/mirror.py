@@ -1,0 +1,95 @@
+"""Vectors that are computed on the device and shown to users as NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend.contract import Array, Backend
+
+
+class Mirror:
+    """Keeps a NumPy array and its device copy in step, copying only when someone looks.
+
+    Parameters
+    ----------
+    host : ndarray
+        The array that users see. They may write to it whenever they have asked for it.
+
+    Attributes
+    ----------
+    version : int
+        Grows whenever the device copy changes.
+    """
+
+    def __init__(self, host: np.ndarray) -> None:
+        self.size = host.size
+        self.version = 0
+        self._host = host
+        self._agreed = host.copy()  # what both sides held when they last agreed
+        self._backend: Backend | None = None
+        self._device: Array = None
+        self._device_is_newer = False
+        self._lent = True
+
+    def host(self) -> np.ndarray:
+        """Return the NumPy array, up to date, and expect that it will be edited."""
+        if self._device_is_newer and self._backend is not None:
+            self._backend.enter()
+            self._agreed = self._backend.download(self._device)
+            self._host[...] = self._agreed
+            self._device_is_newer = False
+        self._lent = True
+        return self._host
+
+    def rebind(self, host: np.ndarray) -> None:
+        """Show users another array from now on; the previous one keeps its values."""
+        self.host()
+        self._host = host
+
+    def device(self, backend: Backend) -> Array:
+        """Return the device array, up to date. It stays the same array on one backend."""
+        moved = backend is not self._backend
+        if moved:
+            self.host()
+            self._backend, self._device = backend, backend.vector(self.size)
+        if moved or (self._lent and not np.array_equal(self._host, self._agreed)):
+            self._agreed[...] = self._host
+            backend.upload(self._agreed, self._device)
+            self.version += 1
+        self._lent = False
+        return self._device
+
+    def assign(self, backend: Backend, values: Array) -> None:
+        """Overwrite the vector with another that is on the device."""
+        device = self.device(backend)
+        self._device_is_newer = True  # first, so that an interrupt cannot leave the host stale
+        self.version += 1
+        backend.copy(values, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mirror, (self.host(),)
+
+
+class Snapshot:
+    """The values that a vector had once, which stay on the device until someone looks."""
+
+    def __init__(self, values: Array, backend: Backend | None = None) -> None:
+        self._values = values
+        self._backend = backend
+
+    @classmethod
+    def of(cls, backend: Backend, vector: Array) -> "Snapshot":
+        """Copy a device vector."""
+        values = backend.vector(vector.shape[0])
+        backend.copy(vector, values)
+        return cls(values, backend)
+
+    def host(self) -> np.ndarray:
+        """Return the values as a NumPy array."""
+        if self._backend is not None:
+            self._backend.enter()
+            self._values, self._backend = self._backend.download(self._values), None
+        return self._values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.host(),)

@@ -1,0 +1,27 @@
+"""Telling the library's own methods from a user's replacements.
+
+The fast paths never call methods such as ``Tanh.activation`` or ``FFNet.calc_G``, so they may be
+taken only while those methods are the ones that the library shipped.
+"""
+
+from inspect import isfunction
+from typing import TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+_BUILT_IN: set[object] = set()
+
+
+def built_in(cls: Class) -> Class:
+    """Register the methods that a class defines as the library's own."""
+    _BUILT_IN.update(filter(isfunction, vars(cls).values()))
+    return cls
+
+
+def is_overridden(owner: object, *names: str) -> bool:
+    """Whether a subclass or an assignment has replaced any of the named methods."""
+    methods = (getattr(owner, name) for name in names)
+    return not all(
+        getattr(method, "__func__", None) in _BUILT_IN and method.__self__ is owner
+        for method in methods
+    )
