@@ -1,0 +1,49 @@
+"""The curvature of a loss in terms of the layers' outputs, for when the logits are not known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hessianfree.backend import rowwise
+from hessianfree.backend.rowwise import where_known
+from hessianfree.loss_funcs.base import LossFunction, PerLayer, add_by_layer, is_plain, members
+from hessianfree.loss_funcs.output import BinaryCrossEntropy, CrossEntropy
+from hessianfree.loss_funcs.penalties import off_zero
+from hessianfree.nonlinearities import Logistic, Nonlinearity, Softmax
+from hessianfree.nonlinearities.base import is_plain as is_plain_nonlinearity
+
+
+def gauss_newton_d2_loss(
+    loss: LossFunction,
+    output_activation: Nonlinearity,
+    activities: Sequence[np.ndarray],
+    targets: np.ndarray,
+) -> PerLayer:
+    """The diagonal H per layer for which JᵀHJ is the Gauss-Newton matrix that nets use.
+
+    That is ``d2_loss``, except for a cross-entropy after its own nonlinearity, where ``d2_loss``
+    would give the empirical Fisher matrix. There H is chosen so that, seen through the
+    nonlinearity, it is the exact curvature in the logits.
+    """
+    singles = members(loss)
+    if singles != [loss]:
+        return add_by_layer(
+            gauss_newton_d2_loss(single, output_activation, activities, targets)
+            for single in singles
+        )
+    p = activities[-1]
+    if _pairs(loss, CrossEntropy, output_activation, Softmax):
+        curvature = rowwise.known(targets).sum(axis=-1, keepdims=True) / off_zero(p)
+    elif _pairs(loss, BinaryCrossEntropy, output_activation, Logistic):
+        curvature = where_known(1 / off_zero(p * (1 - p)), targets)
+    else:
+        return loss.d2_loss(activities, targets)
+    return [*[None] * (len(activities) - 1), curvature]
+
+
+def _pairs(
+    loss: LossFunction, loss_kind: type, activation: Nonlinearity, kind: type[Nonlinearity]
+) -> bool:
+    return (
+        isinstance(loss, loss_kind) and is_plain(loss) and is_plain_nonlinearity(activation, kind)
+    )

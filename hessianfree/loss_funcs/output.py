@@ -1,0 +1,84 @@
+"""Losses that compare the last layer with the targets. A NaN target is no target."""
+
+import warnings
+
+import numpy as np
+
+from hessianfree.backend import Penalty, rowwise
+from hessianfree.backend.rowwise import where_known
+from hessianfree.loss_funcs import penalties
+from hessianfree.loss_funcs.base import LossFunction, members, output_loss
+from hessianfree.nonlinearities import Linear, Logistic, Nonlinearity, Tanh
+from hessianfree.support.overrides import built_in
+
+
+@built_in
+class PointwiseLoss(LossFunction):
+    """A loss that is a sum of one penalty per output unit."""
+
+    _penalty: Penalty
+
+    @output_loss
+    def loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        per_unit = where_known(self._penalty.value(output, targets), targets)
+        return per_unit.reshape(len(per_unit), -1).sum(axis=1)
+
+    @output_loss
+    def d_loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return where_known(self._penalty.slope(output, targets), targets)
+
+    @output_loss
+    def d2_loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return where_known(self._penalty.curvature(output, targets), targets)
+
+
+class SquaredError(PointwiseLoss):
+    """Half the squared distance between the output and the targets."""
+
+    _penalty = penalties.SQUARED
+
+
+class CrossEntropy(PointwiseLoss):
+    """``-sum(targets * log(output))``, for one class out of several.
+
+    After `Softmax` or `Logistic`, a net computes it from the logits, so nothing is clipped.
+    """
+
+    _penalty = penalties.NEGATIVE_LOG
+
+
+class BinaryCrossEntropy(PointwiseLoss):
+    """The cross-entropy of independent yes-or-no outputs, with targets from 0 to 1.
+
+    After `Logistic`, a net computes it from the logits, so nothing is clipped.
+    """
+
+    _penalty = penalties.BERNOULLI
+
+
+@built_in
+class ClassificationError(LossFunction):
+    """The share of examples whose largest output is not their largest target.
+
+    It has no derivative: use it as ``test_err``.
+    """
+
+    @output_loss
+    def loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return rowwise.misclassified(output, targets)
+
+
+def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) -> None:
+    """Refuse, or warn about, a cross-entropy on an output layer that does not suit it."""
+    kinds = {type(single) for single in members(loss)}
+    if kinds & {CrossEntropy, BinaryCrossEntropy} and type(activation) in (Linear, Tanh):
+        raise ValueError(
+            f"a cross-entropy as loss_type needs probabilities, which {activation!r} does not "
+            'give: make the output layer "softmax" or "logistic"'
+        )
+    if CrossEntropy in kinds and size == 1 and isinstance(activation, Logistic):
+        warnings.warn(
+            "CrossEntropy on one logistic output ignores every example of the negative class; "
+            "use BinaryCrossEntropy",
+            stacklevel=4,
+        )

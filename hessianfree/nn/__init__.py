@@ -1,0 +1,12 @@
+"""Layer objects, from which a net can be built instead of from a list of sizes.
+
+>>> import hessianfree as hf
+>>> from hessianfree import nn
+>>> hf.FFNet([nn.Input(4), nn.Dense(8, "tanh"), nn.Dense(3, "softmax")]).shape
+[4, 8, 3]
+"""
+
+from hessianfree.nn.dense import Dense, Input
+from hessianfree.nn.layer import Layer
+
+__all__ = ["Dense", "Input", "Layer"]

@@ -1,0 +1,95 @@
+"""The three sweeps of ``sum(source @ matrix + bias)`` over a layer's incoming connections.
+
+Each leaves the last bias to its caller, who adds it while applying the nonlinearity.
+"""
+
+from collections.abc import Sequence
+
+from hessianfree.backend import Array, Backend
+from hessianfree.nn.layer import Link
+from hessianfree.nn.scratch import Scratch
+
+
+def affine(backend: Backend, links: Sequence[Link], weights: Array, out: Array) -> Array:
+    """Write the sum to `out`, and return the bias that has yet to be added, if any."""
+    if not links:
+        backend.fill(out, 0)
+        return None
+    for index, link in enumerate(links):
+        backend.matmul(link.source, link.block.matrix(weights), out, increment=index > 0)
+    return _add_all_but_last_bias(backend, links, weights, out)
+
+
+def _add_all_but_last_bias(
+    backend: Backend, links: Sequence[Link], vector: Array, out: Array
+) -> Array:
+    for link in links[:-1]:
+        backend.iadd(out, link.block.bias(vector))
+    return links[-1].block.bias(vector)
+
+
+class MatrixSweeps:
+    """The derivatives of ``source @ matrix`` for one connection.
+
+    Every operand is kept with its summed axis contiguous, which tensor cores read fastest.
+    """
+
+    def __init__(self, scratch: Scratch, link: Link, weights: Array) -> None:
+        self._scratch = scratch
+        self._link = link
+        matrix = link.block.matrix(weights)
+        self._source = scratch.fixed(link.source)
+        self._source_t = scratch.fixed(link.source.T)
+        if link.signal is not None:
+            self._matrix = scratch.fixed(matrix.T).T
+            self._matrix_t = scratch.fixed(matrix).T
+        self._tangent_t = scratch.stand_in(matrix.T)
+        self._gradient = None if self._tangent_t is None else scratch.backend.matrix(*matrix.shape)
+
+    def jvp(self, v: Array, out: Array, increment: bool) -> None:
+        """Write the product's tangent to `out`, or add it."""
+        tangent = self._link.block.matrix(v)
+        if self._tangent_t is not None:
+            self._scratch.backend.copy(tangent.T, self._tangent_t)
+            tangent = self._tangent_t.T
+        self._scratch.matmul(self._source, tangent, out, increment)
+        if self._link.signal is not None:
+            self._scratch.matmul(self._link.signal.array, self._matrix, out, increment=True)
+
+    def to_weights(self, cotangent: Array, out: Array) -> None:
+        """Write the matrix's cotangent to its place in `out`."""
+        place = self._link.block.matrix(out)
+        if self._gradient is None:
+            self._scratch.matmul(self._source_t, cotangent, place)
+        else:
+            self._scratch.matmul(self._source_t, cotangent, self._gradient)
+            self._scratch.backend.copy(self._gradient, place)
+
+    def to_source(self, cotangent: Array) -> None:
+        """Add to the cotangent of the source layer."""
+        if (signal := self._link.signal) is not None:
+            self._scratch.matmul(cotangent, self._matrix_t, signal.array, signal.claim())
+
+
+class AffineSweeps:
+    """The derivatives of `affine`, for a layer with at least one incoming connection."""
+
+    def __init__(self, scratch: Scratch, links: Sequence[Link], weights: Array) -> None:
+        self._backend = scratch.backend
+        self._links = links
+        self._matrices = [MatrixSweeps(scratch, link, weights) for link in links]
+
+    def jvp(self, v: Array, out: Array) -> Array:
+        """Write the tangent to `out`, and return the bias that has yet to be added."""
+        for index, matrix in enumerate(self._matrices):
+            matrix.jvp(v, out, increment=index > 0)
+        return _add_all_but_last_bias(self._backend, self._links, v, out)
+
+    def vjp(self, cotangent: Array, out: Array) -> None:
+        """Pass `cotangent` on. It must stay unchanged until the backend's branches are joined."""
+        # Earlier layers wait for the sources' cotangents only, so the rest runs beside them.
+        for link, matrix in zip(self._links, self._matrices, strict=True):
+            with self._backend.branch():
+                self._backend.sum_cols(cotangent, link.block.bias(out))
+                matrix.to_weights(cotangent, out)
+            matrix.to_source(cotangent)

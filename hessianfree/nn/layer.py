@@ -1,0 +1,92 @@
+"""The contract between a model and its layers."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+from hessianfree.backend import Array, Backend
+from hessianfree.nn.jacobians import Jacobian
+from hessianfree.nn.parameters import Block
+from hessianfree.nn.scratch import Scratch, Signal
+from hessianfree.nonlinearities import Nonlinearity, as_nonlinearity
+from hessianfree.support import validation
+
+
+@dataclass
+class State:
+    """What the forward sweep leaves of one layer."""
+
+    #: The input of the nonlinearity. Unless a loss reads it, `output` is written over it.
+    logits: Array
+    output: Array
+    differentiate: bool
+    #: Of the nonlinearity. The first sweep creates it, and later ones overwrite its entries.
+    jacobian: Jacobian | None = None
+
+
+class Link(NamedTuple):
+    """A connection into a layer."""
+
+    block: Block
+    source: Array  # the output of the layer that it comes from
+    signal: Signal | None = None  # that layer's tangent; None if the weights cannot change it
+
+
+class Signals(NamedTuple):
+    """Where a layer's own tangent goes and its cotangent comes from. None where nothing reads."""
+
+    logits: Signal | None
+    output: Signal | None
+
+
+class Sweeps(Protocol):
+    """The two derivative sweeps of one layer, at the point where it was linearized."""
+
+    def jvp(self, v: Array) -> None:
+        """Compute the layer's tangent from its sources' and from the weights' tangent `v`."""
+
+    def vjp(self, out: Array) -> None:
+        """Pass the layer's cotangent on to its sources and to its blocks of `out`."""
+
+
+class Layer(ABC):
+    """A kind of layer. It holds configuration only, so one object can serve many nets.
+
+    Parameters
+    ----------
+    size : int
+        The number of units.
+    activation : str or Nonlinearity
+    """
+
+    def __init__(self, size: int, activation: Nonlinearity | str = "linear") -> None:
+        self.size = validation.whole_number("the size of a layer", size, 1)
+        self.activation = as_nonlinearity(activation)
+
+    def with_activation(self, activation: Nonlinearity | str) -> Self:
+        """A copy of the layer with another nonlinearity."""
+        changed = copy.copy(self)
+        changed.activation = as_nonlinearity(activation)
+        return changed
+
+    @abstractmethod
+    def forward(
+        self, backend: Backend, links: Sequence[Link], weights: Array, state: State
+    ) -> None:
+        """Fill `state` from the outputs of earlier layers."""
+
+    @abstractmethod
+    def linearize(
+        self,
+        scratch: Scratch,
+        links: Sequence[Link],
+        weights: Array,
+        state: State,
+        signals: Signals,
+    ) -> Sweeps:
+        """Allocate the derivative sweeps, for whatever `weights` and `state` will hold."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.size}, {self.activation!r})"

@@ -1,0 +1,83 @@
+"""The base class of nonlinearities, and how the library recognises its own."""
+
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Formula
+from hessianfree.support.overrides import is_overridden
+
+
+class Nonlinearity:
+    """A function applied to a layer's summed input. Subclass it to write your own, in NumPy.
+
+    Parameters
+    ----------
+    stateful : bool
+        Whether the output also depends on the inputs of earlier time steps.
+    """
+
+    stateful = False
+
+    def __init__(self, stateful: bool = False) -> None:
+        self.stateful = stateful
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        """Apply the function.
+
+        Parameters
+        ----------
+        x : ndarray of shape (batch, n)
+
+        Returns
+        -------
+        ndarray of shape (batch, n)
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define activation(x)")
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        """Differentiate the function.
+
+        Parameters
+        ----------
+        x : ndarray of shape (batch, n)
+        a : ndarray of shape (batch, n)
+            The result of ``activation(x)``.
+
+        Returns
+        -------
+        ndarray
+            Of shape (batch, n) if each output depends on its own input alone, else
+            (batch, n outputs, n inputs).
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define d_activation(x, a)")
+
+    def reset(self, init: Any = None) -> None:
+        """Start a new sequence, from the state `init` if one is given."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Pointwise(Nonlinearity):
+    """A built-in nonlinearity of single units, with a twin in ``cuda_src/activations.cuh``."""
+
+    _kernel: str
+    _constants: tuple[str, ...] = ()  # the attributes that the kernel needs, in its order
+
+
+def is_plain(nonlinearity: Nonlinearity, kind: type[Nonlinearity]) -> bool:
+    """Whether `nonlinearity` is a `kind` whose maths no user has replaced."""
+    return isinstance(nonlinearity, kind) and not is_overridden(
+        nonlinearity, "activation", "d_activation"
+    )
+
+
+def formula_of(nonlinearity: Nonlinearity) -> Formula | None:
+    """Return the form in which backends evaluate a built-in pointwise nonlinearity."""
+    if not (isinstance(nonlinearity, Pointwise) and is_plain(nonlinearity, Pointwise)):
+        return None
+    constants = tuple(float(getattr(nonlinearity, name)) for name in nonlinearity._constants)
+    return Formula(
+        nonlinearity._kernel, constants, nonlinearity.activation, nonlinearity.d_activation
+    )

@@ -1,0 +1,153 @@
+"""The built-in nonlinearities that have no memory."""
+
+import numpy as np
+
+from hessianfree.backend import rowwise
+from hessianfree.nonlinearities.base import Nonlinearity, Pointwise
+from hessianfree.support import validation
+from hessianfree.support.overrides import built_in
+
+
+def logistic(x: np.ndarray) -> np.ndarray:
+    """``1 / (1 + exp(-x))``."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(np.negative(x)))
+
+
+def softplus(x: np.ndarray) -> np.ndarray:
+    """``log(1 + exp(x))``, without overflow."""
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+@built_in
+class Linear(Pointwise):
+    """The identity."""
+
+    _kernel = "LINEAR"
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return np.ones_like(x)
+
+
+@built_in
+class Tanh(Pointwise):
+    """The hyperbolic tangent."""
+
+    _kernel = "TANH"
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return np.tanh(x)
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return 1 - a * a
+
+
+@built_in
+class Logistic(Pointwise):
+    """The logistic sigmoid, ``1 / (1 + exp(-x))``."""
+
+    _kernel = "LOGISTIC"
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return logistic(x)
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return a * (1 - a)
+
+
+@built_in
+class ReLU(Pointwise):
+    """The identity, clipped to the range from 0 to `max`. Its slope is 1 at both ends.
+
+    Parameters
+    ----------
+    max : float
+        The largest output.
+    """
+
+    _kernel = "RELU"
+    _constants = ("max",)
+
+    def __init__(self, max: float = 1e10) -> None:
+        super().__init__()
+        self.max = validation.number("max", max)
+        if self.max <= 0:
+            raise ValueError(f"max must be above 0, not {max!r}")
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return np.clip(x, 0, self.max)
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return np.equal(x, a)
+
+
+@built_in
+class Gaussian(Pointwise):
+    """The bell curve ``exp(-x²)``."""
+
+    _kernel = "GAUSSIAN"
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return np.exp(-np.square(x))
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return -2 * (x * a)
+
+
+@built_in
+class SoftLIF(Pointwise):
+    """The firing rate of a leaky integrate-and-fire neuron with a smoothed threshold.
+
+    With the current ``j = sigma * softplus(x / sigma)``, the output is
+    ``amp / (tau_ref + tau_rc * log(1 + 1 / j))``. From 34 sigma below 0, the neuron is silent.
+
+    Parameters
+    ----------
+    sigma : float
+        The width of the smoothing.
+    tau_rc, tau_ref : float
+        The membrane's time constant and the refractory period.
+    amp : float
+        The scale of the output.
+    """
+
+    _kernel = "SOFT_LIF"
+    _constants = ("sigma", "tau_rc", "tau_ref", "amp")
+    _SILENT = -34.0
+
+    def __init__(
+        self, sigma: float = 1, tau_rc: float = 0.02, tau_ref: float = 0.002, amp: float = 0.01
+    ) -> None:
+        super().__init__()
+        self.sigma = validation.positive("sigma", sigma)
+        self.tau_rc = validation.positive("tau_rc", tau_rc)
+        self.tau_ref = validation.non_negative("tau_ref", tau_ref)
+        self.amp = validation.number("amp", amp)
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        scaled, _, period = self._dynamics(x)
+        return (scaled > self._SILENT) * (self.amp / period)
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        scaled, current, period = self._dynamics(x)
+        return a * self.tau_rc / period * (logistic(scaled) / current) / (1 + current)
+
+    def _dynamics(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The input in units of sigma, the current, and the time between spikes."""
+        scaled = np.maximum(np.divide(x, self.sigma), self._SILENT)
+        current = self.sigma * softplus(scaled)
+        return scaled, current, self.tau_ref + self.tau_rc * np.log1p(1 / current)
+
+
+@built_in
+class Softmax(Nonlinearity):
+    """Turns each row into probabilities."""
+
+    def activation(self, x: np.ndarray) -> np.ndarray:
+        return rowwise.softmax(np.asarray(x))
+
+    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        return rowwise.softmax_jacobian(a)

@@ -1,0 +1,97 @@
+"""A loss, split into the terms that a backend can compute."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hessianfree import loss_funcs
+from hessianfree.backend import Array
+from hessianfree.loss_funcs import LossFunction, penalties
+from hessianfree.loss_funcs.base import is_plain, members
+from hessianfree.loss_funcs.hidden import SparsityLoss
+from hessianfree.loss_funcs.output import PointwiseLoss
+from hessianfree.nn.model import Model, Site
+from hessianfree.nonlinearities import Logistic, Softmax
+from hessianfree.nonlinearities.base import is_plain as is_plain_nonlinearity
+from hessianfree.objective.forward import ForwardPass
+from hessianfree.objective.terms import (
+    DampingTerm,
+    HostTerm,
+    MisclassifiedTerm,
+    PenaltyTerm,
+    SoftmaxCrossEntropyTerm,
+    Term,
+)
+
+_AFTER_LOGISTIC = {
+    penalties.NEGATIVE_LOG: penalties.NEGATIVE_LOG_OF_LOGIT,
+    penalties.BERNOULLI: penalties.BERNOULLI_OF_LOGIT,
+}
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The terms of a loss as it is set now; equal criteria compute the same thing."""
+
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def of(cls, loss: LossFunction, model: Model, logits_known: bool = True) -> "Criterion":
+        """Split `loss` for `model`."""
+        if not logits_known:
+            return cls((HostTerm(loss, model.layers[-1].activation),))
+        return cls(tuple(term for single in members(loss) for term in _terms(single, model)))
+
+    @property
+    def reads_logits(self) -> bool:
+        """Whether the forward sweep must keep the last layer's logits."""
+        return any(getattr(term, "site", Site(0)).logits for term in self.terms)
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether a user's loss takes part, which need not be a sum over the examples."""
+        return any(isinstance(term, HostTerm) for term in self.terms)
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        """Add `scale` times the summed loss of a forward pass to the float64 ``total[0]``."""
+        with np.errstate(all="ignore"):
+            for term in self.terms:
+                term.add_value(forward, scale, total)
+
+
+def read_loss(total: np.ndarray) -> float:
+    """A summed loss as a number. Every kind of overflow counts as an infinite loss."""
+    return float(total[0]) if math.isfinite(total[0]) else math.inf
+
+
+def accepts_any_targets(loss: LossFunction) -> bool:
+    """Whether no built-in loss reads the targets."""
+    readers = PointwiseLoss | loss_funcs.ClassificationError
+    return not any(isinstance(single, readers) and is_plain(single) for single in members(loss))
+
+
+def _terms(loss: LossFunction, model: Model) -> Iterator[Term]:
+    activation = model.layers[-1].activation
+    output, logits = Site(model.last), Site(model.last, logits=True)
+    n_layers = len(model.layers)
+    match loss if is_plain(loss) else None:
+        case loss_funcs.CrossEntropy() if is_plain_nonlinearity(activation, Softmax):
+            yield SoftmaxCrossEntropyTerm(logits)
+        case PointwiseLoss(_penalty=penalty):
+            if penalty in _AFTER_LOGISTIC and is_plain_nonlinearity(activation, Logistic):
+                yield PenaltyTerm(_AFTER_LOGISTIC[penalty], logits)
+            else:
+                yield PenaltyTerm(penalty, output)
+        case loss_funcs.ClassificationError():
+            yield MisclassifiedTerm(output)
+        case SparsityLoss() as sparse if np.ndim(sparse.target) == 0:
+            for layer in sparse.chosen_layers(n_layers):
+                weight, target = float(sparse.weight), float(sparse.target)
+                yield PenaltyTerm(sparse._penalty, Site(layer), weight, target)
+        case loss_funcs.StructuralDamping() as damping:
+            for layer in damping.chosen_layers(n_layers):
+                yield DampingTerm(Site(layer), damping.current_weight())
+        case _:
+            yield HostTerm(loss, activation)

@@ -1,0 +1,189 @@
+"""The kinds of term that a loss is a sum of. Each adds its value and derivatives to a total."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, Penalty
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.loss_funcs.curvature import gauss_newton_d2_loss
+from hessianfree.loss_funcs.penalties import ABSOLUTE, SQUARED
+from hessianfree.nn.jacobians import Diagonal, Jacobian, SoftmaxJacobian
+from hessianfree.nn.model import Site
+from hessianfree.nonlinearities import Nonlinearity
+from hessianfree.objective.forward import ForwardPass
+
+
+class Derivatives:
+    """One order of a loss's derivatives, by site. Its arrays stay put from batch to batch."""
+
+    def __init__(self, forward: ForwardPass) -> None:
+        self.arrays: dict[Site, Array] = {}
+        self.softmax: dict[Site, SoftmaxJacobian] = {}
+        self._backend: Backend = forward.backend
+        self._states = forward.states
+
+    def clear(self) -> None:
+        """Set everything to zero."""
+        for array in [*self.arrays.values(), *(each.scale for each in self.softmax.values())]:
+            self._backend.fill(array, 0)
+
+    def at(self, site: Site) -> Array:
+        """The matrix to add a slope, or a diagonal curvature, to."""
+        if site not in self.arrays:
+            self.arrays[site] = self._backend.matrix(*self._states[site.layer].output.shape)
+        return self.arrays[site]
+
+    def softmax_scale(self, site: Site) -> Array:
+        """The column to add multiples of softmax's Jacobian to, as curvature in its logits."""
+        if site not in self.softmax:
+            p = self._states[site.layer].output
+            self.softmax[site] = SoftmaxJacobian(p, self._backend.matrix(p.shape[0], 1))
+        return self.softmax[site].scale
+
+    def operators(self) -> dict[Site, Jacobian]:
+        """Second derivatives as maps. No site has both kinds: only softmax's logits have one."""
+        return {**{site: Diagonal(array) for site, array in self.arrays.items()}, **self.softmax}
+
+
+class Term(Protocol):
+    """A part of a loss. `scale` is 1 over the number of examples that the loss averages."""
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        """Add the value to the float64 ``total[0]``."""
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        """Add the first derivatives."""
+
+    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
+        """Add the second derivatives."""
+
+
+def _read(forward: ForwardPass, site: Site) -> Array:
+    state = forward.states[site.layer]
+    return state.logits if site.logits else state.output
+
+
+@dataclass(frozen=True)
+class PenaltyTerm:
+    """A pointwise penalty against the batch's targets, or against one `target` for all."""
+
+    penalty: Penalty
+    site: Site
+    weight: float = 1.0
+    target: float | None = None
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        forward.backend.add_penalty(*self._arguments(forward, scale), total)
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        forward.backend.add_penalty_slope(*self._arguments(forward, scale), slopes.at(self.site))
+
+    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
+        if self.penalty is not ABSOLUTE:
+            out = curvatures.at(self.site)
+            forward.backend.add_penalty_curvature(*self._arguments(forward, scale), out)
+
+    def _arguments(self, forward: ForwardPass, scale: float) -> tuple[Penalty, Array, Any, float]:
+        targets = forward.batch.targets if self.target is None else self.target
+        return self.penalty, _read(forward, self.site), targets, scale * self.weight
+
+
+class DampingTerm(PenaltyTerm):
+    """The curvature of a squared penalty, without its value or slope."""
+
+    def __init__(self, site: Site, weight: float) -> None:
+        super().__init__(SQUARED, site, weight, target=0.0)
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        pass
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class SoftmaxCrossEntropyTerm:
+    """Cross-entropy after softmax, as a function of the logits."""
+
+    site: Site
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        logits = _read(forward, self.site)
+        forward.backend.add_cross_entropy(logits, forward.batch.targets, scale, total)
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        p, out = forward.states[self.site.layer].output, slopes.at(self.site)
+        forward.backend.add_cross_entropy_slope(p, forward.batch.targets, scale, out)
+
+    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
+        out = curvatures.softmax_scale(self.site)
+        forward.backend.add_target_mass(forward.batch.targets, scale, out)
+
+
+@dataclass(frozen=True)
+class MisclassifiedTerm:
+    """The share of wrong classes."""
+
+    site: Site
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        output = _read(forward, self.site)
+        forward.backend.add_misclassified(output, forward.batch.targets, scale, total)
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        raise NotImplementedError(
+            "ClassificationError has no derivative: train on CrossEntropy, and pass it as test_err"
+        )
+
+    add_curvatures = add_slopes
+
+
+@dataclass(frozen=True, eq=False)
+class HostTerm:
+    """A loss that runs in NumPy on the host. Its derivatives go to the device as data."""
+
+    loss: LossFunction
+    output_activation: Nonlinearity
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        rows, backend = forward.batch.rows, forward.backend
+        mean = np.asarray(self.loss.batch_loss(forward.outputs(), rows.targets), float).item()
+        backend.upload(backend.download(total) + mean * scale * len(rows), total)
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        per_layer = self.loss.d_loss(forward.outputs(), forward.batch.rows.targets)
+        self._add(forward, scale, per_layer, slopes, "d_loss")
+
+    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
+        per_layer = gauss_newton_d2_loss(
+            self.loss, self.output_activation, forward.outputs(), forward.batch.rows.targets
+        )
+        self._add(forward, scale, per_layer, curvatures, "d2_loss")
+
+    def _add(
+        self, forward: ForwardPass, scale: float, per_layer: Any, sums: Derivatives, method: str
+    ) -> None:
+        origin = f"{type(self.loss).__name__}.{method}"
+        if not isinstance(per_layer, list | tuple) or len(per_layer) != len(forward.states):
+            raise ValueError(
+                f"{origin} must return a list with an array or None for each of the "
+                f"{len(forward.states)} layers; @output_loss makes one from the last layer's"
+            )
+        for layer, values in enumerate(per_layer):
+            if values is None:
+                continue
+            out = sums.at(Site(layer))
+            try:
+                values = np.broadcast_to(values, out.shape)
+            except ValueError:
+                raise ValueError(
+                    f"{origin} must return shape {out.shape} for layer {layer}, "
+                    f"not {np.shape(values)}"
+                ) from None
+            addend = forward.backend.to_device(np.asarray(values, out.dtype, order="C"))
+            forward.backend.combine(1, out, scale, addend, out)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostTerm) and other.loss is self.loss
