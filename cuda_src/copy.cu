@@ -1,0 +1,52 @@
+// Moving values: filling, converting, transposing and gathering.
+#include "common.cuh"
+
+KERNEL fill(View<Signal> out, double value) {
+    for_each_pack(out, [&](Index row, Index col) { store(out, row, col, [&](int) { return value; }); });
+}
+
+template <class Source>
+__device__ void copy_packs(View<const Source> source, View<Signal> out) {
+    for_each_pack(out, [&](Index row, Index col) {
+        const auto values = load(source, row, col);
+        store(out, row, col, [&](int i) { return values[i]; });
+    });
+}
+
+KERNEL copy(View<const Signal> source, View<Signal> out) { copy_packs(source, out); }
+
+KERNEL convert(View<const Real> source, View<Signal> out) { copy_packs(source, out); }
+
+// Goes through shared memory, so that both the reads and the writes run along rows.
+// Blocks are WARP threads wide.
+KERNEL transpose(View<const Real> source, View<Signal> out) {
+    __shared__ Real tile[WARP][WARP + 1];  // the extra column spreads a tile's column over all banks
+    const Index tiles_across = (source.cols + WARP - 1) / WARP;
+    const Index tiles = tiles_across * ((source.rows + WARP - 1) / WARP);
+    const int x = threadIdx.x;
+    for (Index index = blockIdx.x; index < tiles; index += gridDim.x) {
+        const Index top = index / tiles_across * WARP, left = index % tiles_across * WARP;
+#pragma unroll
+        for (int pass = 0; pass < WARP; pass += BLOCK / WARP) {
+            const int y = pass + threadIdx.y;
+            if (top + y < source.rows && left + x < source.cols) tile[y][x] = source(top + y, left + x);
+        }
+        __syncthreads();
+#pragma unroll
+        for (int pass = 0; pass < WARP; pass += BLOCK / WARP) {
+            const int y = pass + threadIdx.y;
+            if (left + y < out.rows && top + x < out.cols) out(left + y, top + x) = Signal(tile[x][y]);
+        }
+        __syncthreads();
+    }
+}
+
+// A row of `source` holds every step of one example. `out` holds the chosen examples step by step.
+KERNEL take_rows(View<const Real> source, View<const Index> indices, View<Real> out) {
+    for_each_pack(out, [&](Index row, Index col) {
+        const Index step = row / indices.cols, example = indices[row % indices.cols];
+        const View<const Real> features{&source(example, step * out.cols), 1, out.cols, 0};
+        const auto values = load(features, 0, col);
+        store(out, row, col, [&](int i) { return values[i]; });
+    });
+}

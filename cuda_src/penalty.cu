@@ -1,0 +1,65 @@
+// Pointwise losses of a value x and a target t. hessianfree/loss_funcs/penalties.py is their twin.
+#include "reduce.cuh"
+
+enum Penalty : Index { SQUARED, ABSOLUTE, NEGATIVE_LOG, BERNOULLI, NEGATIVE_LOG_OF_LOGIT, BERNOULLI_OF_LOGIT };
+
+struct Expansion {
+    Real value, slope, curvature;
+};
+
+inline __device__ Expansion negative_log(Real x, Real t, Real least) {
+    const Real p = x < least ? least : x;
+    return {-t * log(p), -t / p, t / (p * p)};
+}
+
+inline __device__ Expansion expand(Penalty kind, Real x, Real t, Real least) {
+    if (t != t) return {0, 0, 0};
+    switch (kind) {
+        case SQUARED:
+            return {(x - t) * (x - t) / 2, x - t, 1};
+        case ABSOLUTE:
+            return {fabs(x - t), Real(x > t ? 1 : -1), 0};
+        case NEGATIVE_LOG:
+            return negative_log(x, t, least);
+        case BERNOULLI: {
+            const Expansion yes = negative_log(x, t, least), no = negative_log(1 - x, 1 - t, least);
+            return {yes.value + no.value, yes.slope - no.slope, yes.curvature + no.curvature};
+        }
+        case NEGATIVE_LOG_OF_LOGIT: {
+            const Real q = logistic(-x);
+            return {t * softplus(-x), -t * q, t * q * q};
+        }
+        default: {
+            const Real p = logistic(x), q = logistic(-x);
+            return {((x < 0 ? 0 : x) - t * x) + softplus(-fabs(x)), (1 - t) * p - t * q, p * q};
+        }
+    }
+}
+
+// In both kernels `target` stands in for `targets` if those are not given, and `least` is the
+// least probability.
+KERNEL penalty_sum(Penalty kind, View<const Real> x, View<const Real> targets, double target,
+                   double least, View<double> partials) {
+    double sum = 0;
+    for_each_pack(x, [&](Index row, Index col) {
+        const auto xs = load(x, row, col);
+        const auto ts = targets.data ? load(targets, row, col) : Pack<Real>{};
+#pragma unroll
+        for (int i = 0; i < PACK; ++i)
+            if (col + i < x.cols) sum += expand(kind, xs[i], ts[i] + Real(target), least).value;
+    });
+    write_partial(sum, partials);
+}
+
+KERNEL add_penalty_derivative(Penalty kind, View<const Real> x, View<const Real> targets,
+                              double target, double least, Index order, double scale,
+                              View<Real> out) {
+    for_each_pack(x, [&](Index row, Index col) {
+        const auto xs = load(x, row, col), base = load(out, row, col);
+        const auto ts = targets.data ? load(targets, row, col) : Pack<Real>{};
+        store(out, row, col, [&](int i) {
+            const Expansion terms = expand(kind, xs[i], ts[i] + Real(target), least);
+            return base[i] + Real(scale) * (order == 1 ? terms.slope : terms.curvature);
+        });
+    });
+}

@@ -1,0 +1,43 @@
+// Sums over a warp, a block and a grid. They use no atomics, so every run adds in the same order.
+#pragma once
+#include "common.cuh"
+
+inline __device__ int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+// Every thread of the warp must call these, and every one gets the result.
+template <class T>
+__device__ T warp_sum(T value) {
+    for (int mask = WARP / 2; mask > 0; mask /= 2) value += __shfl_xor_sync(~0u, value, mask);
+    return value;
+}
+
+inline __device__ Real warp_max(Real value) {
+    for (int mask = WARP / 2; mask > 0; mask /= 2)
+        value = fmax(value, __shfl_xor_sync(~0u, value, mask));
+    return value;
+}
+
+// Every thread of the block must call this, and every one gets the result.
+inline __device__ double block_sum(double value) {
+    __shared__ double of_warp[BLOCK / WARP];
+    value = warp_sum(value);
+    __syncthreads();  // an earlier call may still be reading
+    if (thread_rank() % WARP == 0) of_warp[thread_rank() / WARP] = value;
+    __syncthreads();
+    double total = 0;
+    for (int warp = 0; warp < BLOCK / WARP; ++warp) total += of_warp[warp];
+    return total;
+}
+
+// A sum over the grid takes two launches: the first leaves one partial sum per block...
+inline __device__ void write_partial(double value, View<double> partials) {
+    const double total = block_sum(value);
+    if (thread_rank() == 0) partials[blockIdx.y * gridDim.x + blockIdx.x] = total;
+}
+
+// ...and any block of a later one can add them up.
+inline __device__ double sum_of(View<const double> partials) {
+    double value = 0;
+    for (Index i = thread_rank(); i < partials.cols; i += BLOCK) value += partials[i];
+    return block_sum(value);
+}

@@ -1,0 +1,73 @@
+"""Vectors and matrices in device memory."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+#: NumPy has no bfloat16, so arrays of it are marked with an integer type of the same size.
+BFLOAT16 = np.dtype(np.uint16)
+
+
+@dataclass(slots=True, eq=False)
+class DeviceArray:
+    """A view of device memory. Unlike a ``GPUArray`` it has a row stride and a zeroed margin."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: The elements from one stored row to the next.
+    stride: int
+    #: The shape with the margin, which tensor cores may work on as if it were part of the matrix.
+    padded_shape: tuple[int, ...]
+    #: Whether the stored rows are this view's columns.
+    transposed: bool
+    #: Keeps the memory allocated.
+    owner: Any
+
+    @classmethod
+    def contiguous(
+        cls, pointer: int, shape: tuple[int, ...], dtype: np.dtype, owner: Any
+    ) -> "DeviceArray":
+        """A view of memory that has no gaps."""
+        return cls(pointer, shape, dtype, max(shape[-1], 1), shape, False, owner)
+
+    @property
+    def T(self) -> "DeviceArray":
+        """The transposed view."""
+        return replace(
+            self,
+            shape=self.shape[::-1],
+            padded_shape=self.padded_shape[::-1],
+            transposed=not self.transposed,
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie in order, without gaps."""
+        return not self.transposed and (len(self.shape) == 1 or self.stride == self.shape[1])
+
+    def reshape(self, *shape: int) -> "DeviceArray":
+        """A contiguous array in another shape."""
+        assert self.is_contiguous and math.prod(shape) == self.size
+        return DeviceArray.contiguous(self.pointer, shape, self.dtype, self.owner)
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        start, stop, step = rows.indices(self.shape[0])
+        assert step == 1 and not self.transposed
+        count = max(stop - start, 0)
+        if count == self.shape[0]:
+            return self
+        elements = start * self.stride if len(self.shape) == 2 else start
+        return replace(
+            self,
+            pointer=self.pointer + elements * self.dtype.itemsize,
+            shape=(count, *self.shape[1:]),
+            padded_shape=(count, *self.padded_shape[1:]),
+        )

@@ -1,0 +1,234 @@
+"""The primitives of the GPU backend: for each, its grid and its launches."""
+
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Array, CGVectors, Formula, Penalty, Precision
+from hessianfree.backend.cg_state import RESIDUAL_FLOOR
+from hessianfree.backend.rowwise import probability_floor
+from hessianfree.gpu import blas
+from hessianfree.gpu.array import DeviceArray
+from hessianfree.gpu.kernels import ONE_BLOCK, WARP, Grid
+from hessianfree.gpu.runtime import GpuRuntime
+
+_NO_LIMIT = 2**31 - 1
+_FLOAT64 = np.dtype(np.float64)
+
+
+class GpuBackend(GpuRuntime):
+    """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
+
+    def precisions(self) -> tuple[Precision, ...]:
+        has_tensor_types = self.device.capability >= (8, 0)
+        if self.dtype == np.float32 and has_tensor_types and self.device.cublas:
+            return tuple(Precision)
+        return (Precision.FULL,)
+
+    # Plain primitives
+
+    def fill(self, out: Array, value: float) -> None:
+        self._pointwise("fill", out, out=out, value=value)
+
+    def copy(self, source: Array, out: Array) -> None:
+        if source.transposed:
+            grid = Grid.over_tiles(source.shape, WARP, WARP, _NO_LIMIT)
+            self.launch("transpose", grid, source=source.T, out=out)
+        else:
+            self._pointwise(
+                "copy" if source.dtype == out.dtype else "convert", out, source=source, out=out
+            )
+
+    def take_rows(self, source: Array, indices: Array, out: Array) -> None:
+        self._pointwise("take_rows", out, source=source, indices=indices, out=out)
+
+    def combine(self, a: float, x: Array, b: float, y: Array, out: Array) -> None:
+        self._pointwise("combine", out, a=a, x=x, b=b, y=y, out=out)
+
+    def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
+        self._pointwise("multiply", out, a=a, b=b, out=out, increment=increment)
+
+    def iadd(self, a: Array, row: Array) -> None:
+        self._pointwise("iadd", a, a=a, shift=row)
+
+    def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
+        grid = Grid.over_packs(a.shape, self.device.resident_blocks, rows_each=8)
+        if grid.blocks[1] > 1:
+            partials = self._partials((grid.blocks[1], a.shape[1]), self.dtype)
+            self.launch("sum_cols", grid, a=a, out=partials, increment=False)
+            a = partials
+            grid = Grid.over_packs(a.shape, self.device.resident_blocks, rows_each=a.shape[0])
+        self.launch("sum_cols", grid, a=a, out=out, increment=increment)
+
+    def dot(self, x: Array, y: Array, out: Array) -> None:
+        self._sum("dot", self._filling(x), 1, out, increment=False, x=x, y=y)
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        increment: bool = False,
+        precision: Precision = Precision.FULL,
+    ) -> None:
+        cublas, sizes = self.device.cublas, (*a.shape, *b.shape)
+        if cublas is None or min(sizes) == 0 or max(sizes) > blas.MAX_SIZE:
+            self.shared_dot(a, b, out, increment)
+        else:
+            cublas.use(self.lane.stream, self.lane.blas_workspace)
+            cublas.gemm(a, b, out, increment, precision)
+
+    def shared_dot(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
+        """`matmul` with our own tiled kernel."""
+        self.launch(
+            "shared_dot",
+            Grid.over_tiles(out.shape, side=64, width=16, most=_NO_LIMIT),
+            a=a.T if a.transposed else a,
+            b=b.T if b.transposed else b,
+            out=out,
+            transpose_a=a.transposed,
+            transpose_b=b.transposed,
+            increment=increment,
+        )
+
+    def j_dot(
+        self, matrices: Array, v: Array, out: Array, transpose: bool, increment: bool = False
+    ) -> None:
+        arguments = {"matrices": matrices, "v": v, "out": out, "increment": increment}
+        if transpose:
+            self._pointwise("j_dot_transposed", out, **arguments)
+        else:
+            self.launch("j_dot", Grid.warp_per_row(out.size, _NO_LIMIT), **arguments)
+
+    # Nonlinearities
+
+    def activate(
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+    ) -> None:
+        self._pointwise(
+            "activate", out, **formula_arguments(formula), x=x, bias=bias, out=out, slope=slope
+        )
+
+    def softmax(self, x: Array, out: Array) -> None:
+        self.launch("softmax", self._by_rows(x), x=x, least=probability_floor(self.dtype), out=out)
+
+    def softmax_product(self, p: Array, v: Array, out: Array, scale: Array | None = None) -> None:
+        self.launch("softmax_product", self._by_rows(p), p=p, v=v, scale=scale, out=out)
+
+    # Losses
+
+    def add_penalty(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, total: Array
+    ) -> None:
+        arguments = self._penalty_arguments(penalty, x, targets)
+        self._sum("penalty_sum", self._filling(x), scale, total, increment=True, **arguments)
+
+    def add_penalty_slope(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+    ) -> None:
+        arguments = self._penalty_arguments(penalty, x, targets)
+        self._pointwise("add_penalty_derivative", x, order=1, scale=scale, out=out, **arguments)
+
+    def add_penalty_curvature(
+        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+    ) -> None:
+        arguments = self._penalty_arguments(penalty, x, targets)
+        self._pointwise("add_penalty_derivative", x, order=2, scale=scale, out=out, **arguments)
+
+    def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
+        grid = self._by_rows(logits)
+        self._sum("cross_entropy_sum", grid, scale, total, True, logits=logits, targets=targets)
+
+    def add_cross_entropy_slope(self, p: Array, targets: Array, scale: float, out: Array) -> None:
+        grid = self._by_rows(p)
+        self.launch("add_cross_entropy_slope", grid, p=p, targets=targets, scale=scale, out=out)
+
+    def add_target_mass(self, targets: Array, scale: float, out: Array) -> None:
+        self.launch("add_target_mass", self._by_rows(out), targets=targets, scale=scale, out=out)
+
+    def add_misclassified(self, x: Array, targets: Array, scale: float, total: Array) -> None:
+        self._sum("misclassified_sum", self._by_rows(x), scale, total, True, x=x, targets=targets)
+
+    # Fused primitives
+
+    def shift_multiply(self, x: Array, row: Array, factor: Array, out: Array) -> None:
+        self._pointwise("shift_multiply", out, x=x, shift=row, factor=factor, out=out)
+
+    def cg_advance(self, vectors: CGVectors, state: Array) -> None:
+        solution, residual, direction, product, free = vectors
+        grid = self._filling(solution)
+        partials = self._partials((2 * grid.block_count,), _FLOAT64)
+        curvatures, squares = partials[: grid.block_count], partials[grid.block_count :]
+        shared = {"direction": direction, "product": product, "state": state}
+        self.launch("cg_measure", grid, free=free, partials=curvatures, **shared)
+        self.launch(
+            "cg_step",
+            grid,
+            curvature_partials=curvatures,
+            solution=solution,
+            residual=residual,
+            partials=squares,
+            **shared,
+        )
+        self.launch(
+            "cg_conclude",
+            ONE_BLOCK,
+            curvature_partials=curvatures,
+            residual_partials=squares,
+            residual_floor=RESIDUAL_FLOOR,
+            state=state,
+        )
+
+    def cg_turn(self, preconditioned: Array, direction: Array, state: Array) -> None:
+        self._pointwise(
+            "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
+        )
+
+    # Grids and sums
+
+    def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
+        if over.size:
+            self.launch(kernel, Grid.over_packs(over.shape, _NO_LIMIT), **arguments)
+
+    def _filling(self, over: Array) -> Grid:
+        """A grid that just fills the device, and so leaves few partial sums."""
+        return Grid.over_packs(over.shape, self.device.resident_blocks)
+
+    def _by_rows(self, over: Array) -> Grid:
+        return Grid.warp_per_row(over.shape[0], self.device.resident_blocks)
+
+    def _partials(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        room = self.lane.partials
+        partials = DeviceArray.contiguous(room.pointer, shape, dtype, room.owner)
+        assert partials.size * dtype.itemsize <= room.size
+        return partials
+
+    def _sum(
+        self, kernel: str, grid: Grid, scale: float, total: Array, increment: bool, **arguments: Any
+    ) -> None:
+        partials = self._partials((grid.block_count,), _FLOAT64)
+        self.launch(kernel, grid, partials=partials, **arguments)
+        self.launch(
+            "finish_sum",
+            ONE_BLOCK,
+            partials=partials,
+            scale=scale,
+            total=total,
+            increment=increment,
+        )
+
+    def _penalty_arguments(self, penalty: Penalty, x: Array, targets: Any) -> dict[str, Any]:
+        is_array = isinstance(targets, DeviceArray)
+        return {
+            "kind": penalty.name,
+            "x": x,
+            "targets": targets if is_array else None,
+            "target": 0 if is_array else targets,
+            "least": probability_floor(self.dtype),
+        }
+
+
+def formula_arguments(formula: Formula) -> dict[str, Any]:
+    """The arguments with which a kernel selects a nonlinearity."""
+    constants = (*formula.constants, 0, 0, 0, 0)[:4]
+    return {"kind": formula.name} | {f"c{i}": value for i, value in enumerate(constants)}

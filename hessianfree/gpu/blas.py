@@ -1,0 +1,72 @@
+"""Matrix products through cuBLAS."""
+
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Precision
+from hessianfree.gpu import libraries
+from hessianfree.gpu.array import BFLOAT16, DeviceArray
+
+#: cuBLAS takes sizes as 32-bit integers.
+MAX_SIZE = 2**31 - 1
+
+# Values of cudaDataType, cublasComputeType_t and cublasGemmAlgo_t.
+_DATA_TYPE = {np.dtype(np.float32): 0, BFLOAT16: 14}
+_COMPUTE_TYPE = {Precision.BF16: 68, Precision.TF32: 77}
+_DEFAULT_ALGORITHM = -1
+_ZERO_AND_ONE = np.array([0, 1], np.float32)
+
+
+class Cublas:
+    """A cuBLAS handle."""
+
+    def __init__(self) -> None:
+        self._classic, self._recent = libraries.cublas()
+        self._handle = self._classic.cublasCreate()
+        self._workspace: DeviceArray | None = None
+
+    def use(self, stream: Any, workspace: DeviceArray) -> None:
+        """Send the next products to a stream, which has `workspace` to itself."""
+        if workspace is not self._workspace:
+            self._classic.cublasSetStream(self._handle, stream.handle)
+            # After the stream, because setting that resets the workspace.
+            self._recent.set_workspace(self._handle, workspace.pointer, workspace.size)
+            self._workspace = workspace
+
+    def gemm(
+        self,
+        a: DeviceArray,
+        b: DeviceArray,
+        out: DeviceArray,
+        increment: bool,
+        precision: Precision,
+    ) -> None:
+        """``out = a @ b``, or ``+=``. cuBLAS works by columns, so it is asked for ``bᵀ aᵀ``."""
+        if precision is Precision.FULL:
+            single = a.dtype == np.float32
+            gemm = self._classic.cublasSgemm if single else self._classic.cublasDgemm
+            gemm(
+                self._handle,
+                *("t" if x.transposed else "n" for x in (b, a)),
+                *(out.shape[1], out.shape[0], a.shape[1]),
+                *(1.0, b.pointer, b.stride, a.pointer, a.stride),
+                *(float(increment), out.pointer, out.stride),
+            )
+            return
+        # The fast tensor-core kernels want aligned sizes, and the zeroed margins add nothing.
+        m = min(a.padded_shape[0], out.padded_shape[0])
+        n = min(b.padded_shape[1], out.padded_shape[1])
+        k = min(a.padded_shape[1], b.padded_shape[0])
+        zero, one = _ZERO_AND_ONE[0:].ctypes.data, _ZERO_AND_ONE[1:].ctypes.data
+        self._recent.gemm_ex(
+            self._handle,
+            *(int(b.transposed), int(a.transposed), n, m, k),
+            *(one, *_describe(b), *_describe(a)),
+            *(one if increment else zero, *_describe(out)),
+            *(_COMPUTE_TYPE[precision], _DEFAULT_ALGORITHM),
+        )
+
+
+def _describe(matrix: DeviceArray) -> tuple[int, int, int]:
+    return matrix.pointer, _DATA_TYPE[matrix.dtype], matrix.stride

@@ -1,0 +1,174 @@
+"""The owner of a CUDA context, its streams and events, the cuBLAS handle and the memory pool."""
+
+import atexit
+import threading
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hessianfree.gpu import sources
+from hessianfree.gpu.array import DeviceArray
+from hessianfree.gpu.blas import Cublas
+from hessianfree.gpu.kernels import PACK, WARP, Kernels
+from hessianfree.gpu.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
+from hessianfree.support.cache import RecentlyUsed
+
+_SIDE_LANES = 2
+_GUEST_LANES = 8
+_BLOCKS_PER_MULTIPROCESSOR = 8
+
+
+class Lane:
+    """A stream, with the event and the scratch memory that only its own work may use."""
+
+    def __init__(self, device: "Device", stream: Any) -> None:
+        self.stream = stream
+        self._event = cuda().driver.Event(cuda().driver.event_flags.DISABLE_TIMING)
+        self._partials_bytes = 8 * PACK * WARP * device.resident_blocks
+        # cuBLAS's documentation recommends 32 MiB from Hopper on, and 4 MiB before.
+        self._workspace_bytes = (32 if device.capability >= (9, 0) else 4) << 20
+
+    @cached_property
+    def partials(self) -> DeviceArray:
+        """Room for the first stage of a sum."""
+        return _own_bytes(self._partials_bytes)
+
+    @cached_property
+    def blas_workspace(self) -> DeviceArray:
+        """Room for cuBLAS."""
+        return _own_bytes(self._workspace_bytes)
+
+    def wait_for(self, other: "Lane") -> None:
+        """Make this lane's later work wait for all that `other` has been given so far."""
+        other._event.record(other.stream)
+        self.stream.wait_for_event(other._event)
+
+
+def _own_bytes(count: int) -> DeviceArray:
+    """Memory from the driver, which unlike the pool waits for its users when it is freed."""
+    memory = cuda().driver.mem_alloc(count)
+    return DeviceArray.contiguous(int(memory), (count,), np.dtype(np.uint8), memory)
+
+
+class Device:
+    """Everything that the library holds in one CUDA context.
+
+    Attributes
+    ----------
+    main : Lane
+        Where work goes by default. It is a blocking stream, and so is ordered with the default one.
+    sides : list of Lane
+        For work that may overlap with `main`'s.
+    resident_blocks : int
+        About how many blocks fill the device.
+    """
+
+    def __init__(self, context: Any) -> None:
+        driver = cuda().driver
+        card = context.get_device()
+        self.context = context
+        self.name: str = card.name()
+        self.capability: tuple[int, int] = card.compute_capability()
+        multiprocessors = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
+        self.resident_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+        self.kernels = Kernels()
+        self.pool = cuda().tools.DeviceMemoryPool()
+        self.main = Lane(self, driver.Stream())
+        self.sides = [Lane(self, driver.Stream()) for _ in range(_SIDE_LANES)]
+        self._guests: RecentlyUsed[Lane] = RecentlyUsed(_GUEST_LANES)
+
+    @cached_property
+    def cublas(self) -> Cublas | None:
+        """The cuBLAS handle; or None, with one warning, if there can be none."""
+        try:
+            return Cublas()
+        except (ImportError, OSError, RuntimeError) as error:
+            warnings.warn(
+                f"cuBLAS is not available ({error}), so matrices are multiplied with shared_dot, "
+                f"which is slower. Install the CUDA Toolkit's cuBLAS, and {INSTALL_EXTRA}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return None
+
+    def lane_of(self, stream: Any) -> Lane:
+        """The lane of a caller's stream; the main one for None."""
+        if stream is None:
+            return self.main
+        if not isinstance(stream, cuda().driver.Stream):
+            raise TypeError(f"stream must be a pycuda.driver.Stream or None, not {stream!r}")
+        return self._guests.get(stream, lambda: Lane(self, stream))
+
+    def enter(self) -> None:
+        """Make the context current in the calling thread."""
+        current = cuda().driver.Context.get_current()
+        if current is None or current.handle != self.context.handle:
+            _push(self.context)
+
+
+_devices: dict[int, Device] = {}
+_thread = threading.local()
+
+
+def current_device() -> Device:
+    """The device of the current PyCUDA context; if there is none, of the primary context."""
+    driver = cuda().driver
+    context = driver.Context.get_current()
+    if context is None:
+        context = driver.Device(0).retain_primary_context()
+        _push(context)
+    if context.handle not in _devices:
+        _devices[context.handle] = Device(context)
+    return _devices[context.handle]
+
+
+def init_kernels() -> None:
+    """Get the GPU ready: take a context, and compile the float32 kernels or load them from disk.
+
+    It adopts the current PyCUDA context. If there is none it makes the primary context of device 0
+    current, which PyTorch and CuPy use too. Calling it is optional, and calling it again harmless.
+
+    Raises
+    ------
+    GPUUnavailableError
+        If a GPU, PyCUDA, cuda-bindings or nvcc is missing.
+    """
+    current_device().kernels.compile(sources.FLOAT32)
+
+
+def is_available() -> bool:
+    """Whether the GPU can be used. If it can, a context is current afterwards."""
+    try:
+        current_device()
+    except GPUUnavailableError:
+        return False
+    return True
+
+
+class _Pushed:
+    """Pops a context when its thread ends: PyCUDA aborts the process if one is left."""
+
+    def __init__(self, context: Any) -> None:
+        context.push()
+        self._context = context
+        self._current = cuda().driver.Context.get_current
+        self._thread = threading.get_ident()
+
+    def release(self) -> None:
+        if self._context is not None and self._thread == threading.get_ident():
+            current = self._current()
+            if current is not None and current.handle == self._context.handle:
+                self._context.pop()
+            self._context = None
+
+    __del__ = release
+
+
+def _push(context: Any) -> None:
+    pushed = _Pushed(context)
+    # Thread-local values are dropped as their thread ends, a list's from the last to the first.
+    vars(_thread).setdefault("pushed", []).append(pushed)
+    if threading.current_thread() is threading.main_thread():
+        atexit.register(pushed.release)

@@ -1,0 +1,72 @@
+"""Recording work as a CUDA graph, which replays at about a microsecond per launch."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from hessianfree.gpu.libraries import cuda
+
+
+class Graph:
+    """The launches that `work` makes on `stream`, and on streams that branch from it."""
+
+    def __init__(self, stream: Any, work: Callable[[], None]) -> None:
+        bindings = cuda().bindings
+        self._stream = stream
+        # Collecting someone's garbage could free device memory, which is illegal in a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            graph = self._capture(work)
+        finally:
+            if collecting:
+                gc.enable()
+        try:
+            (self._executable,) = _checked(bindings.cuGraphInstantiate(graph, 0))
+        finally:
+            bindings.cuGraphDestroy(graph)
+        weakref.finalize(self, bindings.cuGraphExecDestroy, self._executable).atexit = False
+
+    def launch(self) -> None:
+        """Queue the work again."""
+        _checked(cuda().bindings.cuGraphLaunch(self._executable, self._stream.handle))
+
+    def _capture(self, work: Callable[[], None]) -> Any:
+        bindings, handle = cuda().bindings, self._stream.handle
+        mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(bindings.cuStreamBeginCapture(handle, mode))
+        try:
+            work()
+        except BaseException:
+            status, graph = bindings.cuStreamEndCapture(handle)
+            if not int(status):
+                bindings.cuGraphDestroy(graph)
+            raise
+        (graph,) = _checked(bindings.cuStreamEndCapture(handle))
+        return graph
+
+
+class Replay:
+    """Runs `work` directly the first time, which compiles what it needs, and then as a graph."""
+
+    def __init__(self, stream: Any, work: Callable[[], None]) -> None:
+        self._stream = stream
+        self._work = work  # it also keeps alive the arrays that the graph points at
+        self._has_run = False
+        self._graph: Graph | None = None
+
+    def __call__(self) -> None:
+        if not self._has_run:
+            self._work()
+            self._has_run = True
+            return
+        self._graph = self._graph or Graph(self._stream, self._work)
+        self._graph.launch()
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"a CUDA graph operation failed: {status!r}")
+    return tuple(values)

@@ -1,0 +1,129 @@
+"""Compiling the kernels, and launching them with checked arguments."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hessianfree.gpu import sources
+from hessianfree.gpu.array import BFLOAT16, DeviceArray
+from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.sources import Parameter, Variant
+
+# As in cuda_src/common.cuh.
+BLOCK, WARP, PACK = 256, 32, 4
+
+_MAX_GRID_Y = 65535
+_DTYPES = {
+    "float": np.dtype(np.float32),
+    "double": np.dtype(np.float64),
+    "Bfloat16": BFLOAT16,
+    "Index": np.dtype(np.int64),
+}
+_VARIANT_OF = {
+    np.dtype(np.float32): sources.FLOAT32,
+    np.dtype(np.float64): sources.FLOAT64,
+    BFLOAT16: sources.MIXED,
+}
+
+
+class Grid(NamedTuple):
+    """The shape of a launch. Kernels stride over their work, so any grid is correct."""
+
+    blocks: tuple[int, int]
+    threads: tuple[int, int, int]
+
+    @property
+    def block_count(self) -> int:
+        """The number of blocks."""
+        return self.blocks[0] * self.blocks[1]
+
+    @classmethod
+    def over_packs(cls, shape: tuple[int, ...], most: int, rows_each: int = 1) -> "Grid":
+        """For ``for_each_pack``, with at `most` so many blocks."""
+        rows, cols = shape if len(shape) == 2 else (1, *shape)
+        packs = ceil_div(cols, PACK)
+        tall = min(_power_of_two(rows), BLOCK // min(_power_of_two(packs), WARP))
+        wide = BLOCK // tall
+        across = max(1, min(ceil_div(packs, wide), most))
+        down = min(ceil_div(rows, tall * rows_each), most // across, _MAX_GRID_Y)
+        return cls((across, max(down, 1)), (wide, tall, 1))
+
+    @classmethod
+    def warp_per_row(cls, rows: int, most: int) -> "Grid":
+        """For ``for_each_row`` with blocks that are one warp wide."""
+        warps = BLOCK // WARP
+        return cls((1, max(1, min(ceil_div(rows, warps), most, _MAX_GRID_Y))), (WARP, warps, 1))
+
+    @classmethod
+    def over_tiles(cls, shape: tuple[int, ...], side: int, width: int, most: int) -> "Grid":
+        """A block that is `width` threads wide for each square tile of a matrix."""
+        tiles = ceil_div(shape[0], side) * ceil_div(shape[1], side)
+        return cls((max(1, min(tiles, most)), 1), (width, BLOCK // width, 1))
+
+
+ONE_BLOCK = Grid((1, 1), (BLOCK, 1, 1))
+
+
+def ceil_div(a: int, b: int) -> int:
+    """``a / b``, rounded up."""
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def argument_format(parameters: list[Parameter]) -> str:
+    """How the arguments are packed, in the notation of the module ``struct``."""
+    return "".join("Pqqq" if p.is_view else "d" if p.type == "double" else "q" for p in parameters)
+
+
+class Kernels:
+    """The kernels of one context. A variant is compiled at its first use, and cached on disk."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Variant, Any] = {}
+        self._functions: dict[tuple[str, Variant], Any] = {}
+
+    def compile(self, variant: Variant) -> Any:
+        """Return the module of one variant."""
+        if variant not in self._modules:
+            self._modules[variant] = cuda().compiler.SourceModule(
+                sources.program(variant),
+                nvcc=cuda().nvcc,
+                options=["-std=c++17"],
+                no_extern_c=True,
+            )
+        return self._modules[variant]
+
+    def launch(
+        self, name: str, grid: Grid, stream: Any, default: np.dtype, **arguments: Any
+    ) -> None:
+        """Launch the variant that the arrays' types call for, or else the one for `default`."""
+        parameters = sources.signatures()[name]
+        assert len(arguments) == len(parameters), f"{name} takes {[p.name for p in parameters]}"
+        signals = (arguments[p.name] for p in parameters if p.type == "Signal")
+        variant = _VARIANT_OF[next((a.dtype for a in signals if a is not None), default)]
+        if (name, variant) not in self._functions:
+            function = self.compile(variant).get_function(name)
+            self._functions[name, variant] = function.prepare(argument_format(parameters))
+        values = [value for p in parameters for value in _pack(p, arguments[p.name], variant)]
+        self._functions[name, variant].prepared_async_call(*grid, stream, *values)
+
+
+def _pack(parameter: Parameter, argument: Any, variant: Variant) -> tuple[Any, ...]:
+    if parameter.is_view:
+        return (0, 0, 0, 0) if argument is None else _pack_view(parameter, argument, variant)
+    if parameter.type == "double":
+        return (float(argument),)
+    if parameter.type == "Index":
+        return (int(argument),)
+    return (sources.enumerations()[parameter.type].index(argument),)
+
+
+def _pack_view(parameter: Parameter, array: DeviceArray, variant: Variant) -> tuple[int, ...]:
+    element = {"Real": variant.real, "Signal": variant.signal}.get(parameter.type, parameter.type)
+    assert array.dtype == _DTYPES[element], f"{parameter.name} is {array.dtype}, not {element}"
+    assert not array.transposed, f"{parameter.name} is transposed"
+    rows, cols = array.shape if len(array.shape) == 2 else (1, *array.shape)
+    return array.pointer, rows, cols, array.stride

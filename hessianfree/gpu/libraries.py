@@ -1,0 +1,114 @@
+"""Loading the optional GPU libraries, and saying what is missing if that fails."""
+
+import ctypes
+import importlib
+import importlib.metadata
+import os
+import shutil
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+INSTALL_EXTRA = 'install the extra "gpu": pip install ".[gpu]" in hessianfree\'s source folder'
+
+
+class GPUUnavailableError(ImportError, RuntimeError):
+    """The GPU was asked for, and something that it needs is missing."""
+
+
+class Cuda(NamedTuple):
+    """What every use of the GPU needs."""
+
+    driver: Any  # pycuda.driver
+    gpuarray: Any
+    compiler: Any
+    tools: Any
+    bindings: Any  # cuda.bindings.driver, for graphs
+    nvcc: str
+
+
+@cache
+def cuda() -> Cuda:
+    """Load PyCUDA and start the driver, or raise one error that names everything missing."""
+    missing = []
+    try:
+        names = "driver", "gpuarray", "compiler", "tools"
+        pycuda = [importlib.import_module(f"pycuda.{name}") for name in names]
+    except ImportError as error:
+        no_driver = "libcuda" in str(error)
+        missing.append(_no_gpu(error) if no_driver else f"PyCUDA ({error}): {INSTALL_EXTRA}")
+    else:
+        try:
+            pycuda[0].init()
+            pycuda[0].Device(0)
+        except pycuda[0].Error as error:
+            missing.append(_no_gpu(error))
+    try:
+        bindings = importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        missing.append(f"cuda-bindings ({error}): {INSTALL_EXTRA}")
+    nvcc = find_nvcc()
+    if nvcc is None:
+        missing.append("nvcc: install the CUDA Toolkit, and put its bin folder on the PATH")
+    if missing or nvcc is None:
+        needs = "".join(f"\n  - {item}" for item in missing)
+        raise GPUUnavailableError(f"use_gpu=True needs{needs}\nWith use_gpu=False the CPU is used.")
+    driver, gpuarray, compiler, tools = pycuda
+    return Cuda(driver, gpuarray, compiler, tools, bindings, nvcc)
+
+
+def find_nvcc() -> str | None:
+    """The CUDA compiler on the PATH, or under ``CUDA_HOME`` or ``CUDA_PATH``."""
+    roots = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
+    folders = [os.environ.get("PATH", ""), *(os.path.join(root, "bin") for root in roots)]
+    return shutil.which("nvcc", path=os.pathsep.join(folders))
+
+
+def _no_gpu(error: Exception) -> str:
+    return (
+        f"a visible NVIDIA GPU ({error}): install NVIDIA's driver, and check nvidia-smi and "
+        "CUDA_VISIBLE_DEVICES"
+    )
+
+
+def cublas() -> tuple[Any, Any]:
+    """Load scikit-cuda's cuBLAS, and nvmath's bindings for what that predates.
+
+    scikit-cuda 0.5.3 warns when it is imported, needs ``pkg_resources`` for its own version, and
+    knows CUDA's libraries only by names that recent installations may lack.
+    """
+    if "skcuda" not in sys.modules:
+        version = types.ModuleType("skcuda.version")
+        vars(version)["__version__"] = importlib.metadata.version("scikit-cuda")
+        sys.modules["skcuda.version"] = version
+    with warnings.catch_warnings(), _versioned_libraries():
+        warnings.simplefilter("ignore")
+        return (
+            importlib.import_module("skcuda.cublas"),
+            importlib.import_module("nvmath.bindings.cublas"),
+        )
+
+
+@contextmanager
+def _versioned_libraries() -> Iterator[None]:
+    def load(name: str) -> ctypes.CDLL:
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            if name == "libcuda.so":
+                return ctypes.CDLL("libcuda.so.1")
+            if name in ("libcublas.so", "libcudart.so"):
+                from cuda.pathfinder import load_nvidia_dynamic_lib
+
+                return ctypes.CDLL(load_nvidia_dynamic_lib(name[3:-3]).abs_path)
+            raise
+
+    vars(ctypes.cdll)["LoadLibrary"] = load
+    try:
+        yield
+    finally:
+        del vars(ctypes.cdll)["LoadLibrary"]

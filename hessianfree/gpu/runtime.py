@@ -1,0 +1,131 @@
+"""The memory and scheduling half of the GPU backend."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.gpu.array import BFLOAT16, DeviceArray
+from hessianfree.gpu.device import Lane, current_device
+from hessianfree.gpu.graphs import Replay
+from hessianfree.gpu.kernels import Grid, ceil_div
+from hessianfree.gpu.libraries import cuda
+
+# Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
+# cache lines.
+_SIZE_MULTIPLE = 8
+_WIDE_ROW, _WIDE_ROW_MULTIPLE = 200, 64
+
+
+class GpuRuntime(Backend):
+    """Allocation, transfers, streams and graphs on the current device.
+
+    Parameters
+    ----------
+    dtype : dtype
+    stream : pycuda.driver.Stream, optional
+        A caller's stream to launch on, instead of the device's main one.
+    """
+
+    queue_depth = 4
+
+    def __init__(self, dtype: DTypeLike, stream: Any = None) -> None:
+        super().__init__(dtype)
+        self.device = current_device()
+        self.lane = self.device.lane_of(stream)
+        self._branches: list[Lane] = []
+
+    def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:
+        return self._zeros((size,), np.dtype(dtype or self.dtype))
+
+    def matrix(self, rows: int, cols: int, precision: Precision = Precision.FULL) -> Array:
+        padded = _round_up(rows, _SIZE_MULTIPLE), _round_up(cols, _SIZE_MULTIPLE)
+        stride = _round_up(cols, _WIDE_ROW_MULTIPLE) if cols > _WIDE_ROW else padded[1]
+        memory = self._zeros((padded[0], stride), self._storage(precision))
+        return DeviceArray(
+            memory.pointer, (rows, cols), memory.dtype, stride, padded, False, memory.owner
+        )
+
+    def operand(self, source: Array, precision: Precision) -> Array:
+        ready = (
+            source.dtype == self._storage(precision)
+            and not source.transposed
+            and source.padded_shape[1] % _SIZE_MULTIPLE == 0
+            and source.pointer % 16 == 0
+        )
+        if precision is Precision.FULL or ready:
+            return source
+        return self.matrix(source.shape[0], source.shape[1], precision)
+
+    def to_device(self, values: np.ndarray) -> Array:
+        array = self._empty(values.shape, values.dtype)
+        self.upload(values, array)
+        return array
+
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        host = np.asarray(values, out.dtype, order="C")
+        assert host.shape == out.shape
+        if out.is_contiguous:
+            # From pageable memory, the call returns only once it has read `host`.
+            cuda().driver.memcpy_htod_async(out.pointer, host, self.lane.stream)
+        else:
+            self.copy(self.to_device(host), out)
+
+    def download(self, array: Array) -> np.ndarray:
+        if not array.is_contiguous:
+            gathered = self._empty(array.shape, array.dtype)
+            self.copy(array, gathered)
+            array = gathered
+        host = np.empty(array.shape, array.dtype)
+        cuda().driver.memcpy_dtoh_async(host, array.pointer, self.lane.stream)
+        self.lane.stream.synchronize()
+        return host
+
+    def enter(self) -> None:
+        self.device.enter()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return Replay(self.lane.stream, work)
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        trunk, sides = self.lane, self.device.sides
+        side = sides[len(self._branches) % len(sides)]
+        side.wait_for(trunk)
+        self._branches.append(side)
+        self.lane = side
+        try:
+            yield
+        finally:
+            self.lane = trunk
+
+    def join(self) -> None:
+        branches, self._branches = self._branches, []
+        for side in dict.fromkeys(branches):
+            self.lane.wait_for(side)
+
+    def launch(self, kernel: str, grid: Grid, /, **arguments: Any) -> None:
+        """Launch a kernel of ``cuda_src`` on the current lane."""
+        self.device.kernels.launch(kernel, grid, self.lane.stream, self.dtype, **arguments)
+
+    def _storage(self, precision: Precision) -> np.dtype:
+        return BFLOAT16 if precision is Precision.BF16 else self.dtype
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        # The pool reuses memory at once. That is safe as all its users are on the main stream,
+        # or on a branch that is joined before they let go.
+        memory = self.device.pool.allocate(max(int(np.prod(shape)) * dtype.itemsize, 1))
+        return DeviceArray.contiguous(int(memory), shape, dtype, memory)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        array = self._empty(shape, dtype)
+        count = array.size * dtype.itemsize
+        cuda().driver.memset_d8_async(array.pointer, 0, count, self.lane.stream)
+        return array
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
