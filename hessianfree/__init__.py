@@ -1,0 +1,30 @@
+"""Hessian-free training of neural networks, on the CPU or wholly on the GPU."""
+
+from typing import Any
+
+from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
+from hessianfree import nonlinearities as nl
+from hessianfree import optimizers as opt
+from hessianfree.ffnet import FFNet
+from hessianfree.training import History
+from hessianfree.version import __version__
+
+__all__ = [
+    "FFNet",
+    "History",
+    "__version__",
+    "gpu",
+    "loss_funcs",
+    "nl",
+    "nn",
+    "nonlinearities",
+    "opt",
+    "optimizers",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Worked out when it is asked for, because that starts the GPU.
+    if name == "gpu_enabled":
+        return gpu.device.is_available()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,205 @@
+"""The methods with which users drive a net by hand, one batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hessianfree.backend import Array, NumpyBackend, Precision
+from hessianfree.compat import finite_differences
+from hessianfree.compat.hooks import HookedLearner
+from hessianfree.gpu import interop
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.objective.batch import BatchObjective
+from hessianfree.objective.criterion import accepts_any_targets
+from hessianfree.objective.data import Dataset, Rows
+from hessianfree.optimizers import Optimizer
+from hessianfree.support import validation
+from hessianfree.support.overrides import built_in
+from hessianfree.training.updates import Updater
+
+
+@built_in
+class BatchInterface:
+    """The part of `FFNet` that works on the cached batch."""
+
+    _learner: HookedLearner
+    _optimizer: Optimizer | None
+
+    def cache_minibatch(self, inputs: Any, targets: Any, minibatch: Any = None) -> None:
+        """Make some examples the batch that the other methods work on.
+
+        Parameters
+        ----------
+        inputs, targets : array_like
+        minibatch : array_like or slice, optional
+            The rows to take; by default, all.
+        """
+        if minibatch is not None:
+            inputs, targets = _take_rows(inputs, targets, minibatch)
+        self._learner.rows = Rows(self._dataset(inputs, targets))
+        self._objective()
+
+    def calc_grad(self) -> np.ndarray:
+        """The gradient of the loss on the cached batch.
+
+        Returns
+        -------
+        ndarray
+            Laid out like ``W``.
+        """
+        return self._learner.backend.download(self._objective().gradient())
+
+    def calc_G(self, v: ArrayLike, damping: float = 0, out: np.ndarray | None = None) -> np.ndarray:
+        """Multiply a vector by the Gauss-Newton matrix of the cached batch, at full precision.
+
+        Parameters
+        ----------
+        v : array_like
+            Laid out like ``W``.
+        damping : float
+        out : ndarray, optional
+
+        Returns
+        -------
+        ndarray
+            ``G @ v + damping * v``.
+        """
+        backend = self._learner.backend
+        product = backend.download(self._product(backend.to_device(self._vector("v", v)), damping))
+        if out is None:
+            return product
+        if np.shape(out) != product.shape:
+            raise ValueError(f"out must have shape {product.shape}, like W, not {np.shape(out)}")
+        out[...] = product
+        return out
+
+    def GPU_calc_G(self, v: Any, damping: float = 0, out: Any = None) -> Any:
+        """`calc_G` for a net on the GPU: a `GPUArray` gives a `GPUArray`, and NumPy gives NumPy."""
+        if not self._learner.use_gpu:
+            raise RuntimeError("GPU_calc_G needs a net with use_gpu=True; this one has calc_G")
+        backend, shape = self._learner.backend, (self._learner.model.size,)
+        on_device = interop.is_gpu_array(v)
+        if not on_device and not interop.is_gpu_array(out):
+            return BatchInterface.calc_G(self, v, damping, out)
+        if not on_device:
+            vector = backend.to_device(self._vector("v", v))
+        elif interop.checked("v", v, backend.dtype).shape == shape:
+            vector = interop.view(v, *shape)
+        else:
+            raise ValueError(f"v must have shape {shape}, like W, not {v.shape}")
+        out = interop.output(out, shape, backend.dtype)
+        backend.copy(self._product(vector, damping), interop.view(out, *shape))
+        return out if on_device else out.get()
+
+    def check_grad(self, grad: ArrayLike) -> None:
+        """Raise an `AssertionError` unless a gradient agrees with finite differences."""
+        gradient = self._vector("grad", grad)
+        finite_differences.check_gradient(self, gradient, range(gradient.size))
+
+    def check_J(self) -> list[np.ndarray]:
+        """The derivative of each layer's output by each weight, from finite differences."""
+        return finite_differences.jacobians(self)
+
+    def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
+        """Raise an `AssertionError` unless a product agrees with finite differences."""
+        vector = self._vector("v", v)
+        undamped = self._vector("Gv", Gv) - damping * vector
+        finite_differences.check_product(self, undamped, vector, range(vector.size))
+
+    @staticmethod
+    def J_dot(
+        J: np.ndarray, vec: np.ndarray, transpose_J: bool = False, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Multiply each row of `vec` by its Jacobian.
+
+        Parameters
+        ----------
+        J : ndarray of shape (batch, n) or (batch, n_out, n_in)
+        vec : ndarray of shape (batch, n_in), or (batch, n_out) with `transpose_J`
+        transpose_J : bool
+        out : ndarray, optional
+            May be `vec`.
+
+        Returns
+        -------
+        ndarray
+        """
+        J, vec = np.asarray(J), np.asarray(vec)
+        if J.ndim < 3:
+            return np.multiply(J, vec, out=out)
+        if out is None:
+            out = np.empty((len(J), J.shape[2 if transpose_J else 1]), np.result_type(J, vec))
+        NumpyBackend(out.dtype).j_dot(J, vec, out, transpose_J)
+        return out
+
+    @property
+    def inputs(self) -> np.ndarray | None:
+        """The inputs of the cached batch."""
+        return None if self._learner.rows is None else self._learner.rows.inputs
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        """The targets of the cached batch."""
+        return None if self._learner.rows is None else self._learner.rows.targets
+
+    @property
+    def activations(self) -> list[np.ndarray] | None:
+        """A copy of each layer's output on the cached batch."""
+        return None if self._learner.rows is None else self._objective().forward.outputs()
+
+    @property
+    def d_activations(self) -> list[np.ndarray] | None:
+        """A copy of the derivative of each layer's nonlinearity on the cached batch."""
+        return None if self._learner.rows is None else self._objective().forward.derivatives()
+
+    @property
+    def d2_loss(self) -> Sequence[np.ndarray | None] | None:
+        """The loss's ``d2_loss`` on the cached batch."""
+        if (rows := self._learner.rows) is None:
+            return None
+        return self._learner.loss.d2_loss(self._objective().forward.outputs(), rows.targets)
+
+    def _run_epoch(self, inputs: Any, targets: Any, minibatch_size: int | None = None) -> None:
+        """Make one pass over the data with ``net.optimizer``, and nothing else."""
+        if self._optimizer is None:
+            raise RuntimeError("the net has no optimizer: set net.optimizer first")
+        updater = Updater(self._learner, self._dataset(inputs, targets), minibatch_size)
+        with self._learner.training():
+            for _ in updater.epoch(self._optimizer, printing=False):
+                pass
+
+    def _dataset(self, inputs: Any, targets: Any, measure: LossFunction | None = None) -> Dataset:
+        """Check data for the net's loss, and for `measure` too if there is one."""
+        learner = self._learner
+        any_targets = all(map(accepts_any_targets, [learner.loss, measure or learner.loss]))
+        return learner.format.dataset(inputs, targets, any_targets)
+
+    def _vector(self, name: str, values: Any) -> np.ndarray:
+        learner = self._learner
+        return validation.flat_vector(name, values, learner.model.size, learner.format.dtype)
+
+    def _objective(self) -> BatchObjective:
+        self._learner.weights.host()  # the user may have edited a view of W
+        return self._learner.own_objective()
+
+    def _product(self, v: Array, damping: float) -> Array:
+        backend = self._learner.backend
+        product = backend.vector(self._learner.model.size)
+        self._objective().curvature(Precision.FULL).apply(v, product)
+        backend.combine(1, product, validation.non_negative("damping", damping), v, product)
+        return product
+
+
+def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
+    """Select before checking, which would otherwise read the whole data set for every batch."""
+    if targets is not None and len(targets) != len(inputs):
+        raise ValueError(
+            f"targets must have as many rows as inputs, {len(inputs)}, not {len(targets)}"
+        )
+    try:
+        rows = np.atleast_1d(np.arange(len(inputs))[minibatch])
+    except IndexError as error:
+        raise IndexError(f"minibatch must select among {len(inputs)} rows: {error}") from None
+    return np.asarray(inputs)[rows], None if targets is None else np.asarray(targets)[rows]

@@ -1,0 +1,396 @@
+"""The feed-forward net."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from hessianfree.backend import Array, Mirror
+from hessianfree.backend.mirror import Snapshot
+from hessianfree.compat.batch_interface import BatchInterface
+from hessianfree.compat.hooks import HookedLearner
+from hessianfree.compat.weight_files import read_weights
+from hessianfree.loss_funcs import LossFunction, SquaredError
+from hessianfree.loss_funcs.base import as_loss, as_measure
+from hessianfree.loss_funcs.output import check_output_layer
+from hessianfree.nn import Layer, blueprint, initializers
+from hessianfree.nn.model import Model
+from hessianfree.nonlinearities import Nonlinearity
+from hessianfree.objective.criterion import accepts_any_targets
+from hessianfree.objective.data import Dataset
+from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.support.overrides import built_in, is_overridden
+from hessianfree.training import History
+from hessianfree.training.loop import Run
+from hessianfree.training.outputs import Outputs
+
+
+def _from_learner(name: str, doc: str) -> Any:
+    """An attribute that the learner holds."""
+    return property(
+        lambda net: getattr(net._learner, name),
+        lambda net, value: setattr(net._learner, name, value),
+        doc=doc,
+    )
+
+
+@built_in
+class FFNet(BatchInterface):
+    """A feed-forward neural network.
+
+    Parameters
+    ----------
+    shape : list of int, or list of nn.Layer
+        The size of each layer, the input first; or layer objects, starting with `nn.Input`.
+    layers : Nonlinearity or str, or a list of them, optional
+        One nonlinearity for every layer but the input, or one for each layer, the input
+        included. Logistic by default. Not for layer objects, which name their own.
+    conns : dict, optional
+        ``{pre: [post, ...]}`` with ``pre < post``. By default each layer feeds the next.
+    loss_type : LossFunction or a list of them, optional
+        Squared error by default.
+    W_init_params : dict, optional
+        Keywords of `init_weights`. Sizes get "sparse" weights by default, layer objects "scaled".
+    use_GPU, use_gpu : bool
+        Whether to compute on the GPU. If that is not possible, the net raises an error.
+    load_weights : ndarray or path, optional
+        Weights to start from, such as a ``PREFIX_weights.npy`` that `run_epochs` wrote.
+    debug : bool
+        Whether to compute in float64 and check derivatives by finite differences while training.
+    rng : int, RandomState or Generator, optional
+        The source of initial weights and of shuffles. An integer means ``RandomState(rng)``.
+    dtype : {float32, float64}
+
+    Attributes
+    ----------
+    shape : list of int
+    conns, back_conns : dict
+        For each layer, the layers that it feeds, and that feed it.
+    offsets : dict
+        For each connection ``(pre, post)``, where in `W` its matrix starts, its bias starts, and
+        its bias ends.
+    """
+
+    layers = _from_learner("activations", "The nonlinearity of each layer.")
+    loss = _from_learner("loss", "The loss that training minimises.")
+    mask = _from_learner("mask", "Booleans or indices of the weights that training must not move.")
+    rng = _from_learner("rng", "The source of random numbers.")
+    epoch = _from_learner("epoch", "The current or last epoch, counted from 0.")
+    best_error = _from_learner("best_error", "The lowest test error of the last run.")
+    use_gpu = use_GPU = _from_learner("use_gpu", "Whether the net computes on the GPU.")
+
+    def __init__(
+        self,
+        shape: Sequence[int] | Sequence[Layer],
+        layers: Nonlinearity | str | Sequence[Nonlinearity | str] | None = None,
+        conns: Mapping[int, Sequence[int]] | None = None,
+        loss_type: LossFunction | Sequence[LossFunction] | None = None,
+        W_init_params: Mapping[str, Any] | None = None,
+        use_GPU: bool = False,
+        load_weights: ArrayLike | str | os.PathLike[str] | None = None,
+        debug: bool = False,
+        rng: int | initializers.Rng | None = None,
+        dtype: DTypeLike = np.float32,
+        *,
+        use_gpu: bool = False,
+    ) -> None:
+        precision = np.dtype(np.float64 if debug else dtype)
+        if precision not in (np.float32, np.float64):
+            raise TypeError(f"dtype must be float32 or float64, not {precision}")
+        model = self._build_model(shape, layers, conns)
+        self.debug = debug
+        self.dtype = precision.type
+        self.shape = [layer.size for layer in model.layers]
+        self.n_layers = len(model.layers)
+        self.conns = model.conns
+        self.back_conns = dict(enumerate(model.sources))
+        self._optimizer = None
+        self._learner = HookedLearner(
+            model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
+        )
+        self._learner.net = self
+        self.init_loss(SquaredError() if loss_type is None else loss_type)
+        self.compute_offsets()
+        if load_weights is None:
+            weights = self._draw_weights(W_init_params, blueprint.has_layer_objects(shape))
+        else:
+            weights = read_weights(load_weights, model.size, precision)
+        self._learner.weights = Mirror(self._vector("W", weights))
+        self._learner.device_weights()  # so that a missing GPU is reported here
+
+    def run_epochs(
+        self,
+        inputs: Any,
+        targets: Any,
+        optimizer: Optimizer | None = None,
+        max_epochs: int = 100,
+        minibatch_size: int | None = None,
+        test: tuple[Any, Any] | None = None,
+        test_err: LossFunction | None = None,
+        target_err: float | None = 1e-6,
+        plotting: bool = False,
+        file_output: str | os.PathLike[str] | None = None,
+        print_period: int | None = 10,
+        *,
+        max_time: float | None = None,
+        callback: Callable[[Any, History], object] | None = None,
+    ) -> History:
+        """Train the net. `W` ends as the last weights, and `best_W` as the best.
+
+        Parameters
+        ----------
+        inputs, targets : array_like
+            One example per row. A NaN target is no target.
+        optimizer : Optimizer, optional
+            By default the net's last one, or else a new `HessianFree`.
+        max_epochs : int
+            The most passes over the data.
+        minibatch_size : int, optional
+            The rows per update. None, 0 or more than there are means all.
+        test : (inputs, targets), optional
+            Data to measure the test error on, instead of the training rows. From the twelfth
+            epoch on, the run stops if that error is above the one of nine epochs before.
+        test_err : LossFunction, optional
+            The measure of test error, instead of the loss.
+        target_err : float
+            The run stops when the test error is below this.
+        plotting : bool
+            Whether to write ``PREFIX_plots.pkl`` after each epoch.
+        file_output : str or path, optional
+            PREFIX, which is otherwise "HF". If given, `W` is written to ``PREFIX_weights.npy``
+            after each epoch.
+        print_period : int or None
+            The epochs from one printed report to the next; None prints nothing.
+        max_time : float, optional
+            Seconds, counted from this call and checked between updates.
+        callback : callable, optional
+            ``callback(net, history)`` runs after each epoch; a true result stops the run.
+
+        Returns
+        -------
+        History
+
+        Raises
+        ------
+        OverflowError
+            If training diverges. `W` then holds the last weights with a finite loss.
+        """
+        started = time.perf_counter()
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function (net, history), not {callback!r}")
+        measure = None if test_err is None else as_measure("test_err", test_err)
+        data = self._dataset(inputs, targets, measure if test is None else None)
+        self.optimizer = optimizer or self.optimizer or HessianFree()
+        return Run(
+            learner=self._learner,
+            optimizer=self.optimizer,
+            data=data,
+            test=None if test is None else self._test_set(test, measure),
+            test_err=measure,
+            max_epochs=max_epochs,
+            minibatch_size=minibatch_size,
+            target_err=target_err,
+            max_time=max_time,
+            callback=None if callback is None else partial(callback, self),
+            outputs=Outputs(print_period, plotting, file_output),
+            started=started,
+        ).train()
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Compute the output layer, a chunk of rows at a time so that memory stays bounded.
+
+        Parameters
+        ----------
+        x : array_like
+            One example per row.
+
+        Returns
+        -------
+        ndarray
+        """
+        data = Dataset(self._learner.format.inputs("x", x), None)
+        engine = self._learner.engine()
+        if is_overridden(self, "forward"):
+            chunks = [self.forward(rows.inputs, self.W)[-1] for rows in engine.chunks(data)]
+        else:
+            chunks = [each.output(-1) for each in engine.sweep(data, self._weights(None), False)]
+        return _joined(chunks, self.n_layers - 1)
+
+    def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
+        """Compute every layer's output.
+
+        Parameters
+        ----------
+        inputs : array_like
+            One example per row.
+        params : array_like, optional
+            Weights to use instead of `W`.
+        deriv : bool
+            Whether to return the derivatives of the nonlinearities too.
+
+        Returns
+        -------
+        list of ndarray, or two of them with `deriv`
+
+        Raises
+        ------
+        OverflowError
+            If an output is not finite.
+        """
+        data = Dataset(self._learner.format.inputs("inputs", inputs), None)
+        outputs, derivatives = [], []
+        for each in self._learner.engine().sweep(data, self._weights(params, "params"), deriv):
+            outputs.append(each.outputs())
+            derivatives.append(each.derivatives() if deriv else [])
+        activations = [_joined(layer, i) for i, layer in enumerate(zip(*outputs, strict=True))]
+        if not deriv:
+            return activations
+        return activations, [np.concatenate(layer) for layer in zip(*derivatives, strict=True)]
+
+    def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
+        """Compute the loss, which is infinite if anything overflows.
+
+        Parameters
+        ----------
+        W : array_like, optional
+            Weights to use instead of the net's.
+        inputs, targets : array_like, optional
+            Examples to use instead of the cached batch.
+
+        Returns
+        -------
+        float
+        """
+        if inputs is None and targets is None:
+            objective = self._objective()
+            return np.float64(
+                objective.value() if W is None else objective.value_at(self._weights(W))
+            )
+        if targets is None:
+            raise ValueError("error(inputs=...) needs the targets of those inputs too")
+        data = self._dataset(self.inputs if inputs is None else inputs, targets)
+        return np.float64(self._learner.engine().loss(data, self.loss, self._weights(W)))
+
+    @property
+    def W(self) -> np.ndarray:
+        """All weights, as one writable vector: each connection's matrix by rows, then its bias."""
+        return self._learner.weights.host()
+
+    @W.setter
+    def W(self, value: ArrayLike) -> None:
+        self._learner.weights.rebind(np.require(self._vector("W", value), requirements="W"))
+
+    @property
+    def best_W(self) -> np.ndarray | None:
+        """The weights with the lowest test error of the last run."""
+        best = self._learner.best_weights
+        return None if best is None else best.host()
+
+    @best_W.setter
+    def best_W(self, value: np.ndarray | None) -> None:
+        self._learner.best_weights = None if value is None else Snapshot(value)
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer in use. Setting it also sets ``optimizer.net``."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None:
+            if isinstance(optimizer, type) or not hasattr(optimizer, "compute_update"):
+                raise TypeError(f"optimizer must be one such as HessianFree(), not {optimizer!r}")
+            optimizer.net = self
+        self._optimizer = optimizer
+
+    def init_weights(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        coeff: Any = 1.0,
+        biases: Any = 0.0,
+        init_type: Any = "sparse",
+    ) -> np.ndarray:
+        """Draw initial weights. Each option is one value, or a list with one per matrix.
+
+        Parameters
+        ----------
+        shapes : list of (int, int)
+            The sizes ``(pre, post)`` of each matrix.
+        coeff : float
+            A factor on the matrix.
+        biases : float
+            The value of the biases.
+        init_type : {"sparse", "uniform", "gaussian", "scaled"}
+            15 standard normal inputs per unit; uniform within ``±1 / sqrt(pre)``; standard
+            normal; or normal with variance ``1 / pre``.
+
+        Returns
+        -------
+        ndarray
+            Laid out like `W`.
+        """
+        weights = initializers.initial_weights(self.rng, shapes, coeff, biases, init_type)
+        return weights.astype(self.dtype)
+
+    def get_weights(self, params: Any, conn: tuple[int, int]) -> tuple[Any, Any] | None:
+        """Find one connection in a vector that is laid out like `W`.
+
+        Parameters
+        ----------
+        params : ndarray
+        conn : (pre, post)
+
+        Returns
+        -------
+        (matrix, bias) or None
+            Views of `params`; None if the net has no such connection.
+        """
+        block = self._learner.model.blocks.get((conn[0], conn[1]))
+        return None if block is None else (block.matrix(params), block.bias(params))
+
+    def init_loss(self, loss_type: LossFunction | Sequence[LossFunction]) -> None:
+        """Set the loss; a list stands for the sum of its members."""
+        loss = as_loss("loss_type", loss_type)
+        check_output_layer(loss, self.layers[-1], self.shape[-1])
+        self.loss = loss
+
+    def compute_offsets(self) -> int:
+        """Fill `offsets`, and return the number of weights."""
+        model = self._learner.model
+        self.offsets = {key: (b.start, b.bias_start, b.stop) for key, b in model.blocks.items()}
+        return model.size
+
+    def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
+        layers = blueprint.parse_layers(shape, activations)
+        return Model(layers, blueprint.parse_conns(conns, len(layers)))
+
+    def _draw_weights(self, options: Mapping[str, Any] | None, scaled: bool) -> np.ndarray:
+        model = self._learner.model
+        connections = list(model.blocks)
+        shapes = [(model.blocks[key].rows, model.blocks[key].cols) for key in connections]
+        options = blueprint.init_options("W_init_params", options, model, connections, scaled)
+        return self.init_weights(shapes, **options)
+
+    def _weights(self, values: ArrayLike | None, name: str = "W") -> Array:
+        """`values`, or else the net's weights as the user last left them, on the device."""
+        if values is not None:
+            return self._learner.backend.to_device(self._vector(name, values))
+        self._learner.weights.host()
+        return self._learner.device_weights()
+
+    def _test_set(self, test: Any, measure: LossFunction | None) -> Dataset:
+        if not isinstance(test, list | tuple) or len(test) < 2:
+            raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
+        any_targets = accepts_any_targets(measure or self.loss)
+        return self._learner.format.dataset(test[0], test[1], any_targets, prefix="test ")
+
+
+def _joined(chunks: Sequence[np.ndarray], layer: int) -> np.ndarray:
+    output = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+    if not np.isfinite(output).all():
+        raise OverflowError(f"the output of layer {layer} is not finite; the weights are too large")
+    return output

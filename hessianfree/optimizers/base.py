@@ -1,0 +1,70 @@
+"""The base classes of optimizers."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend
+from hessianfree.objective import Objective
+from hessianfree.support.overrides import built_in
+
+
+class Optimizer:
+    """Computes weight updates. Subclass it to write your own, in NumPy.
+
+    Attributes
+    ----------
+    net : FFNet
+        The net that is being trained, with the current batch cached.
+    """
+
+    net: Any = None
+
+    def compute_update(self, printing: bool = False) -> np.ndarray:
+        """Compute the vector to add to ``net.W``.
+
+        Parameters
+        ----------
+        printing : bool
+            Whether this epoch is one to report on.
+
+        Returns
+        -------
+        ndarray
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define compute_update(printing)")
+
+
+@built_in
+class DeviceOptimizer(Optimizer, ABC):
+    """An optimizer that works on the net's device, where training leaves its updates."""
+
+    def __init__(self, plotting: bool) -> None:
+        self.plotting = plotting
+        self.plots: defaultdict[str, list[Any]] = defaultdict(list)
+
+    def compute_update(self, printing: bool = False) -> np.ndarray:
+        objective, free = self._problem()
+        update = objective.backend.download(self.device_update(objective, free))
+        if printing:
+            print(self.describe_update())
+        return update
+
+    @abstractmethod
+    def device_update(self, objective: Objective, free: Array | None) -> Array:
+        """Compute an update that changes no weight where `free` is 0, valid until the next."""
+
+    @abstractmethod
+    def describe_update(self) -> str:
+        """A few words on the last update."""
+
+    def weight_penalty(self, backend: Backend, weights: Array) -> float:
+        """What this optimizer adds to the loss that it minimises."""
+        return 0.0
+
+    def _problem(self) -> tuple[Objective, Array | None]:
+        if self.net is None:
+            raise RuntimeError("the optimizer has no net: set net.optimizer, or call run_epochs")
+        return self.net._learner.problem()

@@ -1,0 +1,164 @@
+"""Conjugate gradient for ``(G + shift I) x = -g``. It knows only vectors and operators."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, CGState, CGStop, CGVectors
+from hessianfree.objective import Curvature
+from hessianfree.support.cache import RecentlyUsed
+
+_FIRST_SNAPSHOT = 5
+_SNAPSHOT_SPACING = 1.3
+
+
+class LinearSystem(NamedTuple):
+    """The quadratic model ``x·g + x·(G + shift I)x / 2`` over the free weights."""
+
+    curvature: Curvature
+    gradient: Array
+    shift: float
+    free: Array | None
+
+
+class Iterate(NamedTuple):
+    """CG's solution after an iteration, counted from 0, and the model's value there."""
+
+    iteration: int
+    vector: Array
+    model_value: float
+
+
+class ConjugateGradient:
+    """A solver for systems of one size. Its vectors stay put, so an iteration is recorded once."""
+
+    def __init__(self, backend: Backend, size: int) -> None:
+        self.backend = backend
+        self.size = size
+        self._solution, self._residual, self._direction, self._product = (
+            backend.vector(size) for _ in range(4)
+        )
+        self._snapshots: list[Array] = []
+        self._allocate_state(capacity=256)
+
+    def solve(
+        self, system: LinearSystem, start: Array, max_iterations: int, tolerance: float
+    ) -> list[Iterate]:
+        """Minimise the model from `start`.
+
+        Returns
+        -------
+        list of Iterate
+            Snapshots at growing intervals, then the final solution. They last until the next solve.
+        """
+        backend = self.backend
+        look_every = backend.queue_depth if system.curvature.recordable else 1
+        with np.errstate(all="ignore"):  # overflow ends in a breakdown, which keeps the solution
+            self._begin(system, start, tolerance)
+            iterate = self._iteration(system)
+            kept: list[int] = []
+            due = _FIRST_SNAPSHOT
+            for iteration in range(max_iterations):
+                if iteration == self._capacity:
+                    self._grow_state()
+                    iterate = self._iteration(system)
+                iterate()
+                if iteration == due:
+                    backend.copy(self._solution, self._snapshot(len(kept)))
+                    kept.append(iteration)
+                    due = int(due * _SNAPSHOT_SPACING)
+                if (iteration + 1) % look_every == 0 and self._has_stopped():
+                    break
+        return self._iterates(kept)
+
+    def model_value(self, system: LinearSystem, x: Array) -> float:
+        """The model's value at `x`, from one product."""
+        backend = self.backend
+        system.curvature.apply(x, self._product)
+        curvature = backend.inner(x, self._product) + system.shift * backend.inner(x, x)
+        return backend.inner(x, system.gradient) + curvature / 2
+
+    def _begin(self, system: LinearSystem, start: Array, tolerance: float) -> None:
+        self.backend.copy(start, self._solution)
+        alignment, model_value = self._measure_start(system)
+        if not math.isfinite(alignment + model_value):
+            self.backend.fill(self._solution, 0)
+            alignment, model_value = self._measure_start(system)
+        self.backend.copy(self._residual, self._direction)
+
+        scalars = np.zeros(CGState.MODEL + 1)
+        scalars[CGState.SHIFT] = system.shift
+        scalars[CGState.TOLERANCE] = tolerance or -math.inf
+        scalars[CGState.ALIGNMENT] = alignment
+        scalars[CGState.MODEL] = model_value
+        self.backend.upload(scalars, self._state[: len(scalars)])
+
+    def _measure_start(self, system: LinearSystem) -> tuple[float, float]:
+        """Compute the residual; return its squared norm and the model's value."""
+        backend, x, residual = self.backend, self._solution, self._residual
+        if system.free is not None:
+            backend.multiply(x, system.free, x)
+        self._recorded(system, _multiply)()
+        backend.combine(-1, self._product, -system.shift, x, residual)
+        backend.combine(1, residual, -1, system.gradient, residual)
+        if system.free is not None:
+            backend.multiply(residual, system.free, residual)
+        model_value = (backend.inner(x, system.gradient) - backend.inner(x, residual)) / 2
+        return backend.inner(residual, residual), model_value
+
+    def _iteration(self, system: LinearSystem) -> Callable[[], None]:
+        return self._recorded(system, _iterate)
+
+    def _recorded(self, system: LinearSystem, work: Callable[..., None]) -> Callable[[], None]:
+        vectors = CGVectors(
+            self._solution, self._residual, self._direction, self._product, system.free
+        )
+        bound = partial(work, self.backend, system.curvature, vectors, self._state)
+        if not system.curvature.recordable:
+            return bound
+        key = work, system.curvature, id(system.free)
+        return self._recordings.get(key, lambda: self.backend.record(bound))
+
+    def _has_stopped(self) -> bool:
+        return bool(self.backend.download(self._state[: CGState.MODEL])[CGState.STOP])
+
+    def _snapshot(self, index: int) -> Array:
+        if index == len(self._snapshots):
+            self._snapshots.append(self.backend.vector(self.size))
+        return self._snapshots[index]
+
+    def _iterates(self, kept: list[int]) -> list[Iterate]:
+        scalars = self.backend.download(self._state)
+        last = int(scalars[CGState.ITERATIONS]) - 1
+        model = scalars[CGState.MODEL + 1 :].tolist()
+        # The host may have queued iterations, and snapshots, beyond the one that stopped.
+        latest = last if scalars[CGState.STOP] in (CGStop.RUNNING, CGStop.SLOW) else last - 1
+        snapshots = zip(kept, self._snapshots, strict=False)
+        return [
+            *(Iterate(i, vector, model[i]) for i, vector in snapshots if i <= latest),
+            Iterate(last, self._solution, model[last]),
+        ]
+
+    def _allocate_state(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._state = self.backend.vector(CGState.MODEL + 1 + capacity, np.float64)
+        # Two kinds of work for each of an epoch's two sizes of batch.
+        self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
+
+    def _grow_state(self) -> None:
+        scalars = self.backend.download(self._state)
+        self._allocate_state(4 * self._capacity)
+        self.backend.upload(scalars, self._state[: len(scalars)])
+
+
+def _multiply(backend: Backend, curvature: Curvature, vectors: CGVectors, state: Array) -> None:
+    curvature.apply(vectors.solution, vectors.product)
+
+
+def _iterate(backend: Backend, curvature: Curvature, vectors: CGVectors, state: Array) -> None:
+    curvature.apply(vectors.direction, vectors.product)
+    backend.cg_advance(vectors, state)
+    backend.cg_turn(vectors.residual, vectors.direction, state)

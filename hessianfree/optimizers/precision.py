@@ -1,0 +1,56 @@
+"""Choosing the precision of the curvature products."""
+
+from hessianfree.backend import Precision
+from hessianfree.objective import Objective
+
+# Below this much arithmetic a product waits on launches, and rounding would buy no time.
+_WORTHWHILE_FLOPS = 1e9
+# A check costs a product at full precision, so it is made on a schedule, or on suspicion.
+_CHECK_EVERY = 8
+_TOLERATED_MISMATCH = 0.05
+
+
+def parse_precision(name: object) -> Precision | None:
+    """The precision that the argument names; None for "auto"."""
+    if name == "auto":
+        return None
+    if name not in list(Precision):
+        raise ValueError(f'precision must be "auto", "full", "tf32" or "bf16", not {name!r}')
+    return Precision(str(name))
+
+
+def available(wanted: Precision, objective: Objective) -> Precision:
+    """`wanted`, or the next more exact precision that the device has."""
+    ladder = list(Precision)
+    return next(p for p in ladder[ladder.index(wanted) :] if p in objective.backend.precisions())
+
+
+class AutoPrecision:
+    """Starts at the fastest precision, and moves up for good when rounding misleads CG.
+
+    The sign of that is a solution whose value in the quadratic model, measured at full precision,
+    is not the value that CG believes it reached.
+    """
+
+    def __init__(self) -> None:
+        self._least = Precision.BF16
+        self._solves = 0
+
+    def choose(self, objective: Objective) -> Precision:
+        """The precision for the next solve."""
+        if objective.product_flops < _WORTHWHILE_FLOPS:
+            return Precision.FULL
+        return available(self._least, objective)
+
+    def wants_check(self, used: Precision, reduction_ratio: float) -> bool:
+        """Whether to measure the solution of the solve that has just ended."""
+        self._solves += 1
+        due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < 0.25
+        return due and used is not Precision.FULL
+
+    def review(self, used: Precision, believed: float, measured: float) -> None:
+        """Take note of a check."""
+        if not abs(believed - measured) <= _TOLERATED_MISMATCH * abs(measured):
+            ladder = list(Precision)
+            self._least = ladder[ladder.index(used) + 1]
+            self._solves = 0

@@ -1,0 +1,35 @@
+"""Gradient descent."""
+
+from hessianfree.backend import Array
+from hessianfree.objective import Objective
+from hessianfree.optimizers.base import DeviceOptimizer
+from hessianfree.support import validation
+
+
+class SGD(DeviceOptimizer):
+    """Plain stochastic gradient descent.
+
+    Parameters
+    ----------
+    l_rate : float
+        The learning rate. It may be changed between updates.
+    plotting : bool
+        Whether to keep each batch's loss in ``plots``.
+    """
+
+    def __init__(self, l_rate: float = 1, plotting: bool = False) -> None:
+        super().__init__(plotting)
+        self.l_rate = validation.non_negative("l_rate", l_rate)
+
+    def device_update(self, objective: Objective, free: Array | None) -> Array:
+        backend, gradient = objective.backend, objective.gradient()
+        update = backend.vector(gradient.shape[0])
+        backend.combine(-float(self.l_rate), gradient, 0, update, update)
+        if free is not None:
+            backend.multiply(update, free, update)
+        if self.plotting:
+            self.plots["training error"].append(objective.value())
+        return update
+
+    def describe_update(self) -> str:
+        return f"rate {self.l_rate:.3g}"

@@ -1,0 +1,152 @@
+"""The state of a net: everything that training reads and changes."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, Mirror, NumpyBackend
+from hessianfree.backend.mirror import Snapshot
+from hessianfree.gpu.backend import GpuBackend
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.nn.initializers import Rng
+from hessianfree.nn.model import Model
+from hessianfree.objective import Objective
+from hessianfree.objective.batch import BatchObjective
+from hessianfree.objective.data import DataFormat, Dataset, Rows
+from hessianfree.objective.engine import Engine
+from hessianfree.objective.forward import HostForward
+
+
+class Learner:
+    """A model with its weights, loss and current batch, on one device.
+
+    Users may change `activations`, `loss`, `mask`, `use_gpu` and the weights at any time; what
+    depends on them is rebuilt when it is next needed.
+    """
+
+    loss: LossFunction
+    weights: Mirror
+
+    def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
+        self.model = model
+        self.format = DataFormat(model.layers[0].size, model.layers[-1].size, dtype)
+        self.activations = [layer.activation for layer in model.layers]
+        self.rng = rng
+        self.use_gpu = use_gpu
+        self.mask: Any = None
+        self.rows: Rows | None = None
+        self.epoch: int | None = None
+        self.best_weights: Snapshot | None = None
+        self.best_error: float | None = None
+        self._device = _DeviceState(use_gpu, dtype)
+
+    @property
+    def backend(self) -> Backend:
+        """The backend of the device that is chosen now."""
+        if self._device.use_gpu != self.use_gpu:
+            self._device = _DeviceState(self.use_gpu, self.format.dtype)
+        self._device.backend.enter()
+        return self._device.backend
+
+    def device_weights(self) -> Array:
+        """The weights on the device, with any edits that a user has made."""
+        return self.weights.device(self.backend)
+
+    def engine(self) -> Engine:
+        """The engine for the nonlinearities as they are now."""
+        weights, device = self.device_weights(), self._device
+        self.model = self.model.with_activations(self.activations)
+        self.activations[:] = [layer.activation for layer in self.model.layers]
+        key = self.model.fingerprint(), self.forward_replacement()
+        if device.engine is None or key != device.engine_key:
+            device.engine = Engine(self.backend, self.model, weights, key[1])
+            device.engine_key = key
+        return device.engine
+
+    def select(self, rows: Rows) -> None:
+        """Make `rows` the current batch."""
+        self.rows = rows
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Leave the weights on the device inside; after, show them, and let go of the data set."""
+        self.weights.host()  # the user may have edited a view of W
+        try:
+            yield
+        finally:
+            self.weights.host()
+            if self.rows is not None:
+                self.rows = self.rows.detached()
+            if self._device.engine is not None:
+                self._device.engine.unload()
+
+    def own_objective(self) -> BatchObjective:
+        """The library's objective on the current batch."""
+        if self.rows is None:
+            raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
+        return self.engine().objective(self.rows, self.loss, self.weights.version)
+
+    def problem(self) -> tuple[Objective, Array | None]:
+        """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
+        return self.objective(), self.free_weights()
+
+    def free_weights(self) -> Array | None:
+        """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
+        if self.mask is None:
+            return None
+        free = np.ones(self.model.size, bool)
+        try:
+            free[list(self.mask) if isinstance(self.mask, set) else self.mask] = False
+        except IndexError as error:
+            raise ValueError(
+                f"mask must be {free.size} booleans, or indices into W: {error}"
+            ) from None
+        backend, device = self.backend, self._device
+        if device.free_on_host is None or not np.array_equal(free, device.free_on_host):
+            device.free_on_host = free
+            backend.upload(free, device.free(free.size))
+        return device.free(free.size)
+
+    # What follows is where a subclass lets users' overrides in.
+
+    def forward_replacement(self) -> HostForward | None:
+        """The function to take activations from instead of the model's own sweep."""
+        return None
+
+    def objective(self) -> Objective:
+        """The objective to train on."""
+        return self.own_objective()
+
+    def score(self, data: Dataset, measure: LossFunction | None = None) -> float:
+        """`measure`, or else the loss, on a whole data set at the current weights."""
+        return self.engine().loss(data, measure or self.loss, self.device_weights())
+
+    def inspect_batch(self) -> None:
+        """Called before each update."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": None, "_device": _DeviceState(self.use_gpu, self.format.dtype)}
+
+
+class _DeviceState:
+    """What lives on one device, all of which can be rebuilt."""
+
+    def __init__(self, use_gpu: bool, dtype: np.dtype) -> None:
+        self.use_gpu = use_gpu
+        self.engine: Engine | None = None
+        self.engine_key: Hashable = None
+        self.free_on_host: np.ndarray | None = None
+        self._dtype = dtype
+        self._free: Array = None
+
+    @cached_property
+    def backend(self) -> Backend:
+        return GpuBackend(self._dtype) if self.use_gpu else NumpyBackend(self._dtype)
+
+    def free(self, size: int) -> Array:
+        if self._free is None:
+            self._free = self.backend.vector(size)
+        return self._free

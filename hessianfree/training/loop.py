@@ -1,0 +1,110 @@
+"""The epoch loop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hessianfree.backend.mirror import Snapshot
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.objective.data import Dataset
+from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.support import validation
+from hessianfree.training import stopping
+from hessianfree.training.history import History
+from hessianfree.training.learner import Learner
+from hessianfree.training.outputs import Outputs
+from hessianfree.training.updates import Updater
+
+
+@dataclass
+class Run:
+    """One call of ``run_epochs``, which documents the fields."""
+
+    learner: Learner
+    optimizer: Optimizer
+    data: Dataset
+    test: Dataset | None
+    test_err: LossFunction | None
+    max_epochs: int
+    minibatch_size: int | None
+    target_err: float | None
+    max_time: float | None
+    callback: Callable[[History], object] | None
+    outputs: Outputs
+    started: float  # by `time.perf_counter`
+
+    def __post_init__(self) -> None:
+        self.max_epochs = validation.whole_number("max_epochs", self.max_epochs, 0)
+        self._target = (
+            -math.inf
+            if self.target_err is None
+            else validation.number("target_err", self.target_err)
+        )
+        self._time_limit = (
+            math.inf if self.max_time is None else validation.number("max_time", self.max_time)
+        )
+        if self._time_limit < 0:
+            raise ValueError(f"max_time must be at least 0 seconds, not {self.max_time!r}")
+        self._updater = Updater(self.learner, self.data, self.minibatch_size)
+        self._history = History()
+        self._objectives: list[float] = []
+
+    def train(self) -> History:
+        """Run epochs until there is a reason to stop."""
+        learner, history = self.learner, self._history
+        learner.best_weights = learner.best_error = None
+        with learner.training():
+            for epoch in range(self.max_epochs):
+                learner.epoch = epoch
+                for _ in self._updater.epoch(self.optimizer, self.outputs.reports(epoch)):
+                    if self._elapsed() >= self._time_limit:
+                        break
+                self._score()
+                self.outputs.after_epoch(
+                    learner, self.optimizer, history, self._updater.last_update
+                )
+                history.stop_reason = self._stop_reason(self._called_off())
+                if history.stop_reason:
+                    break
+        history.stop_reason = history.stop_reason or "max_epochs"
+        self.outputs.after_run(history)
+        return history
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def _score(self) -> None:
+        learner, history = self.learner, self._history
+        train_error = test_error = learner.score(self.data)
+        self._updater.require_finite(train_error)
+        if self.test is not None or self.test_err is not None:
+            test_error = learner.score(self.data if self.test is None else self.test, self.test_err)
+        if learner.best_error is None or test_error < learner.best_error:
+            learner.best_error = test_error
+            learner.best_weights = Snapshot.of(learner.backend, learner.device_weights())
+
+        penalty = 0.0
+        if isinstance(self.optimizer, DeviceOptimizer):
+            penalty = self.optimizer.weight_penalty(learner.backend, learner.device_weights())
+        self._objectives.append(train_error + penalty)
+        history.train_error.append(train_error)
+        history.test_error.append(test_error)
+        history.seconds.append(self._elapsed())
+
+    def _called_off(self) -> bool:
+        if self.callback is None:
+            return False
+        self.learner.weights.host()  # the callback may hold a view of W
+        return bool(self.callback(self._history))
+
+    def _stop_reason(self, called_off: bool) -> str | None:
+        errors = self._history.test_error
+        reasons = {
+            "target_err": errors[-1] < self._target,
+            "callback": called_off,
+            "overfitting": self.test is not None and stopping.is_overfitting(errors),
+            "stalled": stopping.has_stalled(self._objectives, self.learner.backend.dtype),
+            "max_time": self._elapsed() >= self._time_limit,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)

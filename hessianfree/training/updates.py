@@ -1,0 +1,105 @@
+"""One pass over the data: batches, and the updates made on them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from hessianfree.backend import Array
+from hessianfree.backend.mirror import Snapshot
+from hessianfree.objective.data import Dataset, Rows
+from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.support import validation
+from hessianfree.support.overrides import is_overridden
+from hessianfree.training.learner import Learner
+
+
+class Updater:
+    """Trains a learner on a data set, and never leaves it with weights that overflow.
+
+    Attributes
+    ----------
+    last_update : array
+        What was last added to the weights.
+    """
+
+    def __init__(self, learner: Learner, data: Dataset, minibatch_size: int | None) -> None:
+        self.last_update: Array = None
+        self._learner = learner
+        self._data = data
+        self._all_rows = Rows(data)
+        size = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
+        self._batch_size = size or len(data)
+        self._last_good: Snapshot | None = None
+
+    def epoch(self, optimizer: Optimizer, printing: bool) -> Iterator[None]:
+        """Update the weights once per batch, yielding after each."""
+        for rows in self._batches():
+            try:
+                self._learner.select(rows)
+                loss = self._learner.objective().value()
+            except OverflowError:
+                loss = math.inf
+            self.require_finite(loss)
+            self._learner.inspect_batch()
+            self._apply(self._ask(optimizer, printing))
+            yield
+
+    def require_finite(self, loss: float) -> None:
+        """Note the weights as good if `loss` is finite; else go back to the last good ones."""
+        learner = self._learner
+        if math.isfinite(loss):
+            self._last_good = Snapshot.of(learner.backend, learner.device_weights())
+            return
+        if self._last_good is None:
+            raise StartingLossError(
+                f"the loss {learner.loss!r} is not finite at the starting weights; "
+                "check the loss, the weights and the scale of the data"
+            )
+        learner.weights.host()[...] = self._last_good.host()
+        raise OverflowError(
+            f"training diverged: the loss {learner.loss!r} is no longer finite. W holds the last "
+            "weights at which it was; try a smaller learning rate"
+        )
+
+    def _batches(self) -> Iterator[Rows]:
+        order = self._learner.rng.permutation(len(self._data))
+        if self._batch_size >= len(self._data):
+            yield self._all_rows  # their order changes no sum, so they can stay where they are
+            return
+        for start in range(0, len(order), self._batch_size):
+            yield Rows(self._data, order[start : start + self._batch_size])
+
+    def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
+        learner = self._learner
+        if isinstance(optimizer, DeviceOptimizer) and not is_overridden(
+            optimizer, "compute_update"
+        ):
+            with np.errstate(all="ignore"):  # `_apply` reports overflow
+                return optimizer.device_update(*learner.problem())
+        learner.weights.host()  # the optimizer may hold a view of W
+        name = f"the result of {type(optimizer).__name__}.compute_update"
+        result = optimizer.compute_update(printing)
+        backend = learner.backend
+        values = validation.flat_vector(name, result, learner.model.size, backend.dtype)
+        update = backend.to_device(values.copy())
+        if (free := learner.free_weights()) is not None:
+            backend.multiply(update, free, update)
+        return update
+
+    def _apply(self, update: Array) -> None:
+        learner, backend = self._learner, self._learner.backend
+        moved = backend.vector(learner.model.size)
+        with np.errstate(all="ignore"):
+            backend.combine(1, learner.device_weights(), 1, update, moved)
+            if not math.isfinite(backend.inner(moved, moved)):
+                raise OverflowError(
+                    "training diverged: an update is not finite. W holds the weights from before "
+                    "it; try a smaller learning rate"
+                )
+        learner.weights.assign(backend, moved)
+        self.last_update = update
+
+
+class StartingLossError(ValueError, OverflowError):
+    """The loss is not finite before any update: bad input, and an overflow too."""
