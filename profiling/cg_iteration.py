@@ -1,0 +1,54 @@
+"""Time one CG iteration beside JAX and PyTorch, after checking that all compute the same."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contestants import jax_peer, library, torch_peer
+from measuring import median_ms, report
+from workloads import ITERATIONS, WORKLOADS, Problem
+
+PEERS = {"jax": jax_peer, "torch": torch_peer}
+#: The relative error of a product, against float64, that each precision may have.
+TOLERANCE = {"full": 1e-4, "tf32": 5e-3, "bf16": 5e-2}
+
+
+def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> list[dict[str, Any]]:
+    """One row of results per precision."""
+    problem = Problem(WORKLOADS[name])
+    exact = library(problem, "full", use_gpu, np.float64).product
+    rows = []
+    for precision in precisions:
+        row: dict[str, Any] = {"workload": name, "precision": precision}
+        for label, build in [("ours", library), *((peer, PEERS[peer]) for peer in peers)]:
+            if (contestant := build(problem, precision, use_gpu)) is None:
+                continue
+            error = float(np.linalg.norm(contestant.product - exact) / np.linalg.norm(exact))
+            if not error < TOLERANCE[precision]:
+                raise SystemExit(f"{label} is off by {error:.2g} on {name} in {precision}")
+            row[f"{label} ms"] = median_ms(contestant.solve) / ITERATIONS
+            print(f"{name} {precision} {label}: {row[f'{label} ms']:.3g} ms", flush=True)
+            if label == "ours":
+                row["our error"] = error
+            else:
+                row[f"{label} / ours"] = row[f"{label} ms"] / row["ours ms"]
+        rows.append(row)
+    return rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--precisions", nargs="+", choices=TOLERANCE, default=list(TOLERANCE))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU, at full precision")
+    parser.add_argument("--json", type=Path, default=Path("results/cg_iteration.json"))
+    args = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    chosen = ["full"] if args.cpu else args.precisions
+    results = [
+        row for name in args.workloads for row in race(name, chosen, args.peers, not args.cpu)
+    ]
+    report(results, not args.cpu, args.json)

@@ -1,0 +1,131 @@
+"""The library and its peers, each as a curvature product and a solve of fixed length.
+
+All have their activations cached before the clock starts.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from workloads import DAMPING, ITERATIONS, Problem
+
+import hessianfree as hf
+from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
+from hessianfree.optimizers.precision import available
+
+
+class Contestant(NamedTuple):
+    """The undamped product with the problem's vector, and a solve that returns when it is done."""
+
+    product: np.ndarray
+    solve: Callable[[], object]
+
+
+def library(problem: Problem, precision: str, use_gpu: bool, dtype: Any = np.float32) -> Contestant:
+    """The solver that training uses, with its start, its snapshots and its looks at progress."""
+    layers = ["linear", *["tanh"] * (len(problem.widths) - 2), "linear"]
+    weights = problem.weights.astype(dtype)
+    net = hf.FFNet(problem.widths, layers, load_weights=weights, use_gpu=use_gpu, dtype=dtype)
+    net.cache_minibatch(problem.inputs, np.zeros((*problem.inputs.shape[:-1], problem.widths[-1])))
+
+    objective = net._learner.objective()
+    backend, size = objective.backend, weights.size
+    if available(hf.backend.Precision(precision), objective) != precision:
+        raise SystemExit(f"this device has no {precision}")
+    curvature = objective.curvature(hf.backend.Precision(precision))
+    vector, product = backend.to_device(problem.vector.astype(dtype)), backend.vector(size)
+    curvature.apply(vector, product)
+    solver, start = ConjugateGradient(backend, size), backend.vector(size)
+    system = LinearSystem(curvature, vector, DAMPING, free=None)
+
+    def solve() -> None:
+        last = solver.solve(system, start, ITERATIONS, tolerance=0)[-1]
+        assert last.iteration == ITERATIONS - 1, "CG stopped early, which would flatter it"
+
+    return Contestant(backend.download(product), solve)
+
+
+def jax_peer(problem: Problem, precision: str, use_gpu: bool) -> Contestant:
+    """JAX, with the whole loop under ``jit``."""
+    import jax
+    import jax.numpy as jnp
+
+    device = jax.devices("gpu" if use_gpu else "cpu")[0]
+    storage = jnp.bfloat16 if precision == "bf16" else jnp.float32
+    weights, inputs, vector = jax.device_put(
+        (problem.weights, problem.inputs, problem.vector), device
+    )
+
+    def outputs(flat: Any, x: Any) -> Any:
+        pieces = zip(jnp.split(flat, problem.ends[:-1]), problem.shapes, strict=True)
+        parts = [piece.reshape(shape).astype(storage) for piece, shape in pieces]
+        x = x.astype(storage)
+        for matrix, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
+            x = jnp.tanh(x @ matrix + bias)
+        return x @ parts[-2] + parts[-1]
+
+    def multiply(jvp: Any, v: Any) -> Any:
+        (pulled_back,) = jax.linear_transpose(jvp, v)(jvp(v))
+        return pulled_back / problem.batch
+
+    def conjugate_gradient(jvp: Any, rhs: Any) -> Any:
+        def iterate(_: int, state: Any) -> Any:
+            solution, residual, direction, squared = state
+            product = multiply(jvp, direction) + DAMPING * direction
+            step = squared / (direction @ product)
+            residual -= step * product
+            next_squared = residual @ residual
+            turned = residual + next_squared / squared * direction
+            return solution + step * direction, residual, turned, next_squared
+
+        return jax.lax.fori_loop(0, ITERATIONS, iterate, (0 * rhs, rhs, rhs, rhs @ rhs))[0]
+
+    with jax.default_matmul_precision("highest" if precision == "full" else "tensorfloat32"):
+        linearize = jax.jit(lambda w, x: jax.linearize(lambda w: outputs(w, x), w)[1])
+        jvp = linearize(weights, inputs)
+        product = np.asarray(jax.jit(multiply)(jvp, vector))
+        compiled = jax.jit(conjugate_gradient).lower(jvp, vector).compile()
+    return Contestant(product, lambda: compiled(jvp, vector).block_until_ready())
+
+
+def torch_peer(problem: Problem, precision: str, use_gpu: bool) -> Contestant | None:
+    """PyTorch, by double backward through a retained graph. It is not run in bfloat16."""
+    import torch
+
+    if precision == "bf16":
+        return None
+    device = "cuda" if use_gpu else "cpu"
+    torch.set_float32_matmul_precision("highest" if precision == "full" else "high")
+
+    def split(flat: Any) -> list[Any]:
+        pieces = zip(flat.tensor_split(problem.ends[:-1]), problem.shapes, strict=True)
+        return [piece.view(shape) for piece, shape in pieces]
+
+    weights, x, rhs = (
+        torch.tensor(array, device=device)
+        for array in (problem.weights, problem.inputs, problem.vector)
+    )
+    parts = [part.clone().requires_grad_() for part in split(weights)]
+    for matrix, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
+        x = torch.addmm(bias, x, matrix).tanh()
+    output = torch.addmm(parts[-1], x, parts[-2])
+    cotangent = torch.zeros_like(output, requires_grad=True)
+    pulled_back = torch.autograd.grad(output, parts, cotangent, create_graph=True)
+
+    def multiply(v: Any) -> Any:
+        tangent = torch.autograd.grad(pulled_back, cotangent, split(v), retain_graph=True)
+        pieces = torch.autograd.grad(output, parts, tangent, retain_graph=True)
+        return torch.cat([piece.flatten() for piece in pieces]) / problem.batch
+
+    def solve() -> float:
+        solution, residual, direction, squared = 0 * rhs, rhs.clone(), rhs, rhs @ rhs
+        for _ in range(ITERATIONS):
+            product = multiply(direction).add_(direction, alpha=DAMPING)
+            step = squared / (direction @ product)
+            solution.addcmul_(step, direction)
+            residual.addcmul_(step, product, value=-1)
+            squared, last_squared = residual @ residual, squared
+            direction = torch.addcmul(residual, squared / last_squared, direction)
+        return solution[0].item()
+
+    return Contestant(multiply(rhs).cpu().numpy(), solve)

@@ -1,0 +1,35 @@
+"""Timing, and saving the results."""
+
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hessianfree.gpu.device import current_device
+
+
+def median_ms(run: Callable[[], object], repeats: int = 7) -> float:
+    """The median time of a call, after calls that compile and record."""
+    run()
+    run()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def report(rows: list[dict[str, Any]], use_gpu: bool, path: Path) -> None:
+    """Print a Markdown table, and write the same as JSON."""
+    device = current_device().name if use_gpu else f"{platform.machine()} CPU"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"device": device, "results": rows}, indent=1))
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    print(f"\n{device}; also in {path}\n")
+    for line in lines:
+        print("|", " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in line), "|")
