@@ -1,0 +1,24 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.has-demos
+	$(BIN)/python demos/autoencoder.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest --numprocesses=2
+
+lint: $(VENV)/.has-lint $(VENV)/.has-demos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the project with one of its extras.
+$(VENV)/.has-%: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

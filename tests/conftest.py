@@ -1,0 +1,75 @@
+"""GPU tests run on a GPU if there is one, and otherwise on the emulator."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+# Many small products are slower on several threads, and the tests run in several processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["MPLBACKEND"] = "Agg"
+
+import pytest
+
+from hessianfree.gpu import libraries
+from tests import emulator
+
+
+def _has_gpu():
+    probe = "from pycuda import driver; driver.init(); driver.Device(0)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+EMULATED = not _has_gpu()
+if EMULATED:
+    emulator.install()
+
+
+def need(available, reason):
+    """Skip for a missing tool, except where everything has to run."""
+    if not available:
+        (pytest.fail if os.environ.get("HESSIANFREE_NO_SKIPS") else pytest.skip)(reason)
+
+
+def pytest_report_header():
+    return f"GPU tests run on {'the emulator' if EMULATED else 'hardware'}"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """PyCUDA's gpuarray module, with the GPU ready."""
+    if EMULATED:
+        need(shutil.which("g++"), "there is no GPU, and no g++ to emulate one with")
+        monkeypatch.setattr(libraries, "find_nvcc", lambda: "nvcc")
+    from hessianfree.gpu import init_kernels
+
+    init_kernels()
+    yield libraries.cuda().gpuarray
+    if EMULATED:
+        emulator.machine.finish()
+        emulator.machine.check_guards()
+
+
+@pytest.fixture
+def machine(gpu):
+    """The emulator, which counts what it is asked to do."""
+    if not EMULATED:
+        pytest.skip("only the emulator counts launches and transfers")
+    return emulator.machine
+
+
+@pytest.fixture(params=["ascending", "descending"] if EMULATED else ["hardware"])
+def thread_order(request, gpu, monkeypatch):
+    monkeypatch.setattr(emulator.machine, "reversed", request.param == "descending")
+
+
+@pytest.fixture(params=[False, True], ids=["cpu", "gpu"])
+def use_gpu(request):
+    if request.param:
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,34 @@
+"""A stand-in for the CUDA driver and its libraries, so that the GPU code runs without a GPU.
+
+The library's own Python and `.cu` text run unchanged. The stand-in is strict where hardware is
+forgiving: new memory holds NaN and has guard zones, streams run as late as they may, and a graph
+capture refuses allocation and read-back.
+"""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+from tests.emulator import blas, compiler, driver, gpuarray, graphs
+from tests.emulator.machine import machine
+
+__all__ = ["install", "machine"]
+
+
+def install():
+    """Put the stand-ins where `import` finds them."""
+    modules = {
+        "pycuda.driver": driver,
+        "pycuda.gpuarray": gpuarray,
+        "pycuda.compiler": compiler,
+        "pycuda.tools": SimpleNamespace(DeviceMemoryPool=driver.DeviceMemoryPool),
+        "cuda.bindings.driver": graphs,
+        "skcuda.cublas": blas,
+        "nvmath.bindings.cublas": blas,
+    }
+    for name, module in modules.items():
+        sys.modules[name] = module
+        while "." in name:
+            name, _, child = name.rpartition(".")
+            parent = sys.modules.setdefault(name, ModuleType(name))
+            setattr(parent, child, module)
+            module = parent

@@ -1,0 +1,170 @@
+// Enough of CUDA to run the library's kernels, unchanged, as host code.
+//
+// Blocks run one after another. Each thread of a block is a fibre that runs until it has to wait
+// at a barrier or a shuffle. Threads and blocks can run in either order, so that a missing barrier
+// gives different results.
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <tuple>
+#include <type_traits>
+
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+using std::exp, std::fabs, std::fmax, std::fmin, std::isfinite, std::log, std::log1p, std::tanh;
+
+struct Dim3 {
+    unsigned x, y;
+};
+static Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+template <class To, class From>
+To reinterpret_bits(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+inline unsigned __float_as_uint(float x) { return reinterpret_bits<unsigned>(x); }
+inline float __uint_as_float(unsigned x) { return reinterpret_bits<float>(x); }
+
+namespace host {
+
+constexpr int MAX_THREADS = 1024, LANES = 32, STACK_BYTES = 1 << 16;
+
+struct Fibre {
+    void* registers[5];
+    bool exists, finished;
+};
+struct Barrier {
+    int arrived;
+    long generation;
+};
+
+static Fibre fibres[MAX_THREADS], scheduler;
+static Barrier block_barrier, warp_barriers[MAX_THREADS / LANES];
+static std::function<void()> kernel;
+static int rank, threads;
+static long progress;
+
+// Unlike swapcontext, these builtins make no system call, which is a hundred times faster.
+__attribute__((noinline)) static void jump(Fibre& to) { __builtin_longjmp(to.registers, 1); }
+__attribute__((noinline)) static void hand_over(Fibre& from, Fibre& to) {
+    if (!__builtin_setjmp(from.registers)) jump(to);
+}
+
+static void live() {
+    for (;;) {
+        kernel();
+        fibres[rank].finished = true;
+        ++progress;
+        hand_over(fibres[rank], scheduler);
+    }
+}
+
+__attribute__((noinline)) static void create(Fibre& fibre) {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {std::malloc(STACK_BYTES), 0, STACK_BYTES};
+    makecontext(&context, live, 0);
+    fibre.exists = true;
+    if (!__builtin_setjmp(scheduler.registers)) setcontext(&context);
+}
+
+static void wait(Barrier& barrier, int expected) {
+    const long generation = barrier.generation;
+    ++progress;
+    if (++barrier.arrived == expected) barrier = {0, generation + 1};
+    // The last to arrive waits too, so that the threads always resume in the chosen order.
+    do hand_over(fibres[rank], scheduler);
+    while (barrier.generation == generation);
+}
+
+// False if the threads wait for one that will never come.
+static bool run_block(bool reversed) {
+    block_barrier = {};
+    for (Barrier& barrier : warp_barriers) barrier = {};
+    for (int i = 0; i < threads; ++i) fibres[i].finished = false;
+    for (int running = threads, idle_rounds = 0; running > 0;) {
+        const long before = progress;
+        for (int i = 0; i < threads; ++i) {
+            rank = reversed ? threads - 1 - i : i;
+            Fibre& fibre = fibres[rank];
+            if (fibre.finished) continue;
+            threadIdx = {rank % blockDim.x, rank / blockDim.x};
+            fibre.exists ? hand_over(scheduler, fibre) : create(fibre);
+            running -= fibre.finished;
+        }
+        idle_rounds = progress == before ? idle_rounds + 1 : 0;
+        if (idle_rounds > 1) {
+            for (Fibre& fibre : fibres) fibre.exists = false;
+            return false;
+        }
+    }
+    return true;
+}
+
+// The value that every lane of this warp passes, once all have.
+template <class T>
+const T* exchange(T value) {
+    static T values[2][MAX_THREADS];
+    Barrier& barrier = warp_barriers[rank / LANES];
+    T* round = values[barrier.generation % 2];
+    round[rank] = value;
+    wait(barrier, LANES);
+    return round + rank / LANES * LANES;
+}
+
+template <class T>
+T take(const char*& arguments) {
+    T value;
+    std::memcpy(&value, arguments, sizeof value);
+    arguments += sizeof value;
+    return value;
+}
+
+template <class... Parameters>
+bool launch(void (*function)(Parameters...), const char* arguments, const unsigned* shape, bool reversed) {
+    const std::tuple<Parameters...> values{take<Parameters>(arguments)...};
+    kernel = [&] { std::apply(function, values); };
+    gridDim = {shape[0], shape[1]};
+    blockDim = {shape[2], shape[3]};
+    threads = blockDim.x * blockDim.y;
+    const unsigned blocks = gridDim.x * gridDim.y;
+    for (unsigned i = 0; i < blocks; ++i) {
+        const unsigned block = reversed ? blocks - 1 - i : i;
+        blockIdx = {block % gridDim.x, block / gridDim.x};
+        if (!run_block(reversed)) return false;
+    }
+    return true;
+}
+
+// The parameters as the compiler sees them, in the notation of Python's struct module.
+template <class... Parameters>
+const char* format(void (*)(Parameters...)) {
+    static const std::string text =
+        (std::string() + ... + (std::is_class_v<Parameters> ? "Pqqq" : std::is_same_v<Parameters, double> ? "d" : "q"));
+    return text.c_str();
+}
+
+}  // namespace host
+
+inline void __syncthreads() { host::wait(host::block_barrier, host::threads); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+    return host::exchange(value)[host::rank % host::LANES ^ mask];
+}
+
+#define EXPORT(name)                                                                              \
+    extern "C" bool launch_##name(const char* arguments, const unsigned* shape, bool reversed) { \
+        return host::launch(name, arguments, shape, reversed);                                    \
+    }                                                                                             \
+    extern "C" const char* format_##name() { return host::format(name); }

@@ -1,0 +1,146 @@
+"""Stands in for `pycuda.driver`."""
+
+import threading
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.emulator.machine import DriverError, Queue, machine, memory
+
+Error = DriverError
+device_attribute = SimpleNamespace(MULTIPROCESSOR_COUNT="multiprocessors")
+event_flags = SimpleNamespace(DISABLE_TIMING=2)
+
+
+def init():
+    pass
+
+
+class Device:
+    def __init__(self, ordinal):
+        assert ordinal == 0
+
+    def name(self):
+        return "emulator"
+
+    def compute_capability(self):
+        return machine.capability
+
+    def get_attribute(self, attribute):
+        return getattr(machine, attribute)
+
+    def retain_primary_context(self):
+        return Context(handle=1)
+
+    def make_context(self):
+        machine.counts["contexts"] += 1
+        context = Context(handle=1 + machine.counts["contexts"])
+        context.push()
+        return context
+
+
+class Context:
+    _thread = threading.local()
+
+    def __init__(self, handle):
+        self.handle = handle
+
+    @classmethod
+    def _stack(cls):
+        return vars(cls._thread).setdefault("stack", [])
+
+    @classmethod
+    def get_current(cls):
+        return cls._stack()[-1] if cls._stack() else None
+
+    def push(self):
+        self._stack().append(self)
+
+    @classmethod
+    def pop(cls):
+        if cls._stack():
+            cls._stack().pop()
+
+    def detach(self):
+        pass
+
+    @staticmethod
+    def get_device():
+        return Device(0)
+
+    @staticmethod
+    def synchronize():
+        machine.finish()
+
+
+class Stream(Queue):
+    def __init__(self, flags=0):
+        super().__init__()
+        self.blocking = not flags
+        self.handle = len(machine.streams) + 1
+        machine.streams[self.handle] = self
+
+    def enqueue(self, work):
+        if Context.get_current() is None:
+            raise Error("no context is current in this thread")
+        (self if machine.capture is None else machine.capture.queue_of(self)).submit(work)
+
+    def synchronize(self):
+        machine.counts["synchronizations"] += 1
+        machine.finish([self])
+
+    def wait_for_event(self, event):
+        if machine.capture is not None:
+            machine.capture.admit(self, event.queue, event.position)
+        self.enqueue(partial(event.queue.run, event.position))
+
+
+class Event:
+    def __init__(self, flags=0):
+        self.queue, self.position = Queue(), 0
+
+    def record(self, stream):
+        self.queue = stream if machine.capture is None else machine.capture.queue_of(stream)
+        self.position = self.queue.submitted
+
+
+def default_stream_barrier():
+    """The default stream waits for every blocking one."""
+    machine.finish([stream for stream in machine.streams.values() if stream.blocking])
+
+
+class DeviceAllocation:
+    def __init__(self, size):
+        self.pointer = machine.allocate(size)
+
+    def __int__(self):
+        return self.pointer
+
+    def __del__(self):
+        if hasattr(self, "pointer"):
+            machine.freed.append(self.pointer)
+
+
+mem_alloc = DeviceAllocation
+
+
+class DeviceMemoryPool:
+    allocate = DeviceAllocation
+
+
+def memset_d8_async(pointer, value, count, stream):
+    stream.enqueue(partial(memory(pointer, count).fill, value))
+
+
+def memcpy_htod_async(pointer, host, stream):
+    machine.refuse_in_capture("an upload")
+    assert host.flags.c_contiguous
+    machine.counts["uploaded bytes"] += host.nbytes
+    stream.enqueue(partial(np.copyto, memory(pointer, host.size, host.dtype), host.flatten()))
+
+
+def memcpy_dtoh_async(host, pointer, stream):
+    machine.refuse_in_capture("a read-back")
+    machine.counts["downloaded bytes"] += host.nbytes
+    stream.enqueue(partial(np.copyto, host.reshape(-1), memory(pointer, host.size, host.dtype)))

@@ -1,0 +1,73 @@
+"""Stands in for the graph functions of `cuda.bindings.driver`."""
+
+from functools import partial
+from types import SimpleNamespace
+
+from tests.emulator.machine import DriverError, Queue, machine
+
+CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
+SUCCESS, UNJOINED = 0, 904
+
+
+class Capture:
+    """A queue for each stream that takes part. Its work holds its arguments by value."""
+
+    def __init__(self, origin):
+        self.origin = origin
+        self.queues = {origin: Queue()}
+        self.joined = {}
+
+    def queue_of(self, stream):
+        if stream not in self.queues:
+            raise DriverError("work on a stream that is not part of the capture")
+        return self.queues[stream]
+
+    def admit(self, stream, awaited, position):
+        if awaited not in self.queues.values():
+            raise DriverError("a capture cannot wait for work from before it")
+        self.queues.setdefault(stream, Queue())
+        if stream is self.origin:
+            self.joined[awaited] = position
+
+    def is_joined(self):
+        sides = (queue for stream, queue in self.queues.items() if stream is not self.origin)
+        return all(self.joined.get(queue) == queue.submitted for queue in sides)
+
+
+def cuStreamBeginCapture(handle, mode):
+    machine.refuse_in_capture("another capture")
+    machine.counts["captures"] += 1
+    machine.capture = Capture(machine.streams[handle])
+    return (SUCCESS,)
+
+
+def cuStreamEndCapture(handle):
+    capture, machine.capture = machine.capture, None
+    return SUCCESS if capture.is_joined() else UNJOINED, capture
+
+
+def cuGraphInstantiate(capture, flags):
+    work = {queue: list(queue.queue) for queue in capture.queues.values()}
+    return SUCCESS, partial(_replay, work, capture.queues[capture.origin])
+
+
+def _replay(work, origin):
+    for queue, items in work.items():
+        queue.queue.clear()
+        queue.queue.extend(items)
+        queue.completed = 0
+    origin.run()
+
+
+def cuGraphLaunch(executable, handle):
+    machine.refuse_in_capture("a graph launch")
+    machine.counts["graph launches"] += 1
+    machine.streams[handle].enqueue(executable)
+    return (SUCCESS,)
+
+
+def cuGraphDestroy(graph):
+    return (SUCCESS,)
+
+
+cuGraphExecDestroy = cuGraphDestroy

@@ -1,0 +1,82 @@
+"""The emulated device: its memory, its streams' queues, and counts of what it was asked."""
+
+import ctypes
+from collections import Counter, deque
+
+import numpy as np
+
+GUARD_BYTES = 256
+GUARD, POISON = 0xFE, 0xFF  # bytes of 0xFF make NaN in every floating-point type
+
+
+class DriverError(Exception):
+    pass
+
+
+class Machine:
+    def __init__(self):
+        self.capability = (9, 0)
+        self.multiprocessors = 1
+        self.reversed = False
+        self.counts = Counter()
+        self.capture = None
+        self.streams = {}
+        self.blocks = {}
+        self.freed = []
+
+    def allocate(self, size):
+        self.refuse_in_capture("allocation")
+        self.counts["allocations"] += 1
+        raw = np.full(size + 3 * GUARD_BYTES, GUARD, np.uint8)
+        start = GUARD_BYTES + -raw.ctypes.data % GUARD_BYTES
+        raw[start : start + size] = POISON
+        self.blocks[raw.ctypes.data + start] = raw, start, size
+        return raw.ctypes.data + start
+
+    def bytes_in_use(self):
+        self.finish()
+        return sum(size for _, _, size in self.blocks.values())
+
+    def refuse_in_capture(self, what):
+        if self.capture is not None:
+            raise DriverError(f"{what} during a graph capture")
+
+    def finish(self, streams=None):
+        """Run what is queued on some streams, or on all."""
+        self.refuse_in_capture("waiting for the device")
+        for stream in list(self.streams.values()) if streams is None else streams:
+            stream.run()
+        if not any(stream.queue for stream in self.streams.values()):
+            while self.freed:
+                self.check_guards(self.blocks.pop(self.freed.pop()))
+
+    def check_guards(self, *blocks):
+        for raw, start, size in blocks or list(self.blocks.values()):
+            intact = (raw[:start] == GUARD).all() and (raw[start + size :] == GUARD).all()
+            assert intact, f"a write outside an allocation of {size} bytes"
+
+
+machine = Machine()
+
+
+class Queue:
+    """Work that runs only when something waits for it."""
+
+    def __init__(self):
+        self.queue = deque()
+        self.submitted = self.completed = 0
+
+    def submit(self, work):
+        self.queue.append(work)
+        self.submitted += 1
+
+    def run(self, until=None):
+        while self.completed < (self.submitted if until is None else until):
+            self.completed += 1
+            self.queue.popleft()()
+
+
+def memory(pointer, count, dtype=np.uint8):
+    """Device memory as a NumPy vector."""
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(int(pointer)), dtype)

@@ -1,0 +1,61 @@
+"""Records what hessianfree 0.4.0 computes, for test_predecessor.py.
+
+pip install --no-deps --target old hessianfree==0.4.0
+PYTHONPATH=old:tests python tests/record_predecessor.py
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+RECORD = Path(__file__).parent / "data" / "predecessor.npz"
+
+
+def results(hf, case, v_of, **options):
+    """What either version computes for one case."""
+    net, inputs, targets = case.build(hf, **options)
+    found = {"W": net.W.copy(), "output": net.forward(inputs)[-1]}
+    net.cache_minibatch(inputs, targets)
+    found |= {"loss": net.error(), "gradient": net.calc_grad()}
+    found |= {f"derivative {i}": np.array(d, float) for i, d in enumerate(net.d_activations)}
+    if case.predecessor == "all":
+        found["product"] = net.calc_G(v_of(net), damping=0.3)
+        optimizer = hf.opt.HessianFree(CG_iter=7, init_damping=0.3)
+        net.run_epochs(inputs, targets, optimizer, 3, minibatch_size=4, print_period=None)
+        found |= {"trained W": net.W.copy(), "damping": optimizer.damping}
+        net.run_epochs(inputs, targets, hf.opt.SGD(0.01), 2, minibatch_size=3, print_period=None)
+        found["descended W"] = net.W.copy()
+    return found
+
+
+def long_run(hf, **options):
+    """A run from little damping, in which CG stops by itself and steps are cut short."""
+    rng = np.random.RandomState(1)
+    inputs, targets = rng.randn(40, 3), rng.rand(40, 2)
+    net = hf.FFNet([3, 6, 2], layers="Tanh", rng=rng, dtype=np.float64, **options)
+    net.optimizer = optimizer = hf.opt.HessianFree(init_damping=2e-3)
+    net.cache_minibatch(inputs, targets)
+    found = {}
+    for damping in (1e4, 30, 1):
+        optimizer.damping = damping
+        for iters in (1, 6, 250):
+            deltas = optimizer.conjugate_gradient(np.zeros_like(net.W), net.calc_grad(), iters)
+            found[f"iterations {damping} {iters}"] = [i for i, _ in deltas]
+            found[f"solution {damping} {iters}"] = deltas[-1][1]
+    optimizer.damping, optimizer.CG_iter = 0.01, 7
+    net.run_epochs(inputs, targets, optimizer, 3, minibatch_size=14, print_period=None)
+    return found | {"W": net.W} | optimizer.plots
+
+
+if __name__ == "__main__":
+    from cases import CASES, direction
+
+    import hessianfree
+
+    assert hessianfree.__version__ == "0.4.0"
+    runs = {"long run": long_run(hessianfree)}
+    for name, case in CASES.items():
+        if case.predecessor != "none":
+            runs[name] = results(hessianfree, case, direction)
+    arrays = {f"{run}/{key}": value for run, found in runs.items() for key, value in found.items()}
+    np.savez_compressed(RECORD, **arrays)

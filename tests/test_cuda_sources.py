@@ -1,0 +1,48 @@
+"""nvcc accepts every variant, and Python agrees with it about what the sources declare."""
+
+import re
+import struct
+import subprocess
+
+import pytest
+
+from hessianfree.backend import CGState, CGStop
+from hessianfree.gpu import kernels, sources
+from hessianfree.gpu.libraries import find_nvcc
+from tests.conftest import need
+
+
+def nvcc(text, *flags):
+    need(find_nvcc(), "nvcc is not installed")
+    with open("kernels.cu", "w") as file:
+        file.write(text)
+    command = [find_nvcc(), "-std=c++17", "-Werror", "all-warnings", *flags, "kernels.cu"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("variant", sources.VARIANTS, ids="-".join)
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_every_variant_compiles_without_spilling(variant, architecture):
+    report = nvcc(sources.program(variant), "-cubin", f"-arch={architecture}", "-Xptxas=-v")
+    assert set(re.findall(r"entry function '(\w+)'", report)) == set(sources.signatures())
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
+
+
+def test_python_packs_the_parameters_that_nvcc_expects():
+    nvcc(sources.program(sources.FLOAT32), "-ptx")
+    with open("kernels.ptx") as file:
+        entries = dict(re.findall(r"\.entry (\w+)\((.*?)\)", file.read(), re.DOTALL))
+    for name, parameters in sources.signatures().items():
+        declared = re.findall(r"\.(u64|f64|b8) [^\s\[,]+(?:\[(\d+)\])?", entries[name])
+        formats = [kernels.argument_format([parameter]) for parameter in parameters]
+        assert [int(size or 8) for _, size in declared] == list(map(struct.calcsize, formats))
+        assert [kind == "f64" for kind, _ in declared] == [each == "d" for each in formats]
+
+
+def test_shared_constants_agree():
+    for enumeration in (CGState, CGStop):
+        assert sources.enumerations()[enumeration.__name__] == [each.name for each in enumeration]
+    for name in ("BLOCK", "WARP", "PACK"):
+        assert f"constexpr int {name} = {getattr(kernels, name)};" in sources.text()

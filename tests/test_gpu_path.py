@@ -1,0 +1,277 @@
+"""Training stays on the device, recordings follow what changes, and missing parts are reported."""
+
+import gc
+import os
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hessianfree as hf
+from hessianfree.backend import Precision
+from hessianfree.gpu import device
+from hessianfree.gpu.backend import GpuBackend
+from hessianfree.optimizers import precision
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.standard_normal((24, 5)), RNG.random((24, 2))
+
+
+def new_net(use_gpu=True, **options):
+    return hf.FFNet([5, 9, 2], **{"layers": "tanh", "rng": 0, "use_gpu": use_gpu} | options)
+
+
+def train(net, epochs=2, optimizer=None, **options):
+    optimizer = optimizer or hf.opt.HessianFree(CG_iter=8)
+    return net.run_epochs(X, Y, optimizer, epochs, print_period=None, **options)
+
+
+def counted(machine, work):
+    before = machine.counts.copy()
+    work()
+    return machine.counts - before
+
+
+def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine):
+    net = new_net()
+    net.optimizer = optimizer = hf.opt.HessianFree(init_damping=1e-4, CG_tol=0)
+    net.cache_minibatch(X, Y)
+    gradient = net.calc_grad()
+
+    def solve(iters):
+        return counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, iters))
+
+    solve(40), solve(40)
+    # No snapshot is due from iteration 30 to 36, and the host looks once in four.
+    assert solve(36) - solve(32) == {
+        "graph launches": 4,
+        "synchronizations": 1,
+        "downloaded bytes": 48,
+    }
+
+
+def test_the_launches_of_one_iteration(machine):
+    net = new_net()
+    net.optimizer = optimizer = hf.opt.HessianFree()
+    net.cache_minibatch(X, Y)
+    gradient = net.calc_grad()
+    first, second = (
+        counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, 1))
+        for _ in range(2)
+    )
+    assert first["captures"] == 0 and second["captures"] == 2
+    # The start and the iteration each take 3 products forward and 3 backward.
+    assert second["matrix products"] == 12
+
+
+def test_data_and_weights_cross_the_bus_once(machine):
+    def traffic(epochs):
+        net = hf.FFNet([300, 8, 300], use_gpu=True, rng=0)
+        x = RNG.random((12, 300), np.float32)
+        optimizer = hf.opt.HessianFree(CG_iter=2)
+        counts = counted(
+            machine, lambda: net.run_epochs(x, x, optimizer, epochs, 6, print_period=None)
+        )
+        return counts, x.nbytes, net.W.nbytes
+
+    (short, data, weights), (long, _, _) = traffic(1), traffic(3)
+    assert short["uploaded bytes"] < 1.1 * (data + weights)  # the data, and CG's zero start
+    assert (long - short)["uploaded bytes"] < 0.1 * data
+    assert (long - short)["downloaded bytes"] < 0.6 * weights
+
+
+def test_replays_follow_changes(gpu):
+    def run(use_gpu):
+        sparsity = hf.loss_funcs.SparseL2(0.1)
+        optimizer = hf.opt.HessianFree(CG_iter=6)
+        losses = [
+            hf.loss_funcs.SquaredError(),
+            sparsity,
+            hf.loss_funcs.StructuralDamping(1, None, optimizer),
+        ]
+        net = new_net(
+            use_gpu, layers=["linear", hf.nl.ReLU(2), "tanh"], loss_type=losses, dtype=float
+        )
+        changes = [
+            lambda: setattr(optimizer, "damping", 3.0),
+            lambda: setattr(sparsity, "weight", 0.02),
+            lambda: setattr(net.layers[1], "max", 0.5),
+            lambda: setattr(net, "mask", [0, 1, 2]),
+            lambda: net.mask.append(50),
+            lambda: net.layers.__setitem__(2, hf.nl.Logistic()),
+            lambda: net.W.__imul__(0.9),
+            lambda: setattr(optimizer, "weight_decay", 0.01),
+        ]
+        train(net, 8, optimizer, minibatch_size=10, callback=lambda *_: changes.pop(0)() is True)
+        train(net, 1, optimizer, minibatch_size=7)
+        return net.W
+
+    np.testing.assert_allclose(run(True), run(False), atol=1e-8)
+
+
+def test_runs_repeat_bit_for_bit(gpu):
+    first, second = new_net(), new_net()
+    train(first, minibatch_size=10), train(second, minibatch_size=10)
+    np.testing.assert_array_equal(first.W, second.W)
+
+
+def test_a_failed_recording_leaves_the_stream_usable(gpu):
+    backend = GpuBackend(np.float32)
+    out, values = backend.vector(3), iter([1.0])
+
+    def work():
+        backend.fill(out, 7)
+        with backend.branch():
+            backend.fill(out, next(values))
+        backend.join()
+
+    replay = backend.record(work)
+    replay()
+    with pytest.raises(StopIteration):
+        replay()
+    backend.fill(out, 2)
+    backend.join()
+    assert backend.download(out).tolist() == [2, 2, 2]
+
+
+def test_the_emulator_refuses_what_a_capture_may_not_do(machine):
+    backend = GpuBackend(np.float32)
+    out = backend.vector(3)
+    for work in (lambda: backend.vector(3), lambda: backend.download(out)):
+        replay = backend.record(work)
+        replay()
+        with pytest.raises(Exception, match="during a graph capture"):
+            replay()
+
+
+def test_a_discarded_net_frees_its_memory(machine):
+    def in_use():
+        train(new_net(), 1)
+        gc.collect()
+        return machine.bytes_in_use()
+
+    assert in_use() == in_use()
+
+
+def test_a_net_works_from_another_thread(gpu):
+    net, twin = new_net(), new_net()
+    thread = threading.Thread(target=train, args=[net])
+    thread.start()
+    thread.join()
+    train(twin)
+    np.testing.assert_array_equal(net.W, twin.W)
+
+
+def test_a_net_moves_between_devices(gpu):
+    net = new_net()
+    error = train(net).train_error[-1]
+    net.use_GPU = False
+    assert net.error(inputs=X, targets=Y) == pytest.approx(error, rel=1e-5)
+    assert train(net, optimizer=net.optimizer).train_error[-1] < error
+
+
+def test_GPU_calc_G_returns_what_it_is_given(gpu):
+    net = new_net()
+    net.cache_minibatch(X, Y)
+    v = RNG.standard_normal(net.W.size, np.float32)
+    expected, v_gpu = net.calc_G(v, 0.5), gpu.to_gpu(v)
+    np.testing.assert_array_equal(net.GPU_calc_G(v, 0.5), expected)
+    np.testing.assert_array_equal(net.GPU_calc_G(v_gpu, 0.5).get(), expected)
+    assert net.GPU_calc_G(v_gpu, 0.5, out=v_gpu) is v_gpu
+    np.testing.assert_array_equal(v_gpu.get(), expected)
+    with pytest.raises(RuntimeError, match="use_gpu=True"):
+        new_net(use_gpu=False).GPU_calc_G(v)
+
+
+@pytest.fixture
+def small_products_count(gpu, monkeypatch):
+    if Precision.BF16 not in GpuBackend(np.float32).precisions():
+        pytest.skip("this card has only full precision")
+    monkeypatch.setattr(precision, "_WORTHWHILE_FLOPS", 0)
+
+
+def test_auto_precision_starts_fast_and_ends_precise(small_products_count):
+    x = RNG.standard_normal((24, 4)) * [1, 0.3, 0.1, 0.03] @ np.linalg.qr(RNG.random((4, 4)))[0]
+    net, used = hf.FFNet([4, 1], "linear", rng=0, use_gpu=True), []
+    optimizer = hf.opt.HessianFree(CG_iter=8, init_damping=1e-5)
+    history = net.run_epochs(
+        *(x, x @ [3, -2, 5, 1], optimizer, 25),
+        target_err=1e-13,
+        print_period=None,
+        callback=lambda *_: used.append(optimizer.last_update.precision),
+    )
+    assert used[0] == "bf16" and used[-1] == "full"
+    assert history.train_error[-1] < 1e-11
+
+
+def test_precision_by_hand_and_in_float64(small_products_count):
+    def solution(**options):
+        net = new_net()
+        net.optimizer = hf.opt.HessianFree(**options)
+        net.cache_minibatch(X, Y)
+        return net.optimizer.conjugate_gradient(0 * net.W, net.calc_grad(), 3)[-1][1]
+
+    full = solution(precision="full")
+    np.testing.assert_array_equal(solution(), full)
+    assert 1e-4 < np.abs(solution(precision="bf16") - full).max() / np.abs(full).max() < 0.05
+
+    net = new_net(dtype=np.float64)
+    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16"))
+    assert net.optimizer.last_update.precision == "full"
+
+
+@pytest.fixture
+def fresh_device(gpu, monkeypatch):
+    """Makes the library look at the card and its libraries again."""
+    kernels = device.current_device().kernels
+    monkeypatch.setattr(device, "_devices", {})
+    monkeypatch.setattr(device, "Kernels", lambda: kernels)
+
+
+def test_an_older_card_uses_full_precision(machine, fresh_device, monkeypatch):
+    monkeypatch.setattr(machine, "capability", (7, 5))
+    net = new_net()
+    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16"))
+    assert net.optimizer.last_update.precision == "full"
+
+
+def test_without_cublas_it_warns_once_and_uses_shared_dot(fresh_device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "skcuda.cublas", None)
+    net, reference = new_net(), new_net(use_gpu=False)
+    with pytest.warns(RuntimeWarning, match="shared_dot") as caught:
+        train(net), train(new_net())
+    assert len(caught) == 1
+    train(reference)
+    np.testing.assert_allclose(net.W, reference.W, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "named"),
+    [
+        ("sys.modules['pycuda.driver'] = None", "PyCUDA.*pip install"),
+        ("driver.Device = lambda _: exec('raise driver.Error(100)')", "visible NVIDIA GPU.*driver"),
+        ("os.environ.clear()", "nvcc.*CUDA Toolkit"),
+    ],
+    ids=["PyCUDA", "GPU", "nvcc"],
+)
+def test_what_is_missing_is_named(sabotage, named):
+    program = f"""
+import os, sys
+from tests.emulator import driver, install
+install()
+{sabotage}
+import hessianfree as hf
+hf.FFNet([1, 1]).run_epochs([1, 2], [0, 1], max_epochs=2)
+print(hf.gpu_enabled)
+hf.FFNet([1, 1], use_gpu=True)
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=environment
+    )
+    assert result.stdout.endswith("False\n") and result.stderr.count("Traceback") == 1
+    assert re.search(f"(?s)GPUUnavailableError: .*{named}", result.stderr)

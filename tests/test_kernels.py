@@ -1,0 +1,169 @@
+"""Each GPU primitive against the NumPy backend, at sizes that leave packs and tiles unfinished."""
+
+import numpy as np
+import pytest
+
+import hessianfree as hf
+from hessianfree.backend import CGState, CGStop, CGVectors, NumpyBackend, Precision
+from hessianfree.gpu.backend import GpuBackend
+from hessianfree.loss_funcs import penalties
+from hessianfree.nonlinearities.base import formula_of
+
+pytestmark = pytest.mark.usefixtures("thread_order")
+every_shape = pytest.mark.parametrize(
+    "shape", [(1, 1), (3, 7), (70, 33), (9, 301), (600, 2)], ids=str
+)
+PENALTIES = [value for value in vars(penalties).values() if isinstance(value, hf.backend.Penalty)]
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def agree(dtype):
+    """Runs `call(backend, *arrays)` on both backends, and compares all the arrays afterwards."""
+
+    def put(backend, values):
+        if values.ndim == 2:
+            array = backend.matrix(*values.shape)
+        else:
+            array = backend.vector(len(values), values.dtype if values.dtype != float else None)
+        backend.upload(values, array)
+        return array
+
+    def compare(call, *arrays, ignore=()):
+        results = []
+        for backend in (NumpyBackend(dtype), GpuBackend(dtype)):
+            placed = [put(backend, values) for values in arrays]
+            total = backend.vector(1, np.float64)
+            backend.upload(np.ones(1), total)
+            call(backend, *placed, *[total][: call.__code__.co_argcount - 1 - len(placed)])
+            kept = [array for index, array in enumerate(placed) if index not in ignore]
+            results.append([backend.download(array) for array in (*kept, total)])
+        tolerance = 5e-5 if dtype == np.float32 else 1e-12
+        for expected, found in zip(*results, strict=True):
+            np.testing.assert_allclose(found, expected, tolerance, tolerance)
+
+    return compare
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape) for shape in shapes]
+
+
+def probabilities(shape, missing=False):
+    values = np.random.default_rng(1 + missing).uniform(0.05, 0.95, shape)
+    if missing:
+        values[::3, ::2] = np.nan
+    return values
+
+
+@every_shape
+def test_moving_values(agree, shape):
+    agree(lambda b, out: b.fill(out, 2.5), *normal(shape))
+    agree(lambda b, x, out: b.copy(x, out), *normal(shape, shape))
+    agree(lambda b, x, out: b.copy(x.T, out), *normal(shape, shape[::-1]))
+    agree(lambda b, x, out: b.copy(x[1:], out[:-1]), *normal(shape, shape))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_take_rows(agree, steps):
+    source, out = normal((6, steps * 5), (steps * 4, 5))
+    agree(lambda b, x, rows, out: b.take_rows(x, rows, out), source, np.array([5, 0, 0, 2]), out)
+
+
+@every_shape
+def test_arithmetic(agree, shape):
+    x, y, out, row = normal(shape, shape, shape, shape[1])
+    agree(lambda b, x, y: b.combine(0.5, x, -2, y, y), x, y)
+    agree(lambda b, x, y, out: b.multiply(x, y, out, increment=True), x, y, out)
+    agree(lambda b, x, row: b.iadd(x, row), x, row)
+    agree(lambda b, x, row, y: b.shift_multiply(x, row, y, x), x, row, y)
+    agree(lambda b, x, row: b.sum_cols(x, row), x, row)
+    agree(lambda b, x, y, total: b.dot(x, y, total), x.ravel(), y.ravel())
+
+
+@every_shape
+@pytest.mark.parametrize(
+    "nonlinearity",
+    [
+        hf.nl.Linear(),
+        hf.nl.Tanh(),
+        hf.nl.Logistic(),
+        hf.nl.ReLU(1),
+        hf.nl.Gaussian(),
+        hf.nl.SoftLIF(0.1),
+    ],
+    ids=repr,
+)
+def test_nonlinearities(agree, shape, nonlinearity):
+    x, bias, out, slope = normal(shape, shape[1], shape, shape)
+    x[-1] *= 200
+    formula = formula_of(nonlinearity)
+    agree(
+        lambda b, x, c, out, d: b.activate(formula, x, c, out, d), x, bias, out, slope, ignore=[0]
+    )
+    agree(lambda b, x: b.activate(formula, x, None, x, None), x)
+
+
+@every_shape
+@pytest.mark.parametrize("penalty", PENALTIES, ids=lambda penalty: penalty.name)
+def test_penalties(agree, shape, penalty):
+    x, targets, out = probabilities(shape), probabilities(shape, missing=True), *normal(shape)
+    agree(lambda b, x, t, total: b.add_penalty(penalty, x, t, 0.3, total), x, targets)
+    agree(lambda b, x, total: b.add_penalty(penalty, x, 0.25, 0.3, total), x)
+    agree(lambda b, x, t, out: b.add_penalty_slope(penalty, x, t, 0.3, out), x, targets, out)
+    agree(lambda b, x, t, out: b.add_penalty_curvature(penalty, x, t, 0.3, out), x, targets, out)
+
+
+@every_shape
+def test_whole_rows(agree, shape):
+    x, v, column = normal(shape, shape, (shape[0], 1))
+    p, targets = hf.nl.Softmax().activation(x), probabilities(shape, missing=True)
+    agree(lambda b, x: b.softmax(x, x), 40 * x)
+    agree(lambda b, p, v, scale: b.softmax_product(p, v, v, scale), p, v, column)
+    agree(lambda b, x, t, total: b.add_cross_entropy(x, t, 0.3, total), 40 * x, targets)
+    agree(lambda b, p, t, out: b.add_cross_entropy_slope(p, t, 0.3, out), p, targets, v)
+    agree(lambda b, t, out: b.add_target_mass(t, 0.3, out), targets, column)
+    agree(lambda b, x, t, total: b.add_misclassified(x, t, 0.3, total), x.round(), targets)
+
+
+def test_conversion_to_bfloat16_rounds_to_nearest_even():
+    torch = pytest.importorskip("torch")
+    values = np.concatenate([*normal(100), [0, 1 + 2**-8, 1 + 3 * 2**-8, np.inf, 3.4e38]])
+    values = values.astype(np.float32)[None]
+    backend = GpuBackend(np.float32)
+    rounded = backend.matrix(*values.shape, Precision.BF16)
+    backend.copy(backend.to_device(values), rounded)
+    expected = torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+    np.testing.assert_array_equal(backend.download(rounded), expected)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("sign", "tolerance", "stop"),
+    [(1, 0, CGStop.RUNNING), (1, 1, CGStop.SLOW), (-1, 0, CGStop.BREAKDOWN)],
+)
+def test_cg_iterations(dtype, masked, sign, tolerance, stop):
+    size, iterations = 1500, 14
+    free = np.arange(size) % 5 != 0 if masked else np.ones(size)
+    diagonal, rhs = sign * np.geomspace(1, 100, size), normal(size)[0] * free
+    scalars = np.zeros(CGState.MODEL + 1 + iterations)
+    scalars[[CGState.SHIFT, CGState.TOLERANCE, CGState.ALIGNMENT]] = 0.1, tolerance, rhs @ rhs
+
+    results = []
+    for backend in (NumpyBackend(dtype), GpuBackend(dtype)):
+        arrays = (0 * rhs, rhs, rhs, rhs, free, diagonal)
+        *vectors, mask, matrix = (backend.to_device(np.array(x, dtype)) for x in arrays)
+        cg, state = CGVectors(*vectors, mask if masked else None), backend.to_device(scalars.copy())
+        for _ in range(iterations):
+            backend.multiply(matrix, cg.direction, cg.product)
+            backend.cg_advance(cg, state)
+            backend.cg_turn(cg.residual, cg.direction, state)
+        results.append([backend.download(x) for x in (*vectors[:3], state)])
+    assert results[0][-1][CGState.STOP] == stop
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)

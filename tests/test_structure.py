@@ -1,0 +1,61 @@
+"""Imports point down only, and the optional libraries stay optional."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "hessianfree"
+FLOORS = [
+    ["version", "support"],
+    ["backend"],
+    ["gpu"],
+    ["nonlinearities"],
+    ["loss_funcs", "nn"],
+    ["objective"],
+    ["optimizers"],
+    ["training"],
+    ["compat"],
+    ["ffnet"],
+    ["demos"],
+    ["__init__"],
+]
+HEIGHT = {name: height for height, names in enumerate(FLOORS) for name in names}
+
+
+def part_of(module):
+    """The longest name in the table that holds a module."""
+    return max((name for name in HEIGHT if f"{module}.".startswith(f"{name}.")), key=len)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: path.stem)
+def test_imports_point_down(path):
+    own = part_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts))
+    ours = (name.partition(".")[2] for name in imports(path) if name.startswith("hessianfree."))
+    assert [
+        name for name in map(part_of, ours) if name != own and HEIGHT[name] >= HEIGHT[own]
+    ] == []
+
+
+def test_importing_loads_nothing_optional():
+    result = subprocess.run(
+        [sys.executable, "-c", "import hessianfree, sys; print(*sys.modules)"],
+        env=os.environ | {"PYTHONPATH": str(PACKAGE.parent)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    optional = {"pycuda", "skcuda", "cuda", "nvmath", "matplotlib", "sklearn", "scipy", "torch"}
+    assert not optional & set(result.stdout.split())

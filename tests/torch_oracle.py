@@ -1,0 +1,78 @@
+"""A net's loss and its dense Gauss-Newton matrix, written independently in PyTorch."""
+
+import torch
+from torch.nn import functional
+
+
+def soft_lif(f, z):
+    current = f.sigma * functional.softplus(z / f.sigma, threshold=50)
+    return f.amp / (f.tau_ref + f.tau_rc * torch.log1p(1 / current))
+
+
+NONLINEARITIES = {
+    "Linear": lambda f, z: z,
+    "Tanh": lambda f, z: z.tanh(),
+    "Logistic": lambda f, z: z.sigmoid(),
+    "ReLU": lambda f, z: z.clamp(0, f.max),
+    "Gaussian": lambda f, z: (-z * z).exp(),
+    "SoftLIF": soft_lif,
+    "Softmax": lambda f, z: z.softmax(-1),
+    "Sine": lambda f, z: z.sin(),
+    "RunningSum": lambda f, z: z.tanh().cumsum(-1) / 2,
+}
+
+
+def apply(f, z):
+    return NONLINEARITIES[type(f).__name__](f, z)
+
+
+def sweep(net, weights, inputs):
+    """Every layer's output, and then the last layer's logits."""
+    outputs = []
+    for post, f in enumerate(net.layers):
+        z = inputs if post == 0 else inputs.new_zeros(len(inputs), net.shape[post])
+        for pre in net.back_conns[post]:
+            matrix, bias = net.get_weights(weights, (pre, post))
+            z = z + outputs[pre] @ matrix + bias
+        outputs.append(apply(f, z))
+    return [*outputs, z]
+
+
+def loss_of(net, loss, sites, targets, anchors):
+    *outputs, logits = sites
+    name, last = type(loss).__name__, type(net.layers[-1]).__name__
+    known, t, y = ~targets.isnan(), targets.nan_to_num(), outputs[-1]
+    if name == "LossSet":
+        return sum(loss_of(net, each, sites, targets, anchors) for each in loss.set)
+    if name in ("SparseL1", "SparseL2", "StructuralDamping"):
+        layers = range(1, len(outputs) - 1) if isinstance(loss.layers, slice) else loss.layers
+        centres = anchors[:-1] if name == "StructuralDamping" else [loss.target] * len(outputs)
+        gaps = [outputs[i] - centres[i] for i in layers]
+        return loss.weight * sum((g.abs() if name == "SparseL1" else g * g / 2).sum() for g in gaps)
+    if name == "CrossEntropy":
+        return -(t * (logits.log_softmax(-1) if last == "Softmax" else y.log())).sum()
+    if name == "BinaryCrossEntropy" and last == "Logistic":
+        return functional.binary_cross_entropy_with_logits(logits, t, known * 1.0, reduction="sum")
+    if name == "BinaryCrossEntropy":
+        return -(known * (t * y.log() + (1 - t) * (1 - y).log())).sum()
+    return (known * ((y - t).cosh().log() if name == "LogCosh" else (y - t) ** 2 / 2)).sum()
+
+
+def oracle(net, inputs, targets):
+    """The loss, the gradient and the matrix JᵀHJ."""
+    weights, inputs, targets = (torch.tensor(x).double() for x in (net.W, inputs, targets))
+    anchors = sweep(net, weights, inputs)
+
+    def flat_sites(weights):
+        return torch.cat([site.flatten() for site in sweep(net, weights, inputs)])
+
+    def mean_loss(flat):
+        pieces = flat.split([site.numel() for site in anchors])
+        sites = [piece.view(site.shape) for piece, site in zip(pieces, anchors, strict=True)]
+        return loss_of(net, net.loss, sites, targets, anchors) / len(inputs)
+
+    at = flat_sites(weights)
+    jacobian = torch.func.jacrev(flat_sites)(weights)
+    gradient = torch.func.grad(mean_loss)(at) @ jacobian
+    hessian = torch.func.jacrev(torch.func.grad(mean_loss))(at)
+    return mean_loss(at).item(), gradient.numpy(), (jacobian.T @ hessian @ jacobian).numpy()
