@@ -44,6 +44,8 @@ def long_run(hf, **options):
             found[f"solution {damping} {iters}"] = deltas[-1][1]
     optimizer.damping, optimizer.CG_iter = 0.01, 7
     net.run_epochs(inputs, targets, optimizer, 3, minibatch_size=14, print_period=None)
+    optimizer.CG_iter = 9
+    net.run_epochs(inputs, targets, optimizer, 1, minibatch_size=14, print_period=None)
     return found | {"W": net.W} | optimizer.plots
 
 

@@ -156,9 +156,8 @@ class HessianFree(DeviceOptimizer):
         rate, after = step_control.line_search(
             before, after, slope, lambda rate: loss_after(chosen, rate)
         )
-        self._record(
-            UpdateReport(after, rate, final.iteration + 1, len(iterates) - 1 - index, precision)
-        )
+        backtracked = len({iterate.iteration for iterate in iterates[index:]}) - 1
+        self._record(UpdateReport(after, rate, final.iteration + 1, backtracked, precision))
         update = backend.vector(gradient.shape[0])
         if rate:
             backend.combine(rate, chosen.vector, 0, update, update)
