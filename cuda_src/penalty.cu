@@ -36,17 +36,23 @@ inline __device__ Expansion expand(Penalty kind, Real x, Real t, Real least) {
     }
 }
 
-// In both kernels `target` stands in for `targets` if those are not given, and `least` is the
-// least probability.
+// The targets are a matrix, or one column for all units, or else the one number `target`.
+inline __device__ Pack<Real> load_targets(View<const Real> targets, Real target, Index row, Index col) {
+    if (targets.cols > 1) return load(targets, row, col);
+    const Real t = targets.data ? targets(row, 0) : target;
+    return {{t, t, t, t}};
+}
+
+// In both kernels, `least` is the least probability.
 KERNEL penalty_sum(Penalty kind, View<const Real> x, View<const Real> targets, double target,
                    double least, View<double> partials) {
     double sum = 0;
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col);
-        const auto ts = targets.data ? load(targets, row, col) : Pack<Real>{};
+        const auto ts = load_targets(targets, target, row, col);
 #pragma unroll
         for (int i = 0; i < PACK; ++i)
-            if (col + i < x.cols) sum += expand(kind, xs[i], ts[i] + Real(target), least).value;
+            if (col + i < x.cols) sum += expand(kind, xs[i], ts[i], least).value;
     });
     write_partial(sum, partials);
 }
@@ -56,9 +62,9 @@ KERNEL add_penalty_derivative(Penalty kind, View<const Real> x, View<const Real>
                               View<Real> out) {
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col), base = load(out, row, col);
-        const auto ts = targets.data ? load(targets, row, col) : Pack<Real>{};
+        const auto ts = load_targets(targets, target, row, col);
         store(out, row, col, [&](int i) {
-            const Expansion terms = expand(kind, xs[i], ts[i] + Real(target), least);
+            const Expansion terms = expand(kind, xs[i], ts[i], least);
             return base[i] + Real(scale) * (order == 1 ? terms.slope : terms.curvature);
         });
     });

@@ -6,12 +6,14 @@ from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
 from hessianfree import nonlinearities as nl
 from hessianfree import optimizers as opt
 from hessianfree.ffnet import FFNet
+from hessianfree.rnnet import RNNet
 from hessianfree.training import History
 from hessianfree.version import __version__
 
 __all__ = [
     "FFNet",
     "History",
+    "RNNet",
     "__version__",
     "gpu",
     "loss_funcs",

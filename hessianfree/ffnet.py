@@ -19,9 +19,11 @@ from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.output import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers
 from hessianfree.nn.model import Model
-from hessianfree.nonlinearities import Nonlinearity
+from hessianfree.nonlinearities import Nonlinearity, Plant
+from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.criterion import accepts_any_targets
-from hessianfree.objective.data import Dataset
+from hessianfree.objective.data import Dataset, Rows, Source
+from hessianfree.objective.forward import SequenceState
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History
@@ -29,7 +31,7 @@ from hessianfree.training.loop import Run
 from hessianfree.training.outputs import Outputs
 
 
-def _from_learner(name: str, doc: str) -> Any:
+def from_learner(name: str, doc: str) -> Any:
     """An attribute that the learner holds."""
     return property(
         lambda net: getattr(net._learner, name),
@@ -75,13 +77,13 @@ class FFNet(BatchInterface):
         its bias ends.
     """
 
-    layers = _from_learner("activations", "The nonlinearity of each layer.")
-    loss = _from_learner("loss", "The loss that training minimises.")
-    mask = _from_learner("mask", "Booleans or indices of the weights that training must not move.")
-    rng = _from_learner("rng", "The source of random numbers.")
-    epoch = _from_learner("epoch", "The current or last epoch, counted from 0.")
-    best_error = _from_learner("best_error", "The lowest test error of the last run.")
-    use_gpu = use_GPU = _from_learner("use_gpu", "Whether the net computes on the GPU.")
+    layers = from_learner("activations", "The nonlinearity of each layer.")
+    loss = from_learner("loss", "The loss that training minimises.")
+    mask = from_learner("mask", "Booleans or indices of the weights that training must not move.")
+    rng = from_learner("rng", "The source of random numbers.")
+    epoch = from_learner("epoch", "The current or last epoch, counted from 0.")
+    best_error = from_learner("best_error", "The lowest test error of the last run.")
+    use_gpu = use_GPU = from_learner("use_gpu", "Whether the net computes on the GPU.")
 
     def __init__(
         self,
@@ -212,13 +214,16 @@ class FFNet(BatchInterface):
         -------
         ndarray
         """
-        data = Dataset(self._learner.format.inputs("x", x), None)
-        engine = self._learner.engine()
-        if is_overridden(self, "forward"):
-            chunks = [self.forward(rows.inputs, self.W)[-1] for rows in engine.chunks(data)]
+        data, engine = self._learner.format.unlabelled("x", x), self._learner.engine()
+        if not is_overridden(self, "forward"):
+            chunks = [each.output(-1) for each in engine.sweep(data, self._weights(None))]
         else:
-            chunks = [each.output(-1) for each in engine.sweep(data, self._weights(None), False)]
-        return _joined(chunks, self.n_layers - 1)
+            parts = (
+                rows.examples.inputs if isinstance(rows, Rows) else x
+                for rows in engine.chunks(data)
+            )
+            chunks = [self.forward(part, self.W)[-1] for part in parts]
+        return _joined(data, chunks, self.n_layers - 1)
 
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
         """Compute every layer's output.
@@ -241,15 +246,7 @@ class FFNet(BatchInterface):
         OverflowError
             If an output is not finite.
         """
-        data = Dataset(self._learner.format.inputs("inputs", inputs), None)
-        outputs, derivatives = [], []
-        for each in self._learner.engine().sweep(data, self._weights(params, "params"), deriv):
-            outputs.append(each.outputs())
-            derivatives.append(each.derivatives() if deriv else [])
-        activations = [_joined(layer, i) for i, layer in enumerate(zip(*outputs, strict=True))]
-        if not deriv:
-            return activations
-        return activations, [np.concatenate(layer) for layer in zip(*derivatives, strict=True)]
+        return self._forward(inputs, params, deriv, start=None)
 
     def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
         """Compute the loss, which is infinite if anything overflows.
@@ -270,7 +267,9 @@ class FFNet(BatchInterface):
             return np.float64(
                 objective.value() if W is None else objective.value_at(self._weights(W))
             )
-        if targets is None:
+        if isinstance(inputs, Plant):
+            targets = None
+        elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
         data = self._dataset(self.inputs if inputs is None else inputs, targets)
         return np.float64(self._learner.engine().loss(data, self.loss, self._weights(W)))
@@ -324,9 +323,9 @@ class FFNet(BatchInterface):
             A factor on the matrix.
         biases : float
             The value of the biases.
-        init_type : {"sparse", "uniform", "gaussian", "scaled"}
+        init_type : {"sparse", "uniform", "gaussian", "scaled", "orthogonal"}
             15 standard normal inputs per unit; uniform within ``±1 / sqrt(pre)``; standard
-            normal; or normal with variance ``1 / pre``.
+            normal; normal with variance ``1 / pre``; or orthonormal rows or columns.
 
         Returns
         -------
@@ -366,14 +365,29 @@ class FFNet(BatchInterface):
 
     def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
         layers = blueprint.parse_layers(shape, activations)
-        return Model(layers, blueprint.parse_conns(conns, len(layers)))
+        return Model(layers, blueprint.parse_conns(conns, len(layers)), sequential=False)
 
     def _draw_weights(self, options: Mapping[str, Any] | None, scaled: bool) -> np.ndarray:
         model = self._learner.model
-        connections = list(model.blocks)
-        shapes = [(model.blocks[key].rows, model.blocks[key].cols) for key in connections]
-        options = blueprint.init_options("W_init_params", options, model, connections, scaled)
-        return self.init_weights(shapes, **options)
+        shapes = [(self.shape[pre], self.shape[post]) for pre, post in model.links]
+        return self.init_weights(shapes, **blueprint.link_options(options, model, scaled))
+
+    def _forward(self, inputs: Any, params: Any, deriv: bool, start: SequenceState | None) -> Any:
+        learner = self._learner
+        data, weights = learner.format.unlabelled("inputs", inputs), self._weights(params, "params")
+        stateful = any(nonlinearity.stateful for nonlinearity in self.layers)
+        outputs, derivatives = [], []
+        for forward in learner.engine().sweep(data, weights, deriv, start, whole=stateful):
+            outputs.append(forward.outputs())
+            derivatives.append(forward.derivatives() if deriv else [])
+        for nonlinearity, memory in zip(self.layers, forward.memories(), strict=True):
+            if is_plain_continuous(nonlinearity):
+                nonlinearity.state = memory
+        results = [
+            [_joined(data, chunks, layer) for layer, chunks in enumerate(zip(*each, strict=True))]
+            for each in (outputs, derivatives)
+        ]
+        return tuple(results) if deriv else results[0]
 
     def _weights(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""
@@ -382,15 +396,16 @@ class FFNet(BatchInterface):
         self._learner.weights.host()
         return self._learner.device_weights()
 
-    def _test_set(self, test: Any, measure: LossFunction | None) -> Dataset:
+    def _test_set(self, test: Any, measure: LossFunction | None) -> Source:
         if not isinstance(test, list | tuple) or len(test) < 2:
             raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
         any_targets = accepts_any_targets(measure or self.loss)
-        return self._learner.format.dataset(test[0], test[1], any_targets, prefix="test ")
+        return self._learner.format.labelled(test[0], test[1], any_targets, prefix="test ")
 
 
-def _joined(chunks: Sequence[np.ndarray], layer: int) -> np.ndarray:
+def _joined(data: Source, chunks: Sequence[np.ndarray], layer: int) -> Any:
+    """One layer's results for all chunks of `data`, in the form that its inputs had."""
     output = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
     if not np.isfinite(output).all():
         raise OverflowError(f"the output of layer {layer} is not finite; the weights are too large")
-    return output
+    return data.trimmed(output) if isinstance(data, Dataset) else output

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from contestants import jax_peer, library, torch_peer
 from measuring import median_ms, report
 from workloads import ITERATIONS, WORKLOADS, Problem
 
-PEERS = {"jax": jax_peer, "torch": torch_peer}
+PEERS = {"jax": jax_peer, "jax-unrolled": partial(jax_peer, unroll=10), "torch": torch_peer}
 #: The relative error of a product, against float64, that each precision may have.
 TOLERANCE = {"full": 1e-4, "tf32": 5e-3, "bf16": 5e-2}
 

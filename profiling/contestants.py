@@ -23,13 +23,9 @@ class Contestant(NamedTuple):
 
 def library(problem: Problem, precision: str, use_gpu: bool, dtype: Any = np.float32) -> Contestant:
     """The solver that training uses, with its start, its snapshots and its looks at progress."""
-    layers = ["linear", *["tanh"] * (len(problem.widths) - 2), "linear"]
-    weights = problem.weights.astype(dtype)
-    net = hf.FFNet(problem.widths, layers, load_weights=weights, use_gpu=use_gpu, dtype=dtype)
-    net.cache_minibatch(problem.inputs, np.zeros((*problem.inputs.shape[:-1], problem.widths[-1])))
-
+    net = problem.cached_net(hf, use_gpu, dtype)
     objective = net._learner.objective()
-    backend, size = objective.backend, weights.size
+    backend, size = objective.backend, net.W.size
     if available(hf.backend.Precision(precision), objective) != precision:
         raise SystemExit(f"this device has no {precision}")
     curvature = objective.curvature(hf.backend.Precision(precision))
@@ -45,21 +41,35 @@ def library(problem: Problem, precision: str, use_gpu: bool, dtype: Any = np.flo
     return Contestant(backend.download(product), solve)
 
 
-def jax_peer(problem: Problem, precision: str, use_gpu: bool) -> Contestant:
-    """JAX, with the whole loop under ``jit``."""
+def jax_peer(problem: Problem, precision: str, use_gpu: bool, unroll: int = 1) -> Contestant | None:
+    """JAX, with the whole loop under ``jit``, and any scan unrolled `unroll` times."""
+    if unroll > 1 and not problem.steps:
+        return None
     import jax
     import jax.numpy as jnp
 
     device = jax.devices("gpu" if use_gpu else "cpu")[0]
     storage = jnp.bfloat16 if precision == "bf16" else jnp.float32
     weights, inputs, vector = jax.device_put(
-        (problem.weights, problem.inputs, problem.vector), device
+        (problem.weights, _time_major(problem), problem.vector), device
     )
 
     def outputs(flat: Any, x: Any) -> Any:
         pieces = zip(jnp.split(flat, problem.ends[:-1]), problem.shapes, strict=True)
         parts = [piece.reshape(shape).astype(storage) for piece, shape in pieces]
         x = x.astype(storage)
+        if problem.steps:
+            w_in, b_in, w_out, b_out, w_loop, b_first = parts
+
+            def step(previous: Any, drive: Any) -> Any:
+                hidden = jnp.tanh(drive + previous @ w_loop)
+                return hidden, hidden
+
+            drives = (x @ w_in + b_in).at[0].add(b_first)
+            return (
+                jax.lax.scan(step, jnp.zeros_like(drives[0]), drives, unroll=unroll)[1] @ w_out
+                + b_out
+            )
         for matrix, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
             x = jnp.tanh(x @ matrix + bias)
         return x @ parts[-2] + parts[-1]
@@ -103,12 +113,20 @@ def torch_peer(problem: Problem, precision: str, use_gpu: bool) -> Contestant | 
 
     weights, x, rhs = (
         torch.tensor(array, device=device)
-        for array in (problem.weights, problem.inputs, problem.vector)
+        for array in (problem.weights, _time_major(problem), problem.vector)
     )
     parts = [part.clone().requires_grad_() for part in split(weights)]
-    for matrix, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
-        x = torch.addmm(bias, x, matrix).tanh()
-    output = torch.addmm(parts[-1], x, parts[-2])
+    if problem.steps:
+        w_in, b_in, w_out, b_out, w_loop, b_first = parts
+        first, *later = (x @ w_in + b_in).unbind()
+        hidden = [(first + b_first).tanh()]
+        for drive in later:
+            hidden.append(torch.addmm(drive, hidden[-1], w_loop).tanh())
+        output = torch.stack(hidden) @ w_out + b_out
+    else:
+        for matrix, bias in zip(parts[:-2:2], parts[1:-2:2], strict=True):
+            x = torch.addmm(bias, x, matrix).tanh()
+        output = torch.addmm(parts[-1], x, parts[-2])
     cotangent = torch.zeros_like(output, requires_grad=True)
     pulled_back = torch.autograd.grad(output, parts, cotangent, create_graph=True)
 
@@ -129,3 +147,8 @@ def torch_peer(problem: Problem, precision: str, use_gpu: bool) -> Contestant | 
         return solution[0].item()
 
     return Contestant(multiply(rhs).cpu().numpy(), solve)
+
+
+def _time_major(problem: Problem) -> np.ndarray:
+    """The inputs in the order that suits the peers best."""
+    return np.ascontiguousarray(problem.inputs.swapaxes(0, 1) if problem.steps else problem.inputs)

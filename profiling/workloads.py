@@ -1,7 +1,7 @@
 """The problems on which CG iterations are timed: tanh hidden layers, squared error."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,16 +10,19 @@ ITERATIONS, DAMPING = 50, 1e-3
 
 
 class Workload(NamedTuple):
-    """Layer widths, and the examples in the batch."""
+    """Layer widths, the examples in the batch, and their steps if the one hidden layer recurs."""
 
     widths: tuple[int, ...]
     batch: int
+    steps: int | None = None
 
 
 WORKLOADS = {
     "autoencoder": Workload((784, 1000, 500, 250, 30, 250, 500, 1000, 784), 7500),
     "deep-narrow": Workload((784, 400, 200, 100, 50, 25, 6, 25, 50, 100, 200, 400, 784), 5000),
     "small": Workload((2, 64, 64, 1), 1024),
+    "rnn": Workload((2, 100, 1), 1000, 100),
+    "rnn-wide": Workload((64, 512, 64), 256, 100),
 }
 
 
@@ -28,12 +31,28 @@ class Problem:
 
     def __init__(self, workload: Workload) -> None:
         rng = np.random.default_rng(0)
-        self.widths, self.batch = workload
+        self.widths, self.batch, self.steps = workload
         matrices = list(pairwise(self.widths))
+        if self.steps:
+            matrices.append((self.widths[1], self.widths[1]))
         self.shapes = [shape for m, n in matrices for shape in [(m, n), (n,)]]
         self.weights = np.concatenate(
             [rng.standard_normal(m * n + n, np.float32) / m**0.5 for m, n in matrices]
         )
-        self.inputs = rng.random((self.batch, self.widths[0]), np.float32)
+        examples = (self.batch, self.steps) if self.steps else (self.batch,)
+        self.inputs = rng.random((*examples, self.widths[0]), np.float32)
         self.vector = rng.standard_normal(self.weights.size, np.float32)
         self.ends = np.cumsum([np.prod(shape) for shape in self.shapes]).tolist()
+
+    def cached_net(self, hf: Any, use_gpu: bool, dtype: Any = np.float32) -> Any:
+        """The net, with its batch cached, from the package `hf`: this version or 0.4.0."""
+        net = (hf.RNNet if self.steps else hf.FFNet)(
+            self.widths,
+            layers=["Linear", *["Tanh"] * (len(self.widths) - 2), "Linear"],
+            load_weights=self.weights.astype(dtype),
+            use_GPU=use_gpu,
+            dtype=dtype,
+        )
+        targets = np.zeros((*self.inputs.shape[:-1], self.widths[-1]), dtype)
+        net.cache_minibatch(self.inputs.astype(dtype), targets)
+        return net

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-ROWS = 7
+ROWS, SEQUENCES = 7, 5
 
 
 class Case(NamedTuple):
@@ -17,16 +17,21 @@ class Case(NamedTuple):
     targets: str = "real"
     #: Which results of 0.4.0 are right: "all", "no curvature" or "none".
     predecessor: str = "all"
+    #: For an RNNet.
+    steps: int | None = None
 
     def build(self, hf, **extra):
         options = {"rng": np.random.RandomState(3), "dtype": np.float64, **self.options(hf)}
-        net = hf.FFNet(self.shape, **options | extra)
-        return net, *self.data()
+        if self.steps is None:
+            return hf.FFNet(self.shape, **options | extra), *self.data()
+        options = {"W_rec_params": {"coeff": 0.4, "biases": -0.2}} | options
+        return hf.RNNet(self.shape, **options | extra), *self.data()
 
     def data(self):
         rng = np.random.default_rng(5)
-        inputs = rng.standard_normal((ROWS, self.shape[0]))
-        targets = rng.random((ROWS, self.shape[-1]))
+        lead = (SEQUENCES, self.steps) if self.steps else (ROWS,)
+        inputs = rng.standard_normal((*lead, self.shape[0]))
+        targets = rng.random((*lead, self.shape[-1]))
         if "classes" in self.targets:
             targets = (targets == targets.max(axis=-1, keepdims=True)).astype(float)
         if "missing" in self.targets:
@@ -60,6 +65,99 @@ def running_sum(hf):
             return np.tri(x.shape[1], dtype=x.dtype) / np.cosh(x[:, None, :]) ** 2 / 2
 
     return RunningSum()
+
+
+def smoother(hf):
+    """A stateful nonlinearity whose three derivatives are diagonal, and all differ."""
+
+    class Smoother(hf.nl.Nonlinearity):
+        def __init__(self):
+            super().__init__(stateful=True)
+
+        def reset(self, init=None):
+            self.state = 0.0 if init is None else init
+
+        def activation(self, x):
+            self.before, self.state = self.state + 0 * x, np.sin(x) + 0.7 * np.tanh(self.state)
+            return self.state + self.state**2 / 8
+
+        def d_activation(self, x, a):
+            return np.stack([np.cos(x), 0.7 / np.cosh(self.before) ** 2, 1 + self.state / 4], -1)
+
+    return Smoother()
+
+
+def mixer(hf):
+    """A stateful nonlinearity whose three derivatives are full, and none symmetric."""
+
+    class Mixer(hf.nl.Nonlinearity):
+        def __init__(self):
+            super().__init__(stateful=True)
+
+        def reset(self, init=None):
+            self.state = init
+
+        def activation(self, x):
+            before = 0 * x if self.state is None else self.state
+            self.state = np.cumsum(np.tanh(x), axis=1) / 2 + np.roll(before, 1, axis=1) / 2
+            return self.state + np.roll(self.state, -1, axis=1) / 4
+
+        def d_activation(self, x, a):
+            eye = np.eye(x.shape[1], dtype=x.dtype)
+            into = np.tri(x.shape[1], dtype=x.dtype) / np.cosh(x[:, None, :]) ** 2 / 2
+            parts = into, np.roll(eye, 1, axis=0) / 2, eye + np.roll(eye, -1, axis=0) / 4
+            return np.stack(np.broadcast_arrays(*parts), axis=-1)
+
+    return Mixer()
+
+
+def cart(hf, batch=3, steps=5):
+    """A plant: a position and a velocity, pushed by its first input, and observed as they are."""
+
+    class Cart(hf.nl.Plant):
+        def __init__(self):
+            super().__init__()
+            self.shape = [batch, steps, 2]
+            self.calls = []
+
+        def reset(self, init=None):
+            self.calls.append(("reset", self.shape[0]))
+            start = np.outer(np.linspace(-1, 1.7, self.shape[0]), [1, 0])
+            self.state, self.observed = start if init is None else init, []
+
+        def __call__(self, output):
+            self.calls.append(("call", output.copy()))
+            self.observed.append(self.state)
+            return self.state
+
+        def get_vecs(self):
+            inputs = np.stack(self.observed, axis=1)
+            return inputs, np.zeros_like(inputs)
+
+        def activation(self, x):
+            self.calls.append(("activation", None))
+            self.state = self.state @ [[1, 0], [0.5, 0.9]] + x @ [[0, 0.5], [0, 0]]
+            return self.state
+
+        def d_activation(self, x, a):
+            self.calls.append(("d_activation", None))
+            parts = np.stack([[[0, 0], [0.5, 0]], [[1, 0.5], [0, 0.9]], np.eye(2)], axis=-1)
+            return np.tile(parts, (len(x), 1, 1, 1))
+
+    return Cart()
+
+
+def continuous(base, tau):
+    return lambda hf: hf.nl.Continuous(getattr(hf.nl, base)(), tau=np.array(tau), dt=0.5)
+
+
+def one_continuous_twice(hf):
+    shared = hf.nl.Continuous(hf.nl.Tanh(), tau=2)
+    return {"layers": ["Linear", shared, shared]}
+
+
+def one_smoother_twice(hf):
+    return {"layers": ["Linear", *[smoother(hf)] * 2], "W_init_params": {"coeff": 0.5}}
 
 
 def log_cosh(hf):
@@ -165,4 +263,76 @@ CASES = {
         predecessor="none",
     ),
     "user's own": Case([3, 4, 5, 2], net_of("Linear", sine, running_sum, sine, loss=log_cosh)),
+}
+
+
+def hidden_losses(f):
+    return [f.SquaredError(), f.SparseL2(0.3, target=0.1), f.StructuralDamping(0.2)]
+
+
+def rnn(shape, options, targets="real", predecessor="all", steps=6):
+    return Case(shape, options, targets, predecessor, steps)
+
+
+def truncated(n, k, predecessor="none", targets="real"):
+    layers = "Linear", continuous("Tanh", 1.5), "Tanh", "Linear"
+    options = net_of(*layers, loss=hidden_losses, truncation=(n, k))
+    return rnn([2, 3, 2, 1], options, targets, predecessor)
+
+
+CASES |= {
+    "rnn": rnn([2, 17, 1], lambda hf: {}),
+    "rnn of one step": rnn([2, 3, 1], net_of("Linear", "Tanh", "Linear"), steps=1),
+    "rnn with skips": rnn(
+        [2, 4, 3, 2], net_of("Linear", "Tanh", "ReLU", "Logistic", conns=SKIPS, loss=hidden_losses)
+    ),
+    "rnn recurring everywhere": rnn(
+        [2, 3, 2], net_of("Linear", "SoftLIF", "Gaussian", rec_layers=[2, 1, 0]), predecessor="none"
+    ),
+    "rnn recurring at the output": rnn(
+        [2, 3, 2], net_of("Linear", "Tanh", "Linear", rec_layers=[2])
+    ),
+    "rnn recurring nowhere": rnn([2, 3, 2], net_of("Linear", "Tanh", "Linear", rec_layers=[])),
+    "rnn with missing targets": rnn(
+        [2, 3, 2], net_of("Linear", "Tanh", "Linear"), "missing", "no curvature"
+    ),
+    "rnn with softmax": rnn([2, 3, 2], net_of("Linear", "Softmax", "Tanh")),
+    "rnn with recurrent logits": rnn(
+        [2, 3, 3],
+        net_of("Linear", "Tanh", "Softmax", rec_layers=[1, 2], loss=lambda f: f.CrossEntropy()),
+        "classes",
+        "no curvature",
+    ),
+    "rnn with recurrent logits and output": rnn(
+        [2, 2],
+        net_of(
+            "Linear",
+            "Logistic",
+            rec_layers=[1],
+            loss=lambda f: [f.BinaryCrossEntropy(), f.SquaredError()],
+        ),
+        predecessor="none",
+    ),
+    "continuous": rnn(
+        [2, 3, 2], net_of("Linear", continuous("Tanh", [1, 2, 4]), continuous("Linear", 2))
+    ),
+    "continuous input and softmax": rnn(
+        [2, 3, 2],
+        net_of(continuous("Tanh", 2), continuous("Softmax", 1), "Tanh"),
+        predecessor="none",
+    ),
+    "one continuous twice": rnn([2, 3, 3], one_continuous_twice, predecessor="none"),
+    "one smoother twice": rnn([2, 3, 3], one_smoother_twice, predecessor="none"),
+    "rnn of the user's own": rnn(
+        [2, 3, 3, 2], net_of("Linear", sine, running_sum, "Tanh", loss=log_cosh)
+    ),
+    "stateful of the user's own": rnn([2, 3, 3, 3], net_of("Linear", smoother, mixer, mixer)),
+    "one whole window": truncated(6, 6, "all"),
+    "windows that tile": truncated(2, 2, "no curvature"),
+    "a last partial window": truncated(4, 4),
+    "overlapping windows": truncated(1, 3),
+    "overlapping and partial windows": truncated(4, 5, targets="missing"),
+    "windows of the user's own": rnn(
+        [2, 3, 3], net_of("Linear", smoother, mixer, truncation=(2, 3)), predecessor="none"
+    ),
 }

@@ -20,7 +20,7 @@ def results(hf, case, v_of, **options):
     found |= {f"derivative {i}": np.array(d, float) for i, d in enumerate(net.d_activations)}
     if case.predecessor == "all":
         found["product"] = net.calc_G(v_of(net), damping=0.3)
-        optimizer = hf.opt.HessianFree(CG_iter=7, init_damping=0.3)
+        optimizer = hf.opt.HessianFree(CG_iter=4, init_damping=0.3)
         net.run_epochs(inputs, targets, optimizer, 3, minibatch_size=4, print_period=None)
         found |= {"trained W": net.W.copy(), "damping": optimizer.damping}
         net.run_epochs(inputs, targets, hf.opt.SGD(0.01), 2, minibatch_size=3, print_period=None)
@@ -49,13 +49,35 @@ def long_run(hf, **options):
     return found | {"W": net.W} | optimizer.plots
 
 
+def continued(hf, case, **options):
+    """A forward pass from given activations and states."""
+    net, inputs, _ = case.build(hf, **options)
+    rng = np.random.RandomState(0)
+    activations, states = ([rng.randn(len(inputs), size) for size in net.shape] for _ in range(2))
+    output = net.forward(inputs, init_activations=activations, init_state=states)[-1]
+    return {"output": output, "state": net.layers[1].state}
+
+
+def with_plant(hf, plant, **options):
+    """Training in a closed loop, with the plant as the last layer too."""
+    layers = ["Linear", "Tanh", plant]
+    rng, small = np.random.RandomState(0), {"coeff": 0.3}
+    net = hf.RNNet([2, 4, 2], [1], small, layers=layers, rng=rng, dtype=np.float64, **options)
+    net.cache_minibatch(plant, None)
+    found = {"inputs": net.inputs, "gradient": net.calc_grad(), "replayed": net.error(1.1 * net.W)}
+    net.run_epochs(plant, None, hf.opt.HessianFree(CG_iter=4), 3, print_period=None)
+    return found | {"W": net.W, "output": net.forward(plant)[-1]}
+
+
 if __name__ == "__main__":
-    from cases import CASES, direction
+    from cases import CASES, cart, direction
 
     import hessianfree
 
     assert hessianfree.__version__ == "0.4.0"
     runs = {"long run": long_run(hessianfree)}
+    runs["continued"] = continued(hessianfree, CASES["continuous"])
+    runs["plant"] = with_plant(hessianfree, cart(hessianfree))
     for name, case in CASES.items():
         if case.predecessor != "none":
             runs[name] = results(hessianfree, case, direction)

@@ -5,7 +5,8 @@ import pytest
 
 import hessianfree as hf
 from hessianfree.backend import Precision
-from hessianfree.nn.model import Linearization, Site
+from hessianfree.nn.linearization import Linearization
+from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
 from tests.cases import CASES, direction
 from tests.torch_oracle import oracle

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
-from tests.cases import CASES, direction
-from tests.record_predecessor import RECORD, long_run, results
+from tests.cases import CASES, cart, direction
+from tests.record_predecessor import RECORD, continued, long_run, results, with_plant
 
 
 def assert_matches(run, found, tolerance):
@@ -26,3 +26,11 @@ def test_stopping_backtracking_and_line_search(use_gpu):
     assert min(found["learning rate"]) < 1 and max(found["backtracked steps"]) > 0
     # Many iterations with little damping amplify rounding, in either version.
     assert_matches("long run", found, 1e-7)
+
+
+def test_initial_activations_and_state(use_gpu):
+    assert_matches("continued", continued(hf, CASES["continuous"], use_GPU=use_gpu), 1e-9)
+
+
+def test_a_plant(use_gpu):
+    assert_matches("plant", with_plant(hf, cart(hf), use_GPU=use_gpu), 1e-9)

@@ -20,6 +20,7 @@ FLOORS = [
     ["training"],
     ["compat"],
     ["ffnet"],
+    ["rnnet"],
     ["demos"],
     ["__init__"],
 ]

@@ -22,20 +22,55 @@ NONLINEARITIES = {
 }
 
 
-def apply(f, z):
-    return NONLINEARITIES[type(f).__name__](f, z)
+def apply(f, z, memory):
+    """A nonlinearity's output and next state."""
+    match type(f).__name__:
+        case "Continuous":
+            memory = memory + torch.tensor(f.coeff) * (z - memory)
+            return apply(f.base, memory, None)[0], memory
+        case "Smoother":
+            memory = z.sin() + 0.7 * memory.tanh()
+            return memory + memory**2 / 8, memory
+        case "Mixer":
+            memory = z.tanh().cumsum(-1) / 2 + memory.roll(1, -1) / 2
+            return memory + memory.roll(-1, -1) / 4, memory
+        case name:
+            return NONLINEARITIES[name](f, z), memory
+
+
+def step(net, weights, x, past):
+    """One step through all layers: the sites, and what the next step needs."""
+    previous, memories = past or (None, [x.new_zeros(len(x), size) for size in net.shape])
+    outputs, next_memories = [], []
+    for post, f in enumerate(net.layers):
+        z = x if post == 0 else x.new_zeros(len(x), net.shape[post])
+        for pre in net.back_conns[post]:
+            matrix, bias = net.get_weights(weights, (pre, post))
+            z = z + outputs[pre] @ matrix + bias
+        if loop := net.get_weights(weights, (post, post)):
+            z = z + (loop[1] if previous is None else previous[post] @ loop[0])
+        output, memory = apply(f, z, memories[post])
+        outputs.append(output), next_memories.append(memory)
+    return [*outputs, z], (outputs, next_memories)
 
 
 def sweep(net, weights, inputs):
     """Every layer's output, and then the last layer's logits."""
-    outputs = []
-    for post, f in enumerate(net.layers):
-        z = inputs if post == 0 else inputs.new_zeros(len(inputs), net.shape[post])
-        for pre in net.back_conns[post]:
-            matrix, bias = net.get_weights(weights, (pre, post))
-            z = z + outputs[pre] @ matrix + bias
-        outputs.append(apply(f, z))
-    return [*outputs, z]
+    if inputs.ndim == 2:
+        return step(net, weights, inputs, None)[0]
+    steps = inputs.shape[1]
+    n, k = net.truncation or (steps, steps)
+    ends = [*range(n - 1, steps, n), steps - 1]
+
+    def sites_at(time):
+        """Computed from step 0, with the weights frozen before the first window that holds it."""
+        start = next((end - k + 1 for end in ends if end - k < time <= end), steps)
+        past = None
+        for t in range(time + 1):
+            sites, past = step(net, weights if t >= start else weights.detach(), inputs[:, t], past)
+        return sites
+
+    return [torch.stack(site, 1) for site in zip(*map(sites_at, range(steps)), strict=True)]
 
 
 def loss_of(net, loss, sites, targets, anchors):

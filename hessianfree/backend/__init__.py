@@ -1,7 +1,7 @@
 """The primitives that all the maths is written in, and their NumPy reference."""
 
 from hessianfree.backend.cg_state import CGState, CGStop, CGVectors
-from hessianfree.backend.contract import Array, Backend, Formula, Penalty, Precision
+from hessianfree.backend.contract import Array, Backend, Diagonals, Formula, Penalty, Precision
 from hessianfree.backend.cpu import NumpyBackend
 from hessianfree.backend.mirror import Mirror
 
@@ -11,6 +11,7 @@ __all__ = [
     "CGState",
     "CGStop",
     "CGVectors",
+    "Diagonals",
     "Formula",
     "Mirror",
     "NumpyBackend",

@@ -48,11 +48,24 @@ class Penalty(NamedTuple):
     curvature: _Pointwise
 
 
+class Diagonals(NamedTuple):
+    """The diagonal Jacobians of a nonlinearity at every step. None stands for ones.
+
+    With `keep`, there is a state: ``s = into * x + keep * previous s``, and ``y = readout * s``.
+    """
+
+    into: Array | None
+    keep: Array | None = None
+    readout: Array | None = None
+
+
 class Backend(ABC):
     """The operations of one device, in one floating-point type."""
 
     #: How many replays are worth queueing before the host waits to look at a result.
     queue_depth = 1
+    #: The widest layer for which this backend has scans.
+    widest_scan = 0
 
     def __init__(self, dtype: DTypeLike) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
@@ -176,7 +189,8 @@ class Backend(ABC):
     def softmax_product(self, p: Array, v: Array, out: Array, scale: Array | None = None) -> None:
         """Multiply each row of `v` by ``diag(p) - p pᵀ``, and by its entry of a column `scale`."""
 
-    # Losses. Each adds `scale` times its result to its outputs; a NaN target adds nothing.
+    # Losses. Each adds `scale` times its result to its outputs; a NaN target adds nothing. A
+    # penalty's targets may be one number, or one column, for all units.
 
     @abstractmethod
     def add_penalty(
@@ -258,6 +272,38 @@ class Backend(ABC):
         if not scalars[CGState.STOP]:
             ratio = scalars[CGState.ALIGNMENT] / scalars[CGState.LAST_ALIGNMENT]
             self.combine(ratio, direction, 1, preconditioned, direction)
+
+    # Scans through time, in place on time-major rows of `count` examples. They are optional:
+    # ``nn/recurrence.py`` has the same loops in the primitives above.
+
+    def scan_forward(
+        self,
+        formula: Formula,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        leak: tuple[Array, Array] | None,
+        slope: Array | None,
+    ) -> None:
+        """``x[t] = f(x[t] + bias + x[t - 1] @ matrix)``, and its slope if asked.
+
+        With `leak`, a row of rates and a state that is updated, `f` is of a leaky integral.
+        """
+        raise NotImplementedError
+
+    def scan_linear(
+        self,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        jacobian: Diagonals,
+        transpose: bool,
+        precision: Precision,
+    ) -> None:
+        """``x[t] = jacobian[t] (x[t] + bias + x[t - 1] @ matrix)``, or that map's transpose."""
+        raise NotImplementedError
 
     # Conveniences that wait for the device, and so cannot be recorded
 

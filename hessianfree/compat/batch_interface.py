@@ -11,12 +11,14 @@ from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
 from hessianfree.gpu import interop
 from hessianfree.loss_funcs import LossFunction
+from hessianfree.nonlinearities import Plant
 from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import accepts_any_targets
-from hessianfree.objective.data import Dataset, Rows
+from hessianfree.objective.data import Source
 from hessianfree.optimizers import Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
+from hessianfree.training.learner import Learner
 from hessianfree.training.updates import Updater
 
 
@@ -36,10 +38,14 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
-        if minibatch is not None:
-            inputs, targets = _take_rows(inputs, targets, minibatch)
-        self._learner.rows = Rows(self._dataset(inputs, targets))
-        self._objective()
+        learner = self._learner
+        if isinstance(inputs, Plant):
+            data = self._dataset(inputs, targets)
+            rows = data.rows(None if minibatch is None else _chosen_rows(len(data), minibatch))
+        else:
+            rows = self._dataset(*_take_rows(inputs, targets, minibatch)).rows()
+        learner.weights.host()  # the user may have edited a view of W
+        Learner.select(learner, rows)
 
     def calc_grad(self) -> np.ndarray:
         """The gradient of the loss on the cached batch.
@@ -137,12 +143,12 @@ class BatchInterface:
     @property
     def inputs(self) -> np.ndarray | None:
         """The inputs of the cached batch."""
-        return None if self._learner.rows is None else self._learner.rows.inputs
+        return None if self._learner.rows is None else self._learner.rows.examples.inputs
 
     @property
     def targets(self) -> np.ndarray | None:
         """The targets of the cached batch."""
-        return None if self._learner.rows is None else self._learner.rows.targets
+        return None if self._learner.rows is None else self._learner.rows.examples.targets
 
     @property
     def activations(self) -> list[np.ndarray] | None:
@@ -159,7 +165,9 @@ class BatchInterface:
         """The loss's ``d2_loss`` on the cached batch."""
         if (rows := self._learner.rows) is None:
             return None
-        return self._learner.loss.d2_loss(self._objective().forward.outputs(), rows.targets)
+        return self._learner.loss.d2_loss(
+            self._objective().forward.outputs(), rows.examples.targets
+        )
 
     def _run_epoch(self, inputs: Any, targets: Any, minibatch_size: int | None = None) -> None:
         """Make one pass over the data with ``net.optimizer``, and nothing else."""
@@ -170,11 +178,13 @@ class BatchInterface:
             for _ in updater.epoch(self._optimizer, printing=False):
                 pass
 
-    def _dataset(self, inputs: Any, targets: Any, measure: LossFunction | None = None) -> Dataset:
+    def _dataset(self, inputs: Any, targets: Any, measure: LossFunction | None = None) -> Source:
         """Check data for the net's loss, and for `measure` too if there is one."""
+        if isinstance(inputs, Plant) and targets is not None:
+            raise ValueError("targets must be None with a plant, which makes its own")
         learner = self._learner
         any_targets = all(map(accepts_any_targets, [learner.loss, measure or learner.loss]))
-        return learner.format.dataset(inputs, targets, any_targets)
+        return learner.format.labelled(inputs, targets, any_targets)
 
     def _vector(self, name: str, values: Any) -> np.ndarray:
         learner = self._learner
@@ -194,12 +204,23 @@ class BatchInterface:
 
 def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
     """Select before checking, which would otherwise read the whole data set for every batch."""
+    if minibatch is None:
+        return inputs, targets
     if targets is not None and len(targets) != len(inputs):
         raise ValueError(
             f"targets must have as many rows as inputs, {len(inputs)}, not {len(targets)}"
         )
+    rows = _chosen_rows(len(inputs), minibatch)
+
+    def take(values: Any) -> Any:
+        is_list = isinstance(values, list | tuple)
+        return [values[row] for row in rows] if is_list else np.asarray(values)[rows]
+
+    return take(inputs), None if targets is None else take(targets)
+
+
+def _chosen_rows(count: int, minibatch: Any) -> np.ndarray:
     try:
-        rows = np.atleast_1d(np.arange(len(inputs))[minibatch])
+        return np.atleast_1d(np.arange(count)[minibatch])
     except IndexError as error:
-        raise IndexError(f"minibatch must select among {len(inputs)} rows: {error}") from None
-    return np.asarray(inputs)[rows], None if targets is None else np.asarray(targets)[rows]
+        raise IndexError(f"minibatch must select among {count} rows: {error}") from None

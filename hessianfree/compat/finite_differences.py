@@ -1,11 +1,14 @@
 """Checks of a net's derivatives on its cached batch, which use nothing but its forward pass."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hessianfree.loss_funcs.curvature import gauss_newton_d2_loss
+from hessianfree.objective.host_loss import loss_derivative, summed_loss
+from hessianfree.objective.truncation import Truncation, windows
 
 # Training checks this many weights before each update, so that large nets can be debugged too.
 _SPOT_CHECKS = 64
@@ -27,7 +30,7 @@ class Slope(NamedTuple):
 
 def check_gradient(net: Any, gradient: np.ndarray, entries: Sequence[int] | np.ndarray) -> None:
     """Compare some entries of a gradient with differences of the loss."""
-    slopes = _slopes(net, lambda weights: [net.error(weights)], _axes(net, entries))
+    slopes = _slopes(net, _loss(net), _axes(net, entries))
     _compare(net, "the gradient", gradient, entries, [slope for (slope,) in slopes])
 
 
@@ -35,7 +38,8 @@ def check_product(
     net: Any, product: np.ndarray, v: np.ndarray, entries: Sequence[int] | np.ndarray
 ) -> None:
     """Compare some entries of an undamped product with JᵀHJv, where J is made of differences."""
-    hessians = gauss_newton_d2_loss(net.loss, net.layers[-1], net.activations, net.targets)
+    d2_loss = partial(gauss_newton_d2_loss, net.loss, net.layers[-1])
+    hessians = loss_derivative(d2_loss, net.activations, net._learner.rows.examples, "d2_loss")
     curved = [(layer, hessian) for layer, hessian in enumerate(hessians) if hessian is not None]
     length = float(np.abs(v).max()) or 1.0
     (along_v,) = _slopes(net, _outputs(net), [v / length])
@@ -85,8 +89,35 @@ def spot_check(net: Any) -> None:
             net.W[...] = weights
 
 
+def _loss(net: Any) -> Callable[[np.ndarray], list[Any]]:
+    if net._learner.truncation is None:
+        return lambda weights: [net.error(weights)]
+    outputs, examples = _outputs(net), net._learner.rows.examples
+    return lambda weights: [summed_loss(net.loss, outputs(weights), examples) / len(examples)]
+
+
 def _outputs(net: Any) -> Callable[[np.ndarray], list[np.ndarray]]:
-    return lambda weights: net.forward(net.inputs, weights)
+    """The layers' outputs as a function of weights, whose derivative is the net's Jacobian."""
+    inputs, truncation = net.inputs, Truncation.parse(net._learner.truncation)
+    if truncation is None:
+        return lambda weights: net.forward(inputs, weights)
+    # Each window runs from where the sequences stand, at the net's own weights, when it starts.
+    unchanged = net.forward(inputs, net.W)
+    starts = {
+        window: net._advance(inputs[:, :first], None, None)[1] if first else None
+        for window in windows(inputs.shape[1], truncation)
+        for first in [window.steps.start]
+    }
+
+    def truncated(weights: np.ndarray) -> list[np.ndarray]:
+        outputs = [output.copy() for output in unchanged]
+        for (steps, owned), start in starts.items():
+            parts, _ = net._advance(inputs[:, steps], weights, start)
+            for output, part in zip(outputs, parts, strict=True):
+                output[:, owned] = part[:, -len(owned) :]
+        return outputs
+
+    return truncated
 
 
 def _axes(net: Any, entries: Iterable[int]) -> Iterable[np.ndarray]:

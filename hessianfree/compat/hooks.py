@@ -10,7 +10,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Curvature, Objective
-from hessianfree.objective.data import Dataset, Rows
+from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
 from hessianfree.support import validation
 from hessianfree.support.overrides import is_overridden
@@ -22,10 +22,10 @@ class HookedLearner(Learner):
 
     net: Any
 
-    def select(self, rows: Rows) -> None:
+    def select(self, rows: Rows | Rollout) -> None:
         if is_overridden(self.net, "cache_minibatch"):
             self.weights.host()
-            self.net.cache_minibatch(rows.data.inputs, rows.data.targets, rows.indices)
+            self.net.cache_minibatch(*rows.data.as_given(), rows.indices)
         else:
             super().select(rows)
 
@@ -37,16 +37,16 @@ class HookedLearner(Learner):
             return HookedObjective(self)
         return super().objective()
 
-    def score(self, data: Dataset, measure: LossFunction | None = None) -> float:
+    def score(self, data: Source, measure: LossFunction | None = None) -> float:
         if measure is None and is_overridden(self.net, "error"):
-            return _loss_from(self.net.error, self.weights.host(), data.inputs, data.targets)
+            return _loss_from(self.net.error, self.weights.host(), *data.as_given())
         return super().score(data, measure)
 
     def inspect_batch(self) -> None:
         if self.net.debug:
             finite_differences.spot_check(self.net)
 
-    def _call_forward(self, inputs: np.ndarray, weights: np.ndarray, differentiate: bool) -> Any:
+    def _call_forward(self, inputs: Any, weights: np.ndarray, differentiate: bool) -> Any:
         return self.net.forward(inputs, weights, deriv=differentiate)
 
 

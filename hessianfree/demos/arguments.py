@@ -13,6 +13,8 @@ def split_run_args(
 ) -> tuple[Any, dict[str, Any]]:
     """Return the optimizer, and the other keywords of ``run_epochs``, that `run_args` asks for."""
     options = {**run_defaults, **(run_args or {})}
-    settings = {key: options.pop(key) for key in ("CG_iter", "init_damping") if key in options}
+    settings: dict[str, Any] = {
+        key: options.pop(key) for key in ("CG_iter", "init_damping") if key in options
+    }
     optimizer = options.pop("optimizer", None) or HessianFree(**{**optimizer_defaults, **settings})
     return optimizer, options

@@ -75,7 +75,10 @@ def mnist(
         {"CG_iter": 20, "init_damping": 1, "weight_decay": 1e-4},
         {"max_epochs": 10, "minibatch_size": 7500, "print_period": 1},
     )
-    scoring = {"test": (test.pixels, one_hot[test.labels]), "test_err": ClassificationError()}
+    scoring: dict[str, Any] = {
+        "test": (test.pixels, one_hot[test.labels]),
+        "test_err": ClassificationError(),
+    }
     net.run_epochs(train.pixels, one_hot[train.labels], optimizer, **scoring | options)
     accuracy = np.mean(net.predict(test.pixels).argmax(axis=1) == test.labels)
     print(f"test accuracy {accuracy:.2%}")

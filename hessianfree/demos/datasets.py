@@ -85,8 +85,8 @@ def read_idx(path: Path) -> np.ndarray:
 
 def find(name: str) -> Path | None:
     """The path of a data file that is on this machine already."""
-    folders = [*filter(None, [os.environ.get("HESSIANFREE_DATA")]), _cache()]
-    return next((Path(f, name) for f in folders if Path(f, name).is_file()), None)
+    paths = [Path(os.environ.get("HESSIANFREE_DATA") or _cache(), name), _cache() / name]
+    return next((path for path in paths if path.is_file()), None)
 
 
 def fetch(

@@ -1,15 +1,16 @@
 """The primitives of the GPU backend: for each, its grid and its launches."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, CGVectors, Formula, Penalty, Precision
+from hessianfree.backend import Array, CGVectors, Diagonals, Formula, Penalty, Precision
 from hessianfree.backend.cg_state import RESIDUAL_FLOOR
 from hessianfree.backend.rowwise import probability_floor
 from hessianfree.gpu import blas
 from hessianfree.gpu.array import DeviceArray
-from hessianfree.gpu.kernels import ONE_BLOCK, WARP, Grid
+from hessianfree.gpu.kernels import BLOCK, ONE_BLOCK, SCAN_TILE, SCAN_WIDTH, WARP, Grid, ceil_div
 from hessianfree.gpu.runtime import GpuRuntime
 
 _NO_LIMIT = 2**31 - 1
@@ -18,6 +19,8 @@ _FLOAT64 = np.dtype(np.float64)
 
 class GpuBackend(GpuRuntime):
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
+
+    widest_scan = SCAN_WIDTH
 
     def precisions(self) -> tuple[Precision, ...]:
         has_tensor_types = self.device.capability >= (8, 0)
@@ -28,6 +31,8 @@ class GpuBackend(GpuRuntime):
     # Plain primitives
 
     def fill(self, out: Array, value: float) -> None:
+        if value == 0:  # the margin too, in case an overflow has reached it
+            out = replace(out, shape=out.padded_shape)
         self._pointwise("fill", out, out=out, value=value)
 
     def copy(self, source: Array, out: Array) -> None:
@@ -183,6 +188,57 @@ class GpuBackend(GpuRuntime):
         self._pointwise(
             "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
         )
+
+    # Scans
+
+    def scan_forward(
+        self,
+        formula: Formula,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        leak: tuple[Array, Array] | None,
+        slope: Array | None,
+    ) -> None:
+        rate, memory = leak or (None, None)
+        self._scan(
+            "scan_forward",
+            count,
+            **formula_arguments(formula),
+            x=x,
+            bias=bias,
+            matrix=matrix,
+            rate=rate,
+            memory=memory,
+            slope=slope,
+        )
+
+    def scan_linear(
+        self,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        jacobian: Diagonals,
+        transpose: bool,
+        precision: Precision,
+    ) -> None:
+        kind = "linear" if jacobian.keep is None else "stateful"
+        diagonals = {"slope": jacobian.into} if jacobian.keep is None else jacobian._asdict()
+        self._scan(
+            f"scan_{kind}" if precision is Precision.FULL else f"scan_{kind}_tf32",
+            count,
+            x=x,
+            bias=bias,
+            matrix=matrix,
+            transpose=transpose,
+            **diagonals,
+        )
+
+    def _scan(self, kernel: str, count: int, **arguments: Any) -> None:
+        grid = Grid((ceil_div(count, SCAN_TILE), 1), (BLOCK, 1, 1))
+        self.launch(kernel, grid, count=count, **arguments)
 
     # Grids and sums
 

@@ -135,7 +135,7 @@ def init_kernels() -> None:
     GPUUnavailableError
         If a GPU, PyCUDA, cuda-bindings or nvcc is missing.
     """
-    current_device().kernels.compile(sources.FLOAT32)
+    current_device().kernels.compile(sources.CORE, sources.FLOAT32)
 
 
 def is_available() -> bool:

@@ -9,8 +9,9 @@ from hessianfree.gpu.array import BFLOAT16, DeviceArray
 from hessianfree.gpu.libraries import cuda
 from hessianfree.gpu.sources import Parameter, Variant
 
-# As in cuda_src/common.cuh.
+# As in cuda_src/common.cuh and scan.cuh.
 BLOCK, WARP, PACK = 256, 32, 4
+SCAN_WIDTH, SCAN_TILE = 128, 8
 
 _MAX_GRID_Y = 65535
 _DTYPES = {
@@ -82,30 +83,30 @@ class Kernels:
     """The kernels of one context. A variant is compiled at its first use, and cached on disk."""
 
     def __init__(self) -> None:
-        self._modules: dict[Variant, Any] = {}
+        self._modules: dict[tuple[str, Variant], Any] = {}
         self._functions: dict[tuple[str, Variant], Any] = {}
 
-    def compile(self, variant: Variant) -> Any:
-        """Return the module of one variant."""
-        if variant not in self._modules:
-            self._modules[variant] = cuda().compiler.SourceModule(
-                sources.program(variant),
+    def compile(self, unit: str, variant: Variant) -> Any:
+        """Return the module of one variant of a unit."""
+        if (unit, variant) not in self._modules:
+            self._modules[unit, variant] = cuda().compiler.SourceModule(
+                sources.program(unit, variant),
                 nvcc=cuda().nvcc,
                 options=["-std=c++17"],
                 no_extern_c=True,
             )
-        return self._modules[variant]
+        return self._modules[unit, variant]
 
     def launch(
         self, name: str, grid: Grid, stream: Any, default: np.dtype, **arguments: Any
     ) -> None:
         """Launch the variant that the arrays' types call for, or else the one for `default`."""
-        parameters = sources.signatures()[name]
+        unit, parameters = sources.signatures()[name]
         assert len(arguments) == len(parameters), f"{name} takes {[p.name for p in parameters]}"
         signals = (arguments[p.name] for p in parameters if p.type == "Signal")
         variant = _VARIANT_OF[next((a.dtype for a in signals if a is not None), default)]
         if (name, variant) not in self._functions:
-            function = self.compile(variant).get_function(name)
+            function = self.compile(unit, variant).get_function(name)
             self._functions[name, variant] = function.prepare(argument_format(parameters))
         values = [value for p in parameters for value in _pack(p, arguments[p.name], variant)]
         self._functions[name, variant].prepared_async_call(*grid, stream, *values)

@@ -19,6 +19,13 @@ class Parameter(NamedTuple):
     is_view: bool
 
 
+class Signature(NamedTuple):
+    """Where a kernel is, and what it takes."""
+
+    unit: str
+    parameters: list[Parameter]
+
+
 class Variant(NamedTuple):
     """The C++ types that ``Real`` and ``Signal`` stand for in one compilation."""
 
@@ -26,6 +33,7 @@ class Variant(NamedTuple):
     signal: str
 
 
+CORE = "core"
 FLOAT32 = Variant("float", "float")
 FLOAT64 = Variant("double", "double")
 MIXED = Variant("float", "Bfloat16")
@@ -39,12 +47,22 @@ def folder() -> Path:
     return installed if installed.is_dir() else package.parent / "cuda_src"
 
 
-@cache
-def text() -> str:
-    """Every kernel file, with its headers written out.
+def units() -> dict[str, list[str]]:
+    """The kernel files, grouped into what is compiled together.
 
-    It is one unit because starting nvcc costs more than compiling a file. Without includes,
-    PyCUDA finds the compiled code in its disk cache by hashing, and does not preprocess.
+    Starting nvcc costs more than compiling most files, so those share a unit. The scans take as
+    long as all the rest, and only recurrent nets need them.
+    """
+    names = sorted(path.name for path in folder().glob("*.cu"))
+    return {CORE: [name for name in names if name != "scan.cu"], "scans": ["scan.cu"]}
+
+
+@cache
+def text(unit: str) -> str:
+    """A unit's files, with their headers written out.
+
+    Without includes, PyCUDA finds the compiled code in its disk cache by hashing, and does not
+    have to run the preprocessor.
     """
     seen: set[str] = set()
 
@@ -56,28 +74,32 @@ def text() -> str:
         headers = "".join(expand(header) for header in _INCLUDE.findall(source))
         return f'{headers}#line 1 "{name}"\n{_INCLUDE.sub("", source)}'
 
-    whole = "".join(expand(path.name) for path in sorted(folder().glob("*.cu")))
+    whole = "".join(expand(name) for name in units()[unit])
     return whole.encode("ascii", "replace").decode()  # PyCUDA writes it in the locale's encoding
 
 
-def program(variant: Variant) -> str:
-    """The text to compile for one variant."""
-    return f"#define REAL {variant.real}\n#define SIGNAL {variant.signal}\n{text()}"
+def program(unit: str, variant: Variant) -> str:
+    """The text to compile for one variant of a unit."""
+    return f"#define REAL {variant.real}\n#define SIGNAL {variant.signal}\n{text(unit)}"
 
 
 @cache
-def signatures() -> dict[str, list[Parameter]]:
-    """The parameters of every kernel."""
+def signatures() -> dict[str, Signature]:
+    """The signature of every kernel."""
     return {
-        kernel: [
-            Parameter(name, element or scalar, bool(element))
-            for element, scalar, name in _PARAMETER.findall(parameters)
-        ]
-        for kernel, parameters in _KERNEL.findall(text())
+        kernel: Signature(unit, _parameters(declared))
+        for unit in units()
+        for kernel, declared in _KERNEL.findall(text(unit))
     }
 
 
 @cache
 def enumerations() -> dict[str, list[str]]:
     """The members of every enumeration, in the order of their values."""
-    return {name: re.findall(r"\w+", members) for name, members in _ENUMERATION.findall(text())}
+    found = _ENUMERATION.findall("".join(map(text, units())))
+    return {name: re.findall(r"\w+", members) for name, members in found}
+
+
+def _parameters(declared: str) -> list[Parameter]:
+    found = _PARAMETER.findall(declared)
+    return [Parameter(name, element or scalar, bool(element)) for element, scalar, name in found]

@@ -6,7 +6,7 @@
 [4, 8, 3]
 """
 
-from hessianfree.nn.dense import Dense, Input
+from hessianfree.nn.dense import Dense, Input, Recurrent
 from hessianfree.nn.layer import Layer
 
-__all__ = ["Dense", "Input", "Layer"]
+__all__ = ["Dense", "Input", "Layer", "Recurrent"]

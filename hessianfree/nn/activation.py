@@ -1,76 +1,177 @@
 """Evaluating a nonlinearity on a backend: built-in ones there, a user's on the host."""
 
+import copy
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.jacobians import Diagonal, Full, Identity, SoftmaxJacobian
-from hessianfree.nn.layer import State
-from hessianfree.nonlinearities import Linear, Nonlinearity, Softmax
+from hessianfree.nn.jacobians import Diagonal, Full, Identity, Jacobian, SoftmaxJacobian, Stateful
+from hessianfree.nn.state import ALL, State
+from hessianfree.nonlinearities import Continuous, Linear, Nonlinearity, Softmax
 from hessianfree.nonlinearities.base import formula_of, is_plain
+from hessianfree.nonlinearities.stateful import is_plain_continuous
+
+
+def memoryless_part(nonlinearity: Nonlinearity) -> Nonlinearity:
+    """The base of a `Continuous` whose state the backend keeps; any other nonlinearity itself."""
+    if isinstance(nonlinearity, Continuous) and is_plain_continuous(nonlinearity):
+        return nonlinearity.base
+    return nonlinearity
 
 
 def runs_on_device(nonlinearity: Nonlinearity) -> bool:
     """Whether primitives alone evaluate the nonlinearity, so that it can be recorded."""
-    return formula_of(nonlinearity) is not None or is_plain(nonlinearity, Softmax)
+    base = memoryless_part(nonlinearity)
+    return formula_of(base) is not None or is_plain(base, Softmax)
 
 
-def activate(backend: Backend, nonlinearity: Nonlinearity, state: State, bias: Array) -> None:
-    """Fill `state` from its logits, to which `bias` (unless None) has yet to be added."""
-    formula = formula_of(nonlinearity)
-    linear = is_plain(nonlinearity, Linear)
+def fingerprint(nonlinearity: Nonlinearity) -> Hashable:
+    """Everything about a nonlinearity that its state and a recorded sweep freeze."""
+    base = memoryless_part(nonlinearity)
+    rate = np.asarray(getattr(nonlinearity, "coeff", 0) if base is not nonlinearity else 0)
+    return id(nonlinearity), id(base), runs_on_device(base), formula_of(base), rate.tobytes()
+
+
+def prepare(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:
+    """Allocate what a built-in nonlinearity keeps in a new state."""
+    shape, base = state.output.shape, memoryless_part(nonlinearity)
+    if not state.differentiate:
+        pass
+    elif is_plain(base, Linear):
+        state.jacobian = Identity(shape)
+    elif is_plain(base, Softmax):
+        state.jacobian = SoftmaxJacobian(state.output)
+    elif formula_of(base):
+        state.jacobian = Diagonal(backend.matrix(*shape))
+    if isinstance(nonlinearity, Continuous) and base is not nonlinearity:
+        _prepare_continuous(backend, nonlinearity, state)
+
+
+def _prepare_continuous(backend: Backend, nonlinearity: Continuous, state: State) -> None:
+    rows, size = state.output.shape
+    if np.size(nonlinearity.coeff) not in (1, size):
+        raise ValueError(f"tau must be one value, or one for each of the layer's {size} units")
+    rate = np.broadcast_to(np.ravel(nonlinearity.coeff), size).astype(backend.dtype)
+    shape = rows if state.differentiate else state.count, size
+    into, keep = backend.matrix(*shape), backend.matrix(*shape)
+    backend.iadd(into, backend.to_device(rate))
+    backend.iadd(keep, backend.to_device(1 - rate))
+    state.rates = into, keep
+    state.memory = backend.matrix(state.count, size)
+
+
+def jacobian_of(state: State) -> Jacobian:
+    """The Jacobian of a layer's whole nonlinearity, after a sweep that differentiated."""
+    assert state.jacobian is not None
+    if state.rates is None:
+        return state.jacobian
+    into, keep = map(Diagonal, state.rates)
+    return Stateful(into, keep, state.jacobian, state.memory.shape)
+
+
+def reset(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:
+    """Put a stateful nonlinearity in its initial state."""
+    if state.rates is None:
+        if nonlinearity.stateful:
+            nonlinearity.reset(copy.deepcopy(state.initial_memory))
+    elif state.initial_memory is None:
+        backend.fill(state.memory, 0)
+    else:
+        store_output(backend, state.memory, state.initial_memory, "init_state", broadcast=True)
+
+
+def note_memory(nonlinearity: Nonlinearity, state: State) -> None:
+    """Keep the state that a user's nonlinearity ended in, before another layer can reset it."""
+    if nonlinearity.stateful and state.rates is None:
+        state.memory = copy.deepcopy(getattr(nonlinearity, "state", None))
+
+
+def activate(
+    backend: Backend, nonlinearity: Nonlinearity, state: State, bias: Array, rows: slice = ALL
+) -> None:
+    """Fill rows of `state` from their logits, to which `bias` (unless None) has yet to be added.
+
+    For a stateful nonlinearity the rows are those of one step.
+    """
+    logits, output = state.logits[rows], state.output[rows]
+    base = memoryless_part(nonlinearity)
+    formula, linear = formula_of(base), is_plain(base, Linear)
     in_place = state.logits is state.output
-    if bias is not None and (formula is None or linear or not in_place):
-        backend.iadd(state.logits, bias)
+    fuses_bias = formula is not None and in_place and not linear and state.rates is None
+    if bias is not None and not fuses_bias:
+        backend.iadd(logits, bias)
         bias = None
+    if state.rates is not None:
+        into, keep = (rates[: state.count] for rates in state.rates)
+        backend.multiply(state.memory, keep, state.memory)
+        backend.multiply(logits, into, state.memory, increment=True)
+        backend.copy(state.memory, logits)
 
     if linear:
         if not in_place:
-            backend.copy(state.logits, state.output)
-        state.jacobian = Identity(state.output.shape)
+            backend.copy(logits, output)
     elif formula is not None:
-        if state.differentiate and state.jacobian is None:
-            state.jacobian = Diagonal(backend.matrix(*state.output.shape))
-        slope = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
-        backend.activate(formula, state.logits, bias, state.output, slope)
-    elif is_plain(nonlinearity, Softmax):
-        backend.softmax(state.logits, state.output)
-        state.jacobian = SoftmaxJacobian(state.output)
+        slope = state.jacobian.entries[rows] if isinstance(state.jacobian, Diagonal) else None
+        backend.activate(formula, logits, bias, output, slope)
+    elif is_plain(base, Softmax):
+        backend.softmax(logits, output)
     else:
-        name = type(nonlinearity).__name__
-        x = backend.download(state.logits)
-        a = nonlinearity.activation(x)
-        store_output(backend, state, a, f"{name}.activation")
-        if state.differentiate:
-            store_jacobian(backend, state, nonlinearity.d_activation(x, a), f"{name}.d_activation")
+        _activate_on_host(backend, base, state, rows)
 
 
-def store_output(backend: Backend, state: State, values: Any, origin: str) -> None:
-    """Upload a layer's output that the user's method `origin` computed."""
-    if np.shape(values) != state.output.shape:
-        raise ValueError(
-            f"{origin} must return an array of shape {state.output.shape}, not {np.shape(values)}"
-        )
-    backend.upload(np.asarray(values), state.output)
+def _activate_on_host(
+    backend: Backend, nonlinearity: Nonlinearity, state: State, rows: slice
+) -> None:
+    name = type(nonlinearity).__name__
+    x = backend.download(state.logits[rows])
+    a = nonlinearity.activation(x)
+    store_output(backend, state.output[rows], a, f"the result of {name}.activation")
+    if state.differentiate:
+        derivative = nonlinearity.d_activation(x, a)
+        origin = f"{name}.d_activation"
+        store_jacobian(backend, state, rows, derivative, nonlinearity.stateful, origin)
 
 
-def store_jacobian(backend: Backend, state: State, values: Any, origin: str) -> None:
-    """Upload the derivative of a nonlinearity that the user's method `origin` computed."""
-    rows, size = state.output.shape
-    if state.jacobian is None and np.ndim(values) == 3:
-        state.jacobian = Full(backend.matrix(rows, size * size), size)
-    elif state.jacobian is None:
-        state.jacobian = Diagonal(backend.matrix(rows, size))
-    assert isinstance(state.jacobian, Diagonal | Full)
-    shape = (rows, size, size) if isinstance(state.jacobian, Full) else (rows, size)
+def store_output(
+    backend: Backend, out: Array, values: Any, name: str, broadcast: bool = False
+) -> None:
+    """Upload an array that a user computed, which errors call `name`."""
+    shape = np.shape(values)
+    if shape != out.shape and not (broadcast and shape in ((), out.shape[1:], (1, out.shape[1]))):
+        raise ValueError(f"{name} must have shape {out.shape}, not {shape}")
+    backend.upload(np.broadcast_to(values, out.shape), out)
+
+
+def store_jacobian(
+    backend: Backend, state: State, rows: slice, values: Any, stateful: bool, origin: str
+) -> None:
+    """Upload, for some rows, the derivative that the user's method `origin` computed."""
+    count, size = state.output[rows].shape
+    last_axis = (3,) if stateful else ()
+    if state.jacobian is None:
+        new = partial(_empty_jacobian, backend, state, full=np.ndim(values) == 3 + stateful)
+        state.jacobian = Stateful(new(), new(), new(), (state.count, size)) if stateful else new()
+    parts: Any = state.jacobian.parts if isinstance(state.jacobian, Stateful) else [state.jacobian]
+    shapes = (count, size, *last_axis), (count, size, size, *last_axis)
+    full = isinstance(parts[0], Full)
     try:
-        if values is None or (np.ndim(values) == 3) != (len(shape) == 3):
+        if values is None or (np.ndim(values) != len(shapes[full]) and (full or stateful)):
             raise ValueError
-        entries = np.broadcast_to(values, shape)
+        entries = np.broadcast_to(values, shapes[full]).reshape(count, -1, len(parts))
     except ValueError:
         raise ValueError(
-            f"{origin} must always return an array of shape {(rows, size)}, or always one of "
-            f"shape {(rows, size, size)}, not {np.shape(values)}"
+            f"{origin} must always return an array of shape {shapes[0]}, or always one of shape "
+            f"{shapes[1]}, not {np.shape(values)}"
         ) from None
-    backend.upload(entries.reshape(rows, -1), state.jacobian.entries)
+    for index, part in enumerate(parts):
+        backend.upload(entries[..., index], part.entries[rows])
+
+
+def _empty_jacobian(backend: Backend, state: State, full: bool) -> Any:
+    rows, size = state.output.shape
+    if full:
+        return Full(backend.matrix(rows, size * size), size)
+    return Diagonal(backend.matrix(rows, size))

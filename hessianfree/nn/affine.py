@@ -6,18 +6,24 @@ Each leaves the last bias to its caller, who adds it while applying the nonlinea
 from collections.abc import Sequence
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.layer import Link
+from hessianfree.nn.layer import Link, Wiring
 from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.state import State
 
 
-def affine(backend: Backend, links: Sequence[Link], weights: Array, out: Array) -> Array:
-    """Write the sum to `out`, and return the bias that has yet to be added, if any."""
-    if not links:
+def affine(backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array:
+    """Write the sum to rows of the logits, and return the bias that has yet to be added, if any."""
+    out = state.logits[rows]
+    if wiring.links:
+        for index, link in enumerate(wiring.links):
+            matrix = link.block.matrix(wiring.weights)
+            backend.matmul(link.source[rows], matrix, out, increment=index > 0)
+        return _add_all_but_last_bias(backend, wiring.links, wiring.weights, out)
+    if state.given is None:
         backend.fill(out, 0)
-        return None
-    for index, link in enumerate(links):
-        backend.matmul(link.source, link.block.matrix(weights), out, increment=index > 0)
-    return _add_all_but_last_bias(backend, links, weights, out)
+    elif state.given is not state.logits:
+        backend.copy(state.given[rows], out)
+    return None
 
 
 def _add_all_but_last_bias(
@@ -72,15 +78,18 @@ class MatrixSweeps:
 
 
 class AffineSweeps:
-    """The derivatives of `affine`, for a layer with at least one incoming connection."""
+    """The derivatives of `affine`."""
 
-    def __init__(self, scratch: Scratch, links: Sequence[Link], weights: Array) -> None:
+    def __init__(self, scratch: Scratch, wiring: Wiring) -> None:
         self._backend = scratch.backend
-        self._links = links
-        self._matrices = [MatrixSweeps(scratch, link, weights) for link in links]
+        self._links = wiring.links
+        self._matrices = [MatrixSweeps(scratch, link, wiring.weights) for link in wiring.links]
 
     def jvp(self, v: Array, out: Array) -> Array:
-        """Write the tangent to `out`, and return the bias that has yet to be added."""
+        """Write the tangent to `out`, and return the bias that has yet to be added, if any."""
+        if not self._links:
+            self._backend.fill(out, 0)
+            return None
         for index, matrix in enumerate(self._matrices):
             matrix.jvp(v, out, increment=index > 0)
         return _add_all_but_last_bias(self._backend, self._links, v, out)

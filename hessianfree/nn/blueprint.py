@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from hessianfree.nn.dense import Dense, Input
+from hessianfree.nn.dense import Dense, Input, Recurrent
 from hessianfree.nn.initializers import one_each
 from hessianfree.nn.layer import Layer
 from hessianfree.nn.model import Model
@@ -50,6 +50,21 @@ def _checked_objects(shape: list[Any], activations: Any) -> list[Layer]:
     return shape
 
 
+def made_recurrent(layers: Sequence[Layer], rec_layers: Any) -> list[Layer]:
+    """Return the layers with the chosen ones, by default the hidden ones, made recurrent."""
+    if rec_layers is None:
+        rec_layers = range(1, len(layers) - 1)
+    if not isinstance(rec_layers, Iterable):
+        raise TypeError(f"rec_layers must be a list of layer indices, not {rec_layers!r}")
+    chosen = {validation.whole_number("a layer in rec_layers", each, 0) for each in rec_layers}
+    if max(chosen, default=0) >= len(layers):
+        raise ValueError(f"rec_layers must be among the {len(layers)} layers, not {rec_layers!r}")
+    return [
+        Recurrent(layer.size, layer.activation) if index in chosen else layer
+        for index, layer in enumerate(layers)
+    ]
+
+
 def parse_conns(conns: Any, n_layers: int) -> dict[int, list[int]]:
     """Return, for every layer, the layers that it feeds. By default each feeds the next."""
     if conns is None:
@@ -74,22 +89,35 @@ def parse_conns(conns: Any, n_layers: int) -> dict[int, list[int]]:
     return parsed
 
 
-def init_options(
-    name: str, given: Any, model: Model, connections: Sequence[tuple[int, int]], scaled: bool
-) -> dict[str, Any]:
-    """Return the keywords of ``init_weights`` for some connections.
+def link_options(given: Any, model: Model, scaled: bool) -> dict[str, Any]:
+    """Return the keywords of ``init_weights`` for the connections between layers.
 
     With `scaled`, and unless the user names a kind, each layer's input starts at about unit
     variance.
     """
-    if not isinstance(given, Mapping | None):
-        raise TypeError(f"{name} must be a dict of keywords of init_weights, not {given!r}")
-    options = dict(given or {})
+    options = _options("W_init_params", given)
     if not scaled or "init_type" in options:
         return options
-    coeffs = one_each("coeff", options.get("coeff", 1.0), len(connections))
-    gains = [_gain(model, post) for _, post in connections]
+    coeffs = one_each("coeff", options.get("coeff", 1.0), len(model.links))
+    gains = [_gain(model, post) for _, post in model.links]
     return options | {"init_type": "scaled", "coeff": list(map(operator.mul, coeffs, gains))}
+
+
+def loop_options(given: Any, stable: bool) -> dict[str, Any]:
+    """Return the keywords of ``init_weights`` for the recurrent connections.
+
+    With `stable`, and unless the user names a kind, a disturbance fades slowly in every direction.
+    """
+    options = _options("W_rec_params", given)
+    if not stable or "init_type" in options:
+        return options
+    return {"init_type": "orthogonal", "coeff": 0.95} | options
+
+
+def _options(name: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"{name} must be a dict of keywords of init_weights, not {given!r}")
+    return dict(given or {})
 
 
 def _gain(model: Model, layer: int) -> float:

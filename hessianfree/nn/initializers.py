@@ -33,8 +33,16 @@ def _sparse(rng: Rng, rows: int, cols: int) -> np.ndarray:
     return matrix
 
 
+def _orthogonal(rng: Rng, rows: int, cols: int) -> np.ndarray:
+    """Orthonormal rows or columns, whichever are fewer, drawn uniformly."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, cols), min(rows, cols))))
+    q *= np.copysign(1, np.diag(r))  # the factorisation alone favours some signs
+    return q if rows >= cols else q.T
+
+
 _KINDS: dict[str, Callable[[Rng, int, int], np.ndarray]] = {
     "sparse": _sparse,
+    "orthogonal": _orthogonal,
     "uniform": lambda rng, rows, cols: rng.uniform(-1, 1, (rows, cols)) / np.sqrt(rows),
     "gaussian": lambda rng, rows, cols: rng.standard_normal((rows, cols)),
     "scaled": lambda rng, rows, cols: rng.standard_normal((rows, cols)) / np.sqrt(rows),

@@ -3,27 +3,14 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.jacobians import Jacobian
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch, Signal
+from hessianfree.nn.state import State
 from hessianfree.nonlinearities import Nonlinearity, as_nonlinearity
 from hessianfree.support import validation
-
-
-@dataclass
-class State:
-    """What the forward sweep leaves of one layer."""
-
-    #: The input of the nonlinearity. Unless a loss reads it, `output` is written over it.
-    logits: Array
-    output: Array
-    differentiate: bool
-    #: Of the nonlinearity. The first sweep creates it, and later ones overwrite its entries.
-    jacobian: Jacobian | None = None
 
 
 class Link(NamedTuple):
@@ -32,6 +19,14 @@ class Link(NamedTuple):
     block: Block
     source: Array  # the output of the layer that it comes from
     signal: Signal | None = None  # that layer's tangent; None if the weights cannot change it
+
+
+class Wiring(NamedTuple):
+    """A layer's place in a model."""
+
+    weights: Array
+    links: Sequence[Link]
+    loop: Block | None  # its connection to itself, one step later
 
 
 class Signals(NamedTuple):
@@ -61,9 +56,17 @@ class Layer(ABC):
     activation : str or Nonlinearity
     """
 
+    #: Whether the layer has weights from its own previous output.
+    recurs = False
+
     def __init__(self, size: int, activation: Nonlinearity | str = "linear") -> None:
         self.size = validation.whole_number("the size of a layer", size, 1)
         self.activation = as_nonlinearity(activation)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a step's output depends on earlier steps."""
+        return self.recurs or self.activation.stateful
 
     def with_activation(self, activation: Nonlinearity | str) -> Self:
         """A copy of the layer with another nonlinearity."""
@@ -72,21 +75,12 @@ class Layer(ABC):
         return changed
 
     @abstractmethod
-    def forward(
-        self, backend: Backend, links: Sequence[Link], weights: Array, state: State
-    ) -> None:
-        """Fill `state` from the outputs of earlier layers."""
+    def forward(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
+        """Fill some consecutive steps of `state`, whose earlier ones are filled."""
 
     @abstractmethod
-    def linearize(
-        self,
-        scratch: Scratch,
-        links: Sequence[Link],
-        weights: Array,
-        state: State,
-        signals: Signals,
-    ) -> Sweeps:
-        """Allocate the derivative sweeps, for whatever `weights` and `state` will hold."""
+    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Sweeps:
+        """Allocate the derivative sweeps, for whatever the weights and `state` will hold."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.size}, {self.activation!r})"

@@ -1,15 +1,16 @@
-"""A graph of layers, and the three sweeps over it: forward, jvp and vjp."""
+"""A graph of layers, and its forward sweep."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.activation import runs_on_device
-from hessianfree.nn.layer import Layer, Link, Signals, State
+from hessianfree.nn import activation
+from hessianfree.nn.layer import Layer, Link, Wiring
 from hessianfree.nn.parameters import lay_out
-from hessianfree.nn.scratch import Scratch, Signal
+from hessianfree.nn.scratch import Signal
+from hessianfree.nn.state import State
 from hessianfree.nonlinearities import Linear, Nonlinearity
-from hessianfree.nonlinearities.base import formula_of, is_plain
+from hessianfree.nonlinearities.base import is_plain
 
 
 class Site(NamedTuple):
@@ -27,70 +28,110 @@ class Model:
     layers : sequence of Layer
     conns : mapping
         For each layer, the later layers that it feeds, in the order of their weights.
+    sequential : bool
+        Whether an example is a sequence.
     """
 
-    def __init__(self, layers: Sequence[Layer], conns: Mapping[int, Sequence[int]]) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], conns: Mapping[int, Sequence[int]], sequential: bool
+    ) -> None:
+        for index, layer in enumerate(layers):
+            if layer.remembers and not sequential:
+                raise ValueError(
+                    f"layer {index}, {layer!r}, is recurrent or stateful, and an FFNet has no time "
+                    "steps: use an RNNet"
+                )
         self.layers = tuple(layers)
         self.conns = conns
+        self.sequential = sequential
         self.last = len(layers) - 1
+        self.links = [(pre, post) for pre in sorted(conns) for post in conns[pre]]
+        self.loops = [(index, index) for index, layer in enumerate(layers) if layer.recurs]
         self.blocks = lay_out(
             {
                 (pre, post): (layers[pre].size, layers[post].size)
-                for pre in sorted(conns)
-                for post in conns[pre]
+                for pre, post in self.links + self.loops
             }
         )
-        self.size = max((block.stop for block in self.blocks.values()), default=0)
+        self.size = max(block.stop for block in self.blocks.values())
         self.sources = [
-            [pre for pre, post in self.blocks if post == index] for index in range(len(layers))
+            [pre for pre, post in self.links if post == index] for index in range(len(layers))
         ]
+
+    @property
+    def activations(self) -> list[Nonlinearity]:
+        """The nonlinearity of each layer."""
+        return [layer.activation for layer in self.layers]
 
     @property
     def recordable(self) -> bool:
         """Whether the forward sweep calls nothing but primitives."""
-        return all(runs_on_device(layer.activation) for layer in self.layers)
+        return all(map(activation.runs_on_device, self.activations))
 
     def with_activations(self, activations: Sequence[Nonlinearity]) -> "Model":
         """The model with these nonlinearities: itself, if they are the ones that it has."""
         pairs = list(zip(self.layers, activations, strict=True))
-        if all(layer.activation is activation for layer, activation in pairs):
+        if all(layer.activation is wanted for layer, wanted in pairs):
             return self
-        return Model([layer.with_activation(activation) for layer, activation in pairs], self.conns)
+        layers = [layer.with_activation(wanted) for layer, wanted in pairs]
+        return Model(layers, self.conns, self.sequential)
 
     def fingerprint(self) -> Hashable:
-        """Everything about the nonlinearities that a recorded sweep freezes."""
-        activations = [layer.activation for layer in self.layers]
-        return tuple((id(each), runs_on_device(each), formula_of(each)) for each in activations)
+        """Everything about the nonlinearities that states and recorded sweeps freeze."""
+        return tuple(map(activation.fingerprint, self.activations))
 
     def new_states(
-        self, backend: Backend, inputs: Array, differentiate: bool, keep_logits: bool
+        self, backend: Backend, inputs: Array, count: int, differentiate: bool, keep_logits: bool
     ) -> list[State]:
-        """Allocate the results of forward sweeps over whatever `inputs` will hold."""
-        rows = inputs.shape[0]
-        first, *others = self.layers
-        passes_through = is_plain(first.activation, Linear)
-        output = inputs if passes_through else backend.matrix(rows, first.size)
-        states = [State(inputs, output, differentiate)]
-        for layer in others:
-            output = backend.matrix(rows, layer.size)
-            states.append(State(output, output, differentiate))
-        if keep_logits:
-            states[-1].logits = backend.matrix(*output.shape)
+        """Allocate the results of forward sweeps over the `count` examples in `inputs`."""
+        states = []
+        for index, layer in enumerate(self.layers):
+            passes_through = index == 0 and is_plain(layer.activation, Linear) and not layer.recurs
+            output = inputs if passes_through else backend.matrix(inputs.shape[0], layer.size)
+            logits = backend.matrix(*output.shape) if keep_logits and index == self.last else output
+            states.append(State(logits, output, count, differentiate, None if index else inputs))
+            activation.prepare(backend, layer.activation, states[-1])
         return states
 
     def forward(self, backend: Backend, weights: Array, states: Sequence[State]) -> None:
-        """Fill `states`."""
-        for index, layer in enumerate(self.layers):
-            layer.forward(backend, self.links(index, states, {}), weights, states[index])
+        """Fill `states`, a layer at a time."""
+        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
+            activation.reset(backend, layer.activation, state)
+            layer.forward(backend, self.wiring(index, weights, states, {}), state, state.steps)
+            activation.note_memory(layer.activation, state)
 
-    def links(
-        self, post: int, states: Sequence[State], signals: Mapping[Site, Signal]
-    ) -> list[Link]:
-        """The connections into a layer."""
-        return [
-            Link(self.blocks[pre, post], states[pre].output, signals.get(Site(pre)))
-            for pre in self.sources[post]
+    def roll_out(
+        self,
+        backend: Backend,
+        weights: Array,
+        states: Sequence[State],
+        feed: Callable[[int], None],
+    ) -> None:
+        """Fill `states` a step at a time, calling ``feed(step)`` to fill each step's inputs."""
+        on_host = [
+            id(layer.activation)
+            for layer, state in zip(self.layers, states, strict=True)
+            if layer.activation.stateful and state.rates is None
         ]
+        if len(set(on_host)) < len(on_host):
+            raise ValueError("with a plant, each layer needs its own stateful nonlinearity object")
+        wirings = [self.wiring(index, weights, states, {}) for index in range(len(states))]
+        for layer, state in zip(self.layers, states, strict=True):
+            activation.reset(backend, layer.activation, state)
+        for step in states[0].steps:
+            feed(step)
+            for layer, wiring, state in zip(self.layers, wirings, states, strict=True):
+                layer.forward(backend, wiring, state, range(step, step + 1))
+
+    def wiring(
+        self, layer: int, weights: Array, states: Sequence[State], signals: Mapping[Site, Signal]
+    ) -> Wiring:
+        """A layer's connections."""
+        links = [
+            Link(self.blocks[pre, layer], states[pre].output, signals.get(Site(pre)))
+            for pre in self.sources[layer]
+        ]
+        return Wiring(weights, links, self.blocks.get((layer, layer)))
 
     def between_weights_and(self, sites: Collection[Site]) -> set[Site]:
         """The sites that depend on a weight and either are among `sites` or feed one."""
@@ -98,59 +139,7 @@ class Model:
         for index in reversed(range(len(self.layers))):
             if Site(index) in found or Site(index, logits=True) in found:
                 found.update(Site(pre) for pre in self.sources[index])
-        return {site for site in found if self.sources[site.layer]}
-
-
-class Linearization:
-    """The Jacobian of some sites with respect to the weights, as its two products.
-
-    It reads `weights` and `states` as they were at the last ``scratch.refresh()``.
-
-    Attributes
-    ----------
-    signals : dict
-        For each of the sites that a weight can change, the matrix in which `jvp` leaves its
-        tangent and `vjp` expects its cotangent.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        scratch: Scratch,
-        weights: Array,
-        states: Sequence[State],
-        sites: Collection[Site],
-    ) -> None:
-        self.scratch = scratch
-        self._signals = {
-            site: Signal(scratch.matrix(*states[site.layer].output.shape))
-            for site in model.between_weights_and(sites)
+                found.update([Site(index)] if self.layers[index].recurs else [])
+        return {
+            site for site in found if self.sources[site.layer] or self.layers[site.layer].recurs
         }
-        self.signals = {site: self._signals[site].array for site in sites if site in self._signals}
-        swept = sorted({site.layer for site in self._signals})
-        self._sweeps = [
-            model.layers[index].linearize(
-                scratch,
-                model.links(index, states, self._signals),
-                weights,
-                states[index],
-                Signals(self._signals.get(Site(index, True)), self._signals.get(Site(index))),
-            )
-            for index in swept
-        ]
-        self._idle = [block for (_, post), block in model.blocks.items() if post not in swept]
-
-    def jvp(self, v: Array) -> None:
-        """``signals = J v``."""
-        for layer in self._sweeps:
-            layer.jvp(v)
-
-    def vjp(self, out: Array) -> None:
-        """``out = Jᵀ signals``, which overwrites the signals."""
-        for site, signal in self._signals.items():
-            signal.started = site in self.signals
-        for block in self._idle:
-            self.scratch.backend.fill(out[block.start : block.stop], 0)
-        for layer in reversed(self._sweeps):
-            layer.vjp(out)
-        self.scratch.backend.join()

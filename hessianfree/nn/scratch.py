@@ -10,10 +10,20 @@ class Scratch:
         self.backend = backend
         self.precision = precision
         self._copies: list[tuple[Array, Array]] = []
+        self._matrices: dict[tuple[int, int, int], Array] = {}
+        self._handed_out = 0
 
     def matrix(self, rows: int, cols: int) -> Array:
         """Allocate a matrix for a tangent or a cotangent."""
-        return self.backend.matrix(rows, cols, self.precision)
+        self._handed_out += 1
+        key = self._handed_out, rows, cols
+        if key not in self._matrices:
+            self._matrices[key] = self.backend.matrix(rows, cols, self.precision)
+        return self._matrices[key]
+
+    def rewind(self) -> None:
+        """Hand out the same matrices again, for sweeps that never overlap with the earlier ones."""
+        self._handed_out = 0
 
     def stand_in(self, like: Array) -> Array | None:
         """Allocate a matrix for products to use instead of one like `like`, if they need it."""

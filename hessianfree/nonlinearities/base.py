@@ -14,7 +14,8 @@ class Nonlinearity:
     Parameters
     ----------
     stateful : bool
-        Whether the output also depends on the inputs of earlier time steps.
+        Whether the output also depends on the inputs of earlier time steps. If so, it gets
+        one `activation` call per step, and should keep in ``state`` what `reset` takes.
     """
 
     stateful = False
@@ -48,7 +49,8 @@ class Nonlinearity:
         -------
         ndarray
             Of shape (batch, n) if each output depends on its own input alone, else
-            (batch, n outputs, n inputs).
+            (batch, n outputs, n inputs). A stateful nonlinearity adds a last axis of three: its
+            state by the input, its state by the previous state, and its output by the state.
         """
         raise NotImplementedError(f"{type(self).__name__} must define d_activation(x, a)")
 

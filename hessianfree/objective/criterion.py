@@ -16,9 +16,9 @@ from hessianfree.nn.model import Model, Site
 from hessianfree.nonlinearities import Logistic, Softmax
 from hessianfree.nonlinearities.base import is_plain as is_plain_nonlinearity
 from hessianfree.objective.forward import ForwardPass
+from hessianfree.objective.host_loss import HostTerm
 from hessianfree.objective.terms import (
     DampingTerm,
-    HostTerm,
     MisclassifiedTerm,
     PenaltyTerm,
     SoftmaxCrossEntropyTerm,

@@ -1,13 +1,44 @@
-"""Checked data sets, and the device buffers that batches of them are gathered into."""
+"""Data sets, and the device buffers that batches of them are gathered into."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hessianfree.backend import Array, Backend
 from hessianfree.nn.model import Model
-from hessianfree.support import validation
+from hessianfree.nonlinearities import Plant
+
+
+class Extent(NamedTuple):
+    """The size of a batch: its examples, and their steps if they are sequences."""
+
+    count: int  # type: ignore[assignment]
+    steps: int | None
+
+    @property
+    def rows(self) -> int:
+        """The rows of a layer's matrices."""
+        return self.count * (self.steps or 1)
+
+    def shape(self, width: int) -> tuple[int, ...]:
+        """The shape in which users see a layer's matrix."""
+        return (self.count, width) if self.steps is None else (self.count, self.steps, width)
+
+    def by_example(self, rows: np.ndarray) -> np.ndarray:
+        """From the time-major rows inside to the (batch, time, ...) of users."""
+        if self.steps is None:
+            return rows
+        return np.ascontiguousarray(
+            rows.reshape(self.steps, self.count, *rows.shape[1:]).swapaxes(0, 1)
+        )
+
+    def by_step(self, examples: Any) -> Any:
+        """The inverse of `by_example`."""
+        if self.steps is None or np.shape(examples)[:2] != (self.count, self.steps):
+            return examples
+        return np.swapaxes(examples, 0, 1).reshape(self.rows, *np.shape(examples)[2:])
 
 
 class Dataset:
@@ -17,15 +48,35 @@ class Dataset:
     ----------
     inputs : ndarray
     targets : ndarray or None
+    lengths : ndarray or None
+        For sequences of different lengths, which are padded with zero inputs and NaN targets.
     """
 
-    def __init__(self, inputs: np.ndarray, targets: np.ndarray | None) -> None:
+    def __init__(
+        self, inputs: np.ndarray, targets: np.ndarray | None, lengths: np.ndarray | None = None
+    ) -> None:
         self.inputs = inputs
-        self.targets = targets
+        self.targets: Any = targets
+        self.lengths = lengths
+        self.steps = inputs.shape[1] if inputs.ndim == 3 else None
         self._uploads: dict[tuple[Backend, int], Array] = {}
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def rows(self, indices: np.ndarray | None = None) -> "Rows":
+        """Some of the examples; by default, all."""
+        return Rows(self, indices)
+
+    def as_given(self) -> tuple[Any, Any]:
+        """The inputs and targets in a form that a net's methods take."""
+        return self.trimmed(self.inputs), self.trimmed(self.targets)
+
+    def trimmed(self, padded: Any) -> Any:
+        """An array with an entry per example, or a list of sequences if they differ in length."""
+        if self.lengths is None or padded is None:
+            return padded
+        return [sequence[:length] for sequence, length in zip(padded, self.lengths, strict=True)]
 
     def on_device(self, backend: Backend, array: np.ndarray) -> Array:
         """The inputs or the targets, an example per row. An autoencoder's are uploaded once."""
@@ -34,9 +85,6 @@ class Dataset:
             self._uploads[key] = backend.to_device(array.reshape(len(array), -1))
         return self._uploads[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.inputs, self.targets)
-
 
 class Rows:
     """Some of the examples of a data set; by default, all."""
@@ -44,33 +92,65 @@ class Rows:
     def __init__(self, data: Dataset, indices: np.ndarray | None = None) -> None:
         self.data = data
         self.indices = np.arange(len(data)) if indices is None else indices
+        self.extent = Extent(len(self.indices), data.steps)
         self._selection = slice(None) if indices is None else indices
 
+    @cached_property
+    def examples(self) -> Dataset:
+        """These examples alone, without a hold on the rest of the data or on its device copy."""
+        arrays = self.data.inputs, self.data.targets, self.data.lengths
+        inputs, targets, lengths = (None if x is None else x[self._selection] for x in arrays)
+        assert inputs is not None
+        return Dataset(inputs, targets, lengths)
+
+
+class PlantSource:
+    """Examples that a plant makes afresh, with the net, each time they are used.
+
+    `check` turns the result of its ``get_vecs`` into a data set.
+    """
+
+    def __init__(
+        self, plant: Plant, steps: int | None, check: Callable[[Any, Any], Dataset]
+    ) -> None:
+        self.plant = plant
+        self.steps = steps
+        self.check = check
+
     def __len__(self) -> int:
-        return len(self.indices)
+        return int(self.plant.shape[0])
 
-    @cached_property
-    def inputs(self) -> np.ndarray:
-        return self.data.inputs[self._selection]
+    def rows(self, indices: np.ndarray | None = None) -> "Rollout":
+        """A rollout of as many examples."""
+        return Rollout(self, np.arange(len(self)) if indices is None else indices)
 
-    @cached_property
-    def targets(self) -> Any:
-        return None if self.data.targets is None else self.data.targets[self._selection]
+    def as_given(self) -> tuple[Any, Any]:
+        """The inputs and targets in a form that a net's methods take."""
+        return self.plant, None
 
-    def detached(self) -> "Rows":
-        """The same examples, without a hold on the rest of the data or on its device copy."""
-        return Rows(Dataset(self.inputs, self.targets))
+
+class Rollout:
+    """A batch that a plant has yet to make."""
+
+    def __init__(self, data: PlantSource, indices: np.ndarray) -> None:
+        self.data = data
+        self.indices = indices
+        self.extent = Extent(len(indices), data.steps)
+
+
+Source: TypeAlias = Dataset | PlantSource
 
 
 class Batch:
-    """Fixed device buffers for a number of examples, so that recorded work can read any batch."""
+    """Fixed device buffers for batches of one size, so that recorded work can read any of them."""
 
-    def __init__(self, backend: Backend, model: Model, count: int) -> None:
-        self.inputs = backend.matrix(count, model.layers[0].size)
+    def __init__(self, backend: Backend, model: Model, extent: Extent) -> None:
+        self.extent = extent
+        self.inputs = backend.matrix(extent.rows, model.layers[0].size)
         self.rows: Rows
         self._backend = backend
         self._output_size = model.layers[-1].size
-        self._indices = backend.vector(count, np.int64)
+        self._indices = backend.vector(extent.count, np.int64)
         self._targets: Array = None
         self._has_targets = False
 
@@ -92,63 +172,20 @@ class Batch:
         if self.rows.data.targets is self.rows.data.inputs:
             return self.inputs
         if self._targets is None:
-            self._targets = self._backend.matrix(self.inputs.shape[0], self._output_size)
+            self._targets = self._backend.matrix(self.extent.rows, self._output_size)
         if not self._has_targets:
             self._gather(self.rows.data.targets, self._targets)
             self._has_targets = True
         return self._targets
 
+    def same_target(self, value: float) -> Array | float:
+        """One target for every unit; with padded sequences, a column that is NaN on the padding."""
+        lengths = self.rows.data.lengths
+        if lengths is None:
+            return value
+        real = np.arange(self.extent.steps or 1)[:, None] < lengths[self.rows.indices]
+        column = np.where(real, value, np.nan).reshape(-1, 1)
+        return self._backend.to_device(column.astype(self._backend.dtype))
+
     def _gather(self, source: np.ndarray, out: Array) -> None:
         self._backend.take_rows(self.rows.data.on_device(self._backend, source), self._indices, out)
-
-
-class DataFormat(NamedTuple):
-    """What a net expects of its data."""
-
-    input_size: int
-    output_size: int
-    dtype: np.dtype
-
-    def inputs(self, name: str, values: Any) -> np.ndarray:
-        """Return checked inputs. A vector is a column for a net with one input, else one row."""
-        array = validation.real_array(name, values, self.dtype)
-        given = array.shape
-        if array.ndim == 1:
-            array = array[:, None] if self.input_size == 1 else array[None]
-        if array.size == 0:
-            raise ValueError(f"{name} must have at least one row, not shape {given}")
-        if array.ndim != 2 or array.shape[1] != self.input_size:
-            raise ValueError(f"{name} must have shape (rows, {self.input_size}), not {given}")
-        validation.require_finite(name, array.reshape(given))
-        return array
-
-    def dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str = "") -> Dataset:
-        """Return checked examples.
-
-        With `any_targets`, only a user's loss reads the targets, and they may have any form.
-        """
-        checked = self.inputs(f"{prefix}inputs", inputs)
-        if targets is inputs and self.input_size == self.output_size:
-            return Dataset(checked, checked)
-        if targets is None and any_targets:
-            return Dataset(checked, None)
-        name = f"{prefix}targets"
-        array = validation.real_array(name, targets, self.dtype)
-        given, expected = array.shape, (*checked.shape[:-1], self.output_size)
-        if given == expected or given in (_without(expected, -1), _without(expected, 0)):
-            validation.require_finite(name, array, allow_nan=True)
-            return Dataset(checked, array.reshape(expected))
-        if given[:1] != expected[:1]:
-            raise ValueError(
-                f"{name} must have as many rows as {prefix}inputs, {len(checked)}, "
-                f"not shape {given}"
-            )
-        if any_targets:
-            return Dataset(checked, np.asarray(targets))
-        hint = "; give class labels one-hot" if given == expected[:-1] else ""
-        raise ValueError(f"{name} must have shape {expected}, not {given}{hint}")
-
-
-def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...] | None:
-    """`shape` without an axis of length 1, which users may leave out."""
-    return tuple(np.delete(shape, axis).tolist()) if shape[axis] == 1 else None

@@ -9,8 +9,9 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.model import Model
 from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import Criterion, read_loss
-from hessianfree.objective.data import Batch, Dataset, Rows
-from hessianfree.objective.forward import ForwardPass, HostForward
+from hessianfree.objective.data import Batch, PlantSource, Rollout, Rows, Source
+from hessianfree.objective.forward import ForwardPass, HostForward, SequenceState
+from hessianfree.objective.truncation import Truncation
 from hessianfree.support.cache import RecentlyUsed
 
 #: Evaluation takes as many examples at a time as have this many activations between them.
@@ -41,10 +42,16 @@ class Engine:
         self._objectives: RecentlyUsed[BatchObjective] = RecentlyUsed(2)
         self._passes: RecentlyUsed[ForwardPass] = RecentlyUsed(4)
 
-    def objective(self, rows: Rows, loss: LossFunction, weights_version: int) -> BatchObjective:
+    def objective(
+        self,
+        rows: Rows | Rollout,
+        loss: LossFunction,
+        truncation: Truncation | None,
+        weights_version: int,
+    ) -> BatchObjective:
         """The objective on a batch. It is valid until the next call."""
         criterion = self._criterion(loss)
-        key = len(rows), criterion.reads_logits
+        key = rows.extent, criterion.reads_logits, truncation
         objective = self._objectives.get(
             key,
             lambda: BatchObjective(
@@ -54,25 +61,35 @@ class Engine:
         objective.move_to(rows, criterion, weights_version)
         return objective
 
-    def loss(self, data: Dataset, loss: LossFunction, weights: Array) -> float:
+    def loss(self, data: Source, loss: LossFunction, weights: Array) -> float:
         """The loss on a whole data set; infinite if anything overflows."""
         criterion = self._criterion(loss)
         total = self.backend.vector(1, np.float64)
-        chunks = [Rows(data)] if criterion.needs_whole_batch else self.chunks(data)
         try:
-            for rows in chunks:
-                forward = self._run(rows, weights, False, criterion.reads_logits, self._replacement)
+            for rows in self.chunks(data, whole=criterion.needs_whole_batch):
+                forward = self._pass(
+                    rows, weights, False, criterion.reads_logits, self._replacement
+                )
+                forward.run(rows)
                 criterion.add_value(forward, 1 / len(data), total)
                 forward.batch.unload()
         except OverflowError:
             return np.inf
         return read_loss(self.backend.download(total))
 
-    def sweep(self, data: Dataset, weights: Array, differentiate: bool) -> Iterator[ForwardPass]:
+    def sweep(
+        self,
+        data: Source,
+        weights: Array,
+        differentiate: bool = False,
+        start: SequenceState | None = None,
+        whole: bool = False,
+    ) -> Iterator[ForwardPass]:
         """Run the model's own forward sweep, and yield it after each chunk."""
-        for rows in self.chunks(data):
+        for rows in self.chunks(data, whole or start is not None):
+            forward = self._pass(rows, weights, differentiate, False, None)
             # Only the chunk goes to the device, however large the data set is.
-            forward = self._run(rows.detached(), weights, differentiate, False, None)
+            forward.run(rows.examples.rows() if isinstance(rows, Rows) else rows, start)
             forward.batch.unload()
             yield forward
 
@@ -81,18 +98,22 @@ class Engine:
         for objective in self._objectives.values():
             objective.unload()
 
-    def chunks(self, data: Dataset) -> Iterator[Rows]:
+    def chunks(self, data: Source, whole: bool = False) -> Iterator[Rows | Rollout]:
         """Split a data set into the parts that are evaluated at a time."""
-        size = max(1, CHUNK_VALUES // sum(layer.size for layer in self.model.layers))
+        values = (data.steps or 1) * sum(layer.size for layer in self.model.layers)
+        size = max(1, CHUNK_VALUES // values)
+        if whole or size >= len(data) or isinstance(data, PlantSource):
+            yield data.rows()
+            return
         for start in range(0, len(data), size):
-            yield Rows(data, np.arange(start, min(start + size, len(data))))
+            yield data.rows(np.arange(start, min(start + size, len(data))))
 
     def _criterion(self, loss: LossFunction) -> Criterion:
         return Criterion.of(loss, self.model, logits_known=self._replacement is None)
 
-    def _run(
+    def _pass(
         self,
-        rows: Rows,
+        rows: Rows | Rollout,
         weights: Array,
         differentiate: bool,
         keep_logits: bool,
@@ -100,17 +121,11 @@ class Engine:
     ) -> ForwardPass:
         backend, model = self.backend, self.model
         options = differentiate, keep_logits, replacement
-        forward = self._passes.get(
-            (len(rows), *options),
-            lambda: ForwardPass(
-                backend,
-                model,
-                Batch(backend, model, len(rows)),
-                backend.vector(model.size),
-                *options,
-            ),
-        )
+
+        def build() -> ForwardPass:
+            batch = Batch(backend, model, rows.extent)
+            return ForwardPass(backend, model, batch, backend.vector(model.size), *options)
+
+        forward = self._passes.get((rows.extent, *options), build)
         backend.copy(weights, forward.weights)
-        forward.batch.load(rows)
-        forward.run()
         return forward

@@ -1,18 +1,27 @@
 """A forward sweep bound to its buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.activation import store_jacobian, store_output
+from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
 from hessianfree.nn.model import Model
-from hessianfree.objective.data import Batch
+from hessianfree.nn.state import ALL, State
+from hessianfree.nonlinearities.stateful import batch_size_set
+from hessianfree.objective.data import Batch, Rollout, Rows
 
-#: A user's replacement for the sweep, with the signature of ``FFNet.forward``.
-HostForward: TypeAlias = Callable[[np.ndarray, np.ndarray, bool], Any]
+#: A user's replacement for the sweep: (inputs, weights, whether to differentiate).
+HostForward: TypeAlias = Callable[[Any, np.ndarray, bool], Any]
+
+
+class SequenceState(NamedTuple):
+    """Where sequences stand after a step. Each list has an array or None for each layer."""
+
+    activations: Sequence[Any]
+    memories: Sequence[Any]
 
 
 class ForwardPass:
@@ -29,26 +38,47 @@ class ForwardPass:
         replacement: HostForward | None = None,
     ) -> None:
         self.backend = backend
+        self.model = model
         self.batch = batch
         self.weights = weights
-        self.states = model.new_states(backend, batch.inputs, differentiate, keep_logits)
         self._replacement = replacement
-        if replacement is not None:
-            self.states[0].output = backend.matrix(*batch.inputs.shape)
-        sweep = partial(model.forward, backend, weights, self.states)
-        self._sweep = backend.record(sweep) if model.recordable else sweep
+        count = batch.extent.count
+        if replacement is None:
+            self.states = model.new_states(backend, batch.inputs, count, differentiate, keep_logits)
+        else:
+            outputs = (backend.matrix(batch.extent.rows, layer.size) for layer in model.layers)
+            self.states = [State(output, output, count, differentiate) for output in outputs]
+        self._sweep = partial(model.forward, backend, weights, self.states)
+        self._replay = backend.record(self._sweep) if model.recordable else self._sweep
 
-    def run(self) -> None:
-        """Fill `states`. Overflow is left to show in the loss."""
-        with np.errstate(all="ignore"):
-            if self._replacement is None:
-                self._sweep()
+    def run(self, rows: Rows | Rollout | None = None, start: SequenceState | None = None) -> None:
+        """Fill `states`, for new `rows` or the batch's own. Overflow is left to show in the loss.
+
+        After a rollout, the batch holds what the plant recorded.
+        """
+        plant = rows.data.plant if isinstance(rows, Rollout) else None
+        if isinstance(rows, Rows):
+            self.batch.load(rows)
+        self._start_from(start)
+        sized = batch_size_set([plant, *self.model.activations], self.batch.extent.count)
+        with sized, np.errstate(all="ignore"):
+            if self._replacement is not None:
+                self._run_on_host(self._replacement, plant or self.batch.rows.examples.inputs)
+            elif plant is not None:
+                plant.reset()
+                self.model.roll_out(
+                    self.backend, self.weights, self.states, partial(self._feed, plant)
+                )
+            elif start is None:
+                self._replay()
             else:
-                self._run_on_host(self._replacement)
+                self._sweep()
+            if isinstance(rows, Rollout):
+                self._load_recording(rows)
 
     def output(self, layer: int) -> np.ndarray:
         """A layer's output, on the host."""
-        return self.backend.download(self.states[layer].output)
+        return self.batch.extent.by_example(self.backend.download(self.states[layer].output))
 
     def outputs(self) -> list[np.ndarray]:
         """Every layer's output, on the host."""
@@ -56,14 +86,61 @@ class ForwardPass:
 
     def derivatives(self) -> list[np.ndarray]:
         """The derivative of every layer's nonlinearity, on the host."""
-        return [state.jacobian.to_numpy(self.backend) for state in self.states if state.jacobian]
+        arrays = (jacobian_of(state).to_numpy(self.backend) for state in self.states)
+        return [self.batch.extent.by_example(array) for array in arrays]
 
-    def _run_on_host(self, forward: HostForward) -> None:
-        differentiate = self.states[0].differentiate
-        result = forward(self.batch.rows.inputs, self.backend.download(self.weights), differentiate)
+    def memories(self) -> list[Any]:
+        """The state that each stateful nonlinearity ended in, on the host; None for the others."""
+        return [
+            s.memory if s.rates is None else self.backend.download(s.memory) for s in self.states
+        ]
+
+    def _start_from(self, start: SequenceState | None) -> None:
+        for index, (layer, state) in enumerate(zip(self.model.layers, self.states, strict=True)):
+            output, state.initial_memory = (
+                (None, None) if start is None else (x[index] for x in start)
+            )
+            state.initial_output = None
+            if layer.recurs and output is not None:
+                state.initial_output = self.backend.matrix(state.count, layer.size)
+                name = f"the initial activation of layer {index}"
+                store_output(self.backend, state.initial_output, output, name, broadcast=True)
+
+    def _feed(self, plant: Any, step: int) -> None:
+        last = self.states[-1]
+        if not self.model.sequential:
+            previous = None
+        elif step == 0:
+            previous = np.zeros((last.count, last.output.shape[1]), self.backend.dtype)
+        else:
+            previous = self.backend.download(last.output[last.rows(range(step - 1, step))])
+        inputs = self.batch.inputs[last.rows(range(step, step + 1))]
+        store_output(
+            self.backend, inputs, plant(previous), f"the input from {type(plant).__name__}"
+        )
+
+    def _load_recording(self, rollout: Rollout) -> None:
+        plant = rollout.data.plant
+        # Copied, because the plant may reuse its arrays.
+        inputs, targets = (None if x is None else np.array(x) for x in plant.get_vecs())
+        expected = rollout.extent.shape(self.model.layers[0].size)
+        if inputs is None or inputs.shape != expected:
+            raise ValueError(
+                f"{type(plant).__name__}.get_vecs() must return inputs of shape {expected}, "
+                f"not {np.shape(inputs)}"
+            )
+        if not np.isfinite(inputs.astype(self.backend.dtype)).all():
+            raise OverflowError(f"the inputs from {type(plant).__name__} are not finite")
+        self.batch.load(rollout.data.check(inputs, targets).rows())
+
+    def _run_on_host(self, forward: HostForward, inputs: Any) -> None:
+        differentiate, by_step = self.states[0].differentiate, self.batch.extent.by_step
+        result = forward(inputs, self.backend.download(self.weights), differentiate)
         outputs, derivatives = result if differentiate else (result, None)
-        for layer, state in enumerate(self.states):
-            origin = f"forward, for layer {layer},"
-            store_output(self.backend, state, outputs[layer], origin)
+        for index, (layer, state) in enumerate(zip(self.model.layers, self.states, strict=True)):
+            name = f"layer {index} of the result of forward"
+            store_output(self.backend, state.output, by_step(outputs[index]), name)
             if derivatives is not None:
-                store_jacobian(self.backend, state, derivatives[layer], origin)
+                values, stateful = by_step(derivatives[index]), layer.activation.stateful
+                origin = f"forward, for layer {index},"
+                store_jacobian(self.backend, state, ALL, values, stateful, origin)

@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from hessianfree.backend import Array, Backend, Penalty
-from hessianfree.loss_funcs import LossFunction
-from hessianfree.loss_funcs.curvature import gauss_newton_d2_loss
 from hessianfree.loss_funcs.penalties import ABSOLUTE, SQUARED
 from hessianfree.nn.jacobians import Diagonal, Jacobian, SoftmaxJacobian
 from hessianfree.nn.model import Site
-from hessianfree.nonlinearities import Nonlinearity
 from hessianfree.objective.forward import ForwardPass
 
 
@@ -86,7 +81,8 @@ class PenaltyTerm:
             forward.backend.add_penalty_curvature(*self._arguments(forward, scale), out)
 
     def _arguments(self, forward: ForwardPass, scale: float) -> tuple[Penalty, Array, Any, float]:
-        targets = forward.batch.targets if self.target is None else self.target
+        batch = forward.batch
+        targets = batch.targets if self.target is None else batch.same_target(self.target)
         return self.penalty, _read(forward, self.site), targets, scale * self.weight
 
 
@@ -138,52 +134,3 @@ class MisclassifiedTerm:
         )
 
     add_curvatures = add_slopes
-
-
-@dataclass(frozen=True, eq=False)
-class HostTerm:
-    """A loss that runs in NumPy on the host. Its derivatives go to the device as data."""
-
-    loss: LossFunction
-    output_activation: Nonlinearity
-
-    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
-        rows, backend = forward.batch.rows, forward.backend
-        mean = np.asarray(self.loss.batch_loss(forward.outputs(), rows.targets), float).item()
-        backend.upload(backend.download(total) + mean * scale * len(rows), total)
-
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        per_layer = self.loss.d_loss(forward.outputs(), forward.batch.rows.targets)
-        self._add(forward, scale, per_layer, slopes, "d_loss")
-
-    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
-        per_layer = gauss_newton_d2_loss(
-            self.loss, self.output_activation, forward.outputs(), forward.batch.rows.targets
-        )
-        self._add(forward, scale, per_layer, curvatures, "d2_loss")
-
-    def _add(
-        self, forward: ForwardPass, scale: float, per_layer: Any, sums: Derivatives, method: str
-    ) -> None:
-        origin = f"{type(self.loss).__name__}.{method}"
-        if not isinstance(per_layer, list | tuple) or len(per_layer) != len(forward.states):
-            raise ValueError(
-                f"{origin} must return a list with an array or None for each of the "
-                f"{len(forward.states)} layers; @output_loss makes one from the last layer's"
-            )
-        for layer, values in enumerate(per_layer):
-            if values is None:
-                continue
-            out = sums.at(Site(layer))
-            try:
-                values = np.broadcast_to(values, out.shape)
-            except ValueError:
-                raise ValueError(
-                    f"{origin} must return shape {out.shape} for layer {layer}, "
-                    f"not {np.shape(values)}"
-                ) from None
-            addend = forward.backend.to_device(np.asarray(values, out.dtype, order="C"))
-            forward.backend.combine(1, out, scale, addend, out)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, HostTerm) and other.loss is self.loss

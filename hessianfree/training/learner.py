@@ -15,16 +15,18 @@ from hessianfree.nn.initializers import Rng
 from hessianfree.nn.model import Model
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective
-from hessianfree.objective.data import DataFormat, Dataset, Rows
+from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
+from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
+from hessianfree.objective.truncation import Truncation
 
 
 class Learner:
     """A model with its weights, loss and current batch, on one device.
 
-    Users may change `activations`, `loss`, `mask`, `use_gpu` and the weights at any time; what
-    depends on them is rebuilt when it is next needed.
+    Users may change `activations`, `loss`, `mask`, `truncation`, `use_gpu` and the weights at any
+    time; what depends on them is rebuilt when it is next needed.
     """
 
     loss: LossFunction
@@ -32,11 +34,14 @@ class Learner:
 
     def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
         self.model = model
-        self.format = DataFormat(model.layers[0].size, model.layers[-1].size, dtype)
-        self.activations = [layer.activation for layer in model.layers]
+        self.format = DataFormat(
+            model.layers[0].size, model.layers[-1].size, dtype, model.sequential
+        )
+        self.activations = model.activations
         self.rng = rng
         self.use_gpu = use_gpu
         self.mask: Any = None
+        self.truncation: Any = None
         self.rows: Rows | None = None
         self.epoch: int | None = None
         self.best_weights: Snapshot | None = None
@@ -59,16 +64,17 @@ class Learner:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
         self.model = self.model.with_activations(self.activations)
-        self.activations[:] = [layer.activation for layer in self.model.layers]
+        self.activations[:] = self.model.activations
         key = self.model.fingerprint(), self.forward_replacement()
         if device.engine is None or key != device.engine_key:
             device.engine = Engine(self.backend, self.model, weights, key[1])
             device.engine_key = key
         return device.engine
 
-    def select(self, rows: Rows) -> None:
-        """Make `rows` the current batch."""
-        self.rows = rows
+    def select(self, rows: Rows | Rollout) -> None:
+        """Make `rows` the current batch. A plant makes it now, with the current weights."""
+        self.rows = rows if isinstance(rows, Rows) else None  # a user's forward may look at it
+        self.rows = self._objective_on(rows).rows
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -79,7 +85,7 @@ class Learner:
         finally:
             self.weights.host()
             if self.rows is not None:
-                self.rows = self.rows.detached()
+                self.rows = self.rows.examples.rows()
             if self._device.engine is not None:
                 self._device.engine.unload()
 
@@ -87,7 +93,11 @@ class Learner:
         """The library's objective on the current batch."""
         if self.rows is None:
             raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
-        return self.engine().objective(self.rows, self.loss, self.weights.version)
+        return self._objective_on(self.rows)
+
+    def _objective_on(self, rows: Rows | Rollout) -> BatchObjective:
+        truncation = Truncation.parse(self.truncation)
+        return self.engine().objective(rows, self.loss, truncation, self.weights.version)
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
@@ -120,7 +130,7 @@ class Learner:
         """The objective to train on."""
         return self.own_objective()
 
-    def score(self, data: Dataset, measure: LossFunction | None = None) -> float:
+    def score(self, data: Source, measure: LossFunction | None = None) -> float:
         """`measure`, or else the loss, on a whole data set at the current weights."""
         return self.engine().loss(data, measure or self.loss, self.device_weights())
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
-from hessianfree.objective.data import Dataset
+from hessianfree.objective.data import Source
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.support import validation
 from hessianfree.training import stopping
@@ -23,8 +23,8 @@ class Run:
 
     learner: Learner
     optimizer: Optimizer
-    data: Dataset
-    test: Dataset | None
+    data: Source
+    test: Source | None
     test_err: LossFunction | None
     max_epochs: int
     minibatch_size: int | None

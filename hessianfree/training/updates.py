@@ -7,7 +7,7 @@ import numpy as np
 
 from hessianfree.backend import Array
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.objective.data import Dataset, Rows
+from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import is_overridden
@@ -23,11 +23,11 @@ class Updater:
         What was last added to the weights.
     """
 
-    def __init__(self, learner: Learner, data: Dataset, minibatch_size: int | None) -> None:
+    def __init__(self, learner: Learner, data: Source, minibatch_size: int | None) -> None:
         self.last_update: Array = None
         self._learner = learner
         self._data = data
-        self._all_rows = Rows(data)
+        self._all_rows = data.rows() if isinstance(data, Dataset) else None
         size = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._batch_size = size or len(data)
         self._last_good: Snapshot | None = None
@@ -62,13 +62,13 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
-    def _batches(self) -> Iterator[Rows]:
+    def _batches(self) -> Iterator[Rows | Rollout]:
         order = self._learner.rng.permutation(len(self._data))
-        if self._batch_size >= len(self._data):
+        if self._all_rows and self._batch_size >= len(self._data):
             yield self._all_rows  # their order changes no sum, so they can stay where they are
             return
         for start in range(0, len(order), self._batch_size):
-            yield Rows(self._data, order[start : start + self._batch_size])
+            yield self._data.rows(order[start : start + self._batch_size])
 
     def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner

@@ -163,6 +163,11 @@ T __shfl_xor_sync(unsigned, T value, int mask) {
     return host::exchange(value)[host::rank % host::LANES ^ mask];
 }
 
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+    return host::exchange(value)[lane];
+}
+
 #define EXPORT(name)                                                                              \
     extern "C" bool launch_##name(const char* arguments, const unsigned* shape, bool reversed) { \
         return host::launch(name, arguments, shape, reversed);                                    \

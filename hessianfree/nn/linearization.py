@@ -1,0 +1,63 @@
+"""A model's two derivative sweeps, jvp and vjp."""
+
+from collections.abc import Collection, Sequence
+
+from hessianfree.backend import Array
+from hessianfree.nn.layer import Signals
+from hessianfree.nn.model import Model, Site
+from hessianfree.nn.scratch import Scratch, Signal
+from hessianfree.nn.state import State
+
+
+class Linearization:
+    """The Jacobian of some sites with respect to the weights, as its two products.
+
+    It reads `weights` and `states` as they were at the last ``scratch.refresh()``.
+
+    Attributes
+    ----------
+    signals : dict
+        For each of the sites that a weight can change, the matrix in which `jvp` leaves its
+        tangent and `vjp` expects its cotangent.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scratch: Scratch,
+        weights: Array,
+        states: Sequence[State],
+        sites: Collection[Site],
+    ) -> None:
+        self._backend = scratch.backend
+        self._signals = {
+            site: Signal(scratch.matrix(*states[site.layer].output.shape))
+            for site in sorted(model.between_weights_and(sites))
+        }
+        self.signals = {site: self._signals[site].array for site in sites if site in self._signals}
+        swept = sorted({site.layer for site in self._signals})
+        self._sweeps = [
+            model.layers[index].linearize(
+                scratch,
+                model.wiring(index, weights, states, self._signals),
+                states[index],
+                Signals(self._signals.get(Site(index, True)), self._signals.get(Site(index))),
+            )
+            for index in swept
+        ]
+        self._idle = [block for (_, post), block in model.blocks.items() if post not in swept]
+
+    def jvp(self, v: Array) -> None:
+        """``signals = J v``."""
+        for layer in self._sweeps:
+            layer.jvp(v)
+
+    def vjp(self, out: Array) -> None:
+        """``out = Jᵀ signals``, which overwrites the signals."""
+        for site, signal in self._signals.items():
+            signal.started = site in self.signals
+        for block in self._idle:
+            self._backend.fill(out[block.start : block.stop], 0)
+        for layer in reversed(self._sweeps):
+            layer.vjp(out)
+        self._backend.join()

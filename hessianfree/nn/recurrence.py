@@ -1,0 +1,167 @@
+"""The three sweeps through time of a layer that remembers.
+
+Whatever comes from other layers is known for all steps before these begin, so only the product
+with the layer's own previous output and the nonlinearity are in the loop. Each loop is written
+out step by step, and is the oracle of the backend's scan that replaces it where there is one.
+"""
+
+from hessianfree.backend import Array, Backend
+from hessianfree.nn.activation import activate, jacobian_of, memoryless_part
+from hessianfree.nn.affine import MatrixSweeps
+from hessianfree.nn.jacobians import Diagonal
+from hessianfree.nn.layer import Link, Signals, Wiring
+from hessianfree.nn.parameters import Block
+from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.state import State
+from hessianfree.nonlinearities import Nonlinearity
+from hessianfree.nonlinearities.base import formula_of
+
+
+def recur(
+    backend: Backend,
+    nonlinearity: Nonlinearity,
+    wiring: Wiring,
+    state: State,
+    bias: Array | None,
+    steps: range,
+) -> None:
+    """Finish steps whose logits hold all that comes from other layers, but for `bias`."""
+    matrix = None if wiring.loop is None else wiring.loop.matrix(wiring.weights)
+
+    def add_previous(step: int) -> None:
+        if wiring.loop is None:
+            return
+        logits = state.logits[_rows(state, step)]
+        previous = state.output[_rows(state, step - 1)] if step else state.initial_output
+        if previous is None:
+            backend.iadd(logits, wiring.loop.bias(wiring.weights))
+        else:
+            backend.matmul(previous, matrix, logits, increment=True)
+
+    formula = formula_of(memoryless_part(nonlinearity))
+    whole_in_place = steps == state.steps and state.logits is state.output
+    if formula and whole_in_place and state.output.shape[1] <= backend.widest_scan:
+        add_previous(0)
+        slope = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
+        leak = state.rates and (state.rates[0][:1], state.memory)
+        backend.scan_forward(formula, state.output, state.count, bias, matrix, leak, slope)
+        return
+    if bias is not None:
+        backend.iadd(state.logits[state.rows(steps)], bias)
+    for step in steps:
+        add_previous(step)
+        activate(backend, nonlinearity, state, None, _rows(state, step))
+
+
+def _rows(state: State, step: int) -> slice:
+    return state.rows(range(step, step + 1))
+
+
+class LoopSweeps:
+    """The derivatives by a layer's connection to itself, with its outputs held fixed.
+
+    That is one product over all steps. The bias stands in for the previous output at step 0.
+    """
+
+    def __init__(self, scratch: Scratch, block: Block, weights: Array, state: State) -> None:
+        self._backend = scratch.backend
+        self._block = block
+        self._biased = state.count if state.earlier is None else 0
+        earlier = state.output[: -state.count] if state.earlier is None else state.earlier
+        self._matrix = (
+            MatrixSweeps(scratch, Link(block, earlier), weights) if earlier.size else None
+        )
+
+    def jvp(self, v: Array, out: Array) -> None:
+        """Add to the tangent of the logits."""
+        if self._biased:
+            self._backend.iadd(out[: self._biased], self._block.bias(v))
+        if self._matrix:
+            self._matrix.jvp(v, out[self._biased :], increment=True)
+
+    def vjp(self, cotangent: Array, out: Array) -> None:
+        """Write the block's part of `out` from the cotangent of the logits."""
+        with self._backend.branch():
+            self._backend.sum_cols(cotangent[: self._biased], self._block.bias(out))
+            if self._matrix:
+                self._matrix.to_weights(cotangent[self._biased :], out)
+            else:
+                self._backend.fill(self._block.matrix(out), 0)
+
+
+class RecurrentStage:
+    """Carries a layer's tangent forward through time, and its cotangent backward."""
+
+    def __init__(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> None:
+        assert signals.output is not None
+        backend = scratch.backend
+        self._scratch = scratch
+        self._signal = signals.output
+        self._output = signals.output.array
+        self._logits = None if signals.logits is None else signals.logits.array
+        self.drive = self._output if self._logits is None else self._logits
+        self._count = state.count
+        self._jacobian = jacobian_of(state).prepared(scratch)
+        self._loop = self._matrix = None
+        if wiring.loop is not None:
+            self._loop = LoopSweeps(scratch, wiring.loop, wiring.weights, state)
+            self._matrix = wiring.loop.matrix(wiring.weights)
+
+        fits_scan = self._logits is None and state.output.shape[1] <= backend.widest_scan
+        self._diagonals = self._jacobian.diagonals() if fits_scan else None
+        if self._diagonals is None:
+            self._steps = [
+                (self._output[rows], self.drive[rows], self._jacobian.rows(rows))
+                for rows in (_rows(state, step) for step in state.steps)
+            ]
+            if self._matrix is not None:
+                self._forward_matrix = scratch.fixed(self._matrix.T).T
+                self._backward_matrix = scratch.fixed(self._matrix).T
+
+    def jvp(self, v: Array, bias: Array | None) -> None:
+        """Turn `drive`, plus `bias`, into the tangent of the output."""
+        backend, precision = self._scratch.backend, self._scratch.precision
+        if self._loop:
+            self._loop.jvp(v, self.drive)
+        if self._diagonals is not None:
+            self._scan(bias, transpose=False)
+            return
+        self._jacobian.restart(backend)
+        if bias is not None:
+            backend.iadd(self.drive, bias)
+        previous = None
+        for output, logits, jacobian in self._steps:
+            if previous is not None and self._loop:
+                backend.matmul(previous, self._forward_matrix, logits, True, precision)
+            if self._logits is not None:
+                backend.copy(logits, output)
+            jacobian.apply(backend, output)
+            previous = output
+
+    def vjp(self, out: Array) -> Array:
+        """Return the cotangent of the logits."""
+        backend, precision = self._scratch.backend, self._scratch.precision
+        if not self._signal.claim():
+            backend.fill(self._output, 0)
+        if self._diagonals is not None:
+            self._scan(None, transpose=True)
+        else:
+            self._jacobian.restart(backend)
+            later = None
+            for output, logits, jacobian in reversed(self._steps):
+                if later is not None and self._loop:
+                    backend.matmul(later, self._backward_matrix, output, True, precision)
+                jacobian.apply_transpose(backend, output)
+                if self._logits is not None:
+                    backend.combine(1, output, 1, logits, output)
+                later = output
+        if self._loop:
+            self._loop.vjp(self._output, out)
+        return self._output
+
+    def _scan(self, bias: Array | None, transpose: bool) -> None:
+        assert self._diagonals is not None
+        backend, precision = self._scratch.backend, self._scratch.precision
+        backend.scan_linear(
+            self._output, self._count, bias, self._matrix, self._diagonals, transpose, precision
+        )

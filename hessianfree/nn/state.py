@@ -1,0 +1,60 @@
+"""What the forward sweep leaves of a layer.
+
+Sequences are time-major: the rows of step 0 for all examples, then those of step 1, and so on. A
+feed-forward net has one step.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hessianfree.backend import Array
+from hessianfree.nn.jacobians import Jacobian
+
+ALL = slice(None)
+
+
+@dataclass
+class State:
+    """One layer's arrays for a batch."""
+
+    #: The input of the nonlinearity. Unless a loss reads it, `output` is written over it.
+    logits: Array
+    output: Array
+    #: The examples, which is the rows per step.
+    count: int
+    differentiate: bool
+    #: The net's inputs, for the first layer.
+    given: Array = None
+    #: Of the nonlinearity. The first sweep creates it, and later ones overwrite its entries.
+    jacobian: Jacobian | None = None
+    #: The output that step 0 follows, if the sequences continue earlier ones.
+    initial_output: Array = None
+    #: In a window that starts after step 0, the outputs from one step before each of its own.
+    earlier: Array = None
+    #: The state that a stateful nonlinearity starts from, and the one that it ended in.
+    initial_memory: Any = None
+    memory: Any = None
+    #: For `Continuous`, matrices of its rates and of 1 minus them; `jacobian` is then its base's.
+    rates: tuple[Array, Array] | None = None
+
+    @property
+    def steps(self) -> range:
+        """All the time steps."""
+        return range(self.output.shape[0] // self.count)
+
+    def rows(self, steps: range) -> slice:
+        """The rows of some consecutive steps."""
+        return slice(steps.start * self.count, steps.stop * self.count)
+
+    def window(self, steps: range) -> "State":
+        """A view of some consecutive steps of a finished sweep."""
+        assert self.jacobian is not None
+        rows, before = self.rows(steps), self.rows(range(steps.start - 1, steps.stop - 1))
+        return replace(
+            self,
+            logits=self.logits[rows],
+            output=self.output[rows],
+            jacobian=self.jacobian.rows(rows),
+            rates=self.rates and (self.rates[0][rows], self.rates[1][rows]),
+            earlier=self.output[before] if steps.start else None,
+        )

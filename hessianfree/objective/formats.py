@@ -1,0 +1,133 @@
+"""Checking a user's inputs and targets, and bringing them into one form."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hessianfree.nonlinearities import Plant
+from hessianfree.objective.data import Dataset, PlantSource, Source
+from hessianfree.support import validation
+
+
+class DataFormat(NamedTuple):
+    """What a net expects of its data."""
+
+    input_size: int
+    output_size: int
+    dtype: np.dtype
+    sequential: bool
+
+    def unlabelled(self, name: str, inputs: Any) -> Source:
+        """Return checked inputs, without targets."""
+        if isinstance(inputs, Plant):
+            return self._plant(inputs, any_targets=True)
+        checked, lengths = self._inputs(name, inputs)
+        return Dataset(checked, None, lengths)
+
+    def labelled(self, inputs: Any, targets: Any, any_targets: bool, prefix: str = "") -> Source:
+        """Return checked examples.
+
+        With `any_targets`, only a user's loss reads the targets, and they may have any form.
+        """
+        if isinstance(inputs, Plant):
+            return self._plant(inputs, any_targets)
+        return self._dataset(inputs, targets, any_targets, prefix)
+
+    def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
+        checked, lengths = self._inputs(f"{prefix}inputs", inputs)
+        name = f"{prefix}targets"
+        if targets is None and any_targets:
+            return Dataset(checked, None, lengths)
+        if lengths is not None:
+            return Dataset(checked, self._padded_targets(name, targets, lengths), lengths)
+        if targets is inputs and self.input_size == self.output_size:
+            return Dataset(checked, checked)
+        if self.sequential and _is_ragged(targets):
+            self._padded_targets(name, targets, np.full(len(checked), checked.shape[1]))
+        array = validation.real_array(name, targets, self.dtype)
+        given, expected = array.shape, (*checked.shape[:-1], self.output_size)
+        if given == expected or given in (_without(expected, -1), _without(expected, 0)):
+            validation.require_finite(name, array, allow_nan=True)
+            return Dataset(checked, array.reshape(expected))
+        if given[:1] != expected[:1]:
+            raise ValueError(
+                f"{name} must have as many rows as {prefix}inputs, {len(checked)}, "
+                f"not shape {given}"
+            )
+        if any_targets:
+            return Dataset(checked, np.asarray(targets))
+        hint = "; give class labels one-hot" if given == expected[:-1] else ""
+        if self.sequential and not hint:
+            hint = "; give NaN at the steps that have no target"
+        raise ValueError(f"{name} must have shape {expected}, not {given}{hint}")
+
+    def _inputs(self, name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        if self.sequential and _is_ragged(values):
+            sequences = self._sequences(name, values, self.input_size, allow_nan=False)
+            return _padded(sequences, 0), np.array([len(each) for each in sequences])
+        array = validation.real_array(name, values, self.dtype)
+        given = array.shape
+        if array.ndim == 1 and not self.sequential:
+            array = array[:, None] if self.input_size == 1 else array[None]
+        axes = "sequences, steps" if self.sequential else "rows"
+        if array.size == 0:
+            unit = "sequence of one step" if self.sequential else "row"
+            raise ValueError(f"{name} must have at least one {unit}, not shape {given}")
+        if array.ndim != 2 + self.sequential or array.shape[-1] != self.input_size:
+            raise ValueError(f"{name} must have shape ({axes}, {self.input_size}), not {given}")
+        validation.require_finite(name, array.reshape(given))
+        return array, None
+
+    def _sequences(self, name: str, values: Any, size: int, allow_nan: bool) -> list[np.ndarray]:
+        sequences = []
+        for index, sequence in enumerate(values):
+            label = f"{name}[{index}]"
+            array = validation.real_array(label, sequence, self.dtype)
+            validation.require_finite(label, array, allow_nan)
+            if array.ndim == 1 and size == 1:
+                array = array[:, None]
+            if array.ndim != 2 or array.shape[1] != size or not len(array):
+                raise ValueError(f"{label} must have shape (steps, {size}), not {array.shape}")
+            sequences.append(array)
+        return sequences
+
+    def _padded_targets(self, name: str, targets: Any, lengths: np.ndarray) -> np.ndarray:
+        if not hasattr(targets, "__len__") or len(targets) != len(lengths):
+            raise ValueError(f"{name} must be a list of {len(lengths)} sequences, like the inputs")
+        sequences = self._sequences(name, targets, self.output_size, allow_nan=True)
+        for index, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
+            if len(sequence) != length:
+                raise ValueError(
+                    f"{name}[{index}] must have {length} steps, like its inputs, "
+                    f"not {len(sequence)}"
+                )
+        return _padded(sequences, np.nan)
+
+    def _plant(self, plant: Plant, any_targets: bool) -> PlantSource:
+        name = type(plant).__name__
+        shape = list(getattr(plant, "shape", []))
+        if len(shape) < 1 + self.sequential or min(shape[: 1 + self.sequential]) < 1:
+            raise ValueError(f"{name}.shape must be [batch, steps, features], not {shape}")
+        check = partial(self._dataset, any_targets=any_targets, prefix=f"{name}.get_vecs(): ")
+        return PlantSource(plant, int(shape[1]) if self.sequential else None, check)
+
+
+def _is_ragged(values: Any) -> bool:
+    """Whether `values` is a list of sequences that differ in length."""
+    is_list = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)
+    return is_list and len({len(x) if hasattr(x, "__len__") else None for x in values}) > 1
+
+
+def _padded(sequences: Sequence[np.ndarray], value: float) -> np.ndarray:
+    first = sequences[0]
+    padded = np.full((len(sequences), max(map(len, sequences)), first.shape[1]), value, first.dtype)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return padded
+
+
+def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...] | None:
+    """`shape` without an axis of length 1, which users may leave out."""
+    return tuple(np.delete(shape, axis).tolist()) if shape[axis] == 1 else None

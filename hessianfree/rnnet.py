@@ -1,0 +1,177 @@
+"""The recurrent net."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hessianfree.ffnet import FFNet, from_learner
+from hessianfree.nn import Layer, blueprint, stability
+from hessianfree.nn.model import Model
+from hessianfree.objective.data import Dataset
+from hessianfree.objective.forward import SequenceState
+from hessianfree.objective.truncation import Truncation
+from hessianfree.support import validation
+from hessianfree.support.overrides import built_in, is_overridden
+
+
+@built_in
+class RNNet(FFNet):
+    """A recurrent neural network.
+
+    Its data are arrays of shape (sequences, steps, features), lists of (steps, features) arrays
+    that differ in length, or a `Plant`.
+
+    Parameters
+    ----------
+    shape : list of int, or list of nn.Layer
+        As for `FFNet`. Among layer objects, only `nn.Recurrent` recurs.
+    rec_layers : list of int, optional
+        The layers that recur: by default the hidden ones. Not for layer objects.
+    W_rec_params : dict, optional
+        Keywords of `init_weights` for the recurrent matrices. Sizes get "sparse" ones by default,
+        which explode with tanh: prefer ``{"init_type": "orthogonal"}``, as layer objects have.
+    truncation : (n, k), optional
+        Cuts derivatives off at the starts of windows of `k` steps, which end every `n` steps and at
+        the last. A target belongs to the first window that holds it.
+    **kwargs
+        As for `FFNet`.
+
+    Attributes
+    ----------
+    rec_layers : list of int
+    """
+
+    truncation = from_learner("truncation", "The windows of truncated derivatives, or None.")
+
+    def __init__(
+        self,
+        shape: Sequence[int] | Sequence[Layer],
+        rec_layers: Sequence[int] | None = None,
+        W_rec_params: Mapping[str, Any] | None = None,
+        truncation: tuple[int, int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        Truncation.parse(truncation)
+        self.rec_layers: Any = rec_layers
+        self._W_rec_params = W_rec_params
+        super().__init__(shape, **kwargs)
+        self.truncation = truncation
+
+    def forward(
+        self,
+        inputs: Any,
+        params: ArrayLike | None = None,
+        deriv: bool = False,
+        init_activations: Sequence[Any] | None = None,
+        init_state: Sequence[Any] | None = None,
+    ) -> Any:
+        """Compute every layer's output at every step.
+
+        Afterwards each stateful nonlinearity's ``state`` is the one that it ended in.
+
+        Parameters
+        ----------
+        inputs : array_like, list of arrays, or Plant
+        params : array_like, optional
+            Weights to use instead of `W`.
+        deriv : bool
+            Whether to return the derivatives of the nonlinearities too.
+        init_activations : list, optional
+            For each layer, None or its output at the step before the first.
+        init_state : list, optional
+            For each layer, None or the state that its nonlinearity starts in.
+
+        Returns
+        -------
+        list of ndarray, or two of them with `deriv`
+            For sequences that differ in length, each layer has a list of arrays.
+        """
+        start = None
+        if init_activations is not None or init_state is not None:
+            start = SequenceState(
+                self._per_layer("init_activations", init_activations),
+                self._per_layer("init_state", init_state),
+            )
+        return self._forward(inputs, params, deriv, start)
+
+    def step(self, x: ArrayLike, state: SequenceState | None = None) -> tuple[np.ndarray, Any]:
+        """Advance by one time step, for use in a live loop.
+
+        Parameters
+        ----------
+        x : array_like of shape (features,) or (sequences, features)
+        state : optional
+            What the previous call returned; None starts new sequences. It is not changed.
+
+        Returns
+        -------
+        output : ndarray
+            With as many axes as `x`.
+        state
+            For the next call.
+        """
+        given = validation.real_array("x", x, self.dtype)
+        if given.ndim > 2 or np.atleast_1d(given).shape[-1] != self.shape[0]:
+            size = self.shape[0]
+            raise ValueError(
+                f"x must have shape ({size},) or (sequences, {size}), not {given.shape}"
+            )
+        validation.require_finite("x", given)
+        if state is not None and not (
+            isinstance(state, SequenceState) and len(state.activations) == self.n_layers
+        ):
+            raise TypeError("state must be None, or what this net's last step returned")
+        outputs, state = self._advance(given.reshape(-1, 1, self.shape[0]), None, state)
+        return np.array(outputs[-1][:, 0] if given.ndim == 2 else outputs[-1][0, 0]), state
+
+    def _advance(
+        self, inputs: np.ndarray, params: Any, start: SequenceState | None
+    ) -> tuple[list[np.ndarray], SequenceState]:
+        """Continue sequences; return every layer's outputs, and where they stand after."""
+        if is_overridden(self, "forward"):
+            activations, memories = start or (None, None)
+            weights = self.W if params is None else params
+            outputs = self.forward(
+                inputs, weights, init_activations=activations, init_state=memories
+            )
+            memories = [copy.deepcopy(getattr(each, "state", None)) for each in self.layers]
+        else:
+            data, weights = Dataset(inputs, None), self._weights(params)
+            (forward,) = self._learner.engine().sweep(data, weights, start=start, whole=True)
+            outputs, memories = forward.outputs(), forward.memories()
+        for nonlinearity, memory in zip(self.layers, memories, strict=True):
+            if nonlinearity.stateful and memory is None:
+                raise TypeError(
+                    f"to continue sequences, {nonlinearity!r} must keep its state in `state`"
+                )
+        return outputs, SequenceState([output[:, -1] for output in outputs], memories)
+
+    def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
+        layers = blueprint.parse_layers(shape, activations)
+        if not blueprint.has_layer_objects(shape):
+            layers = blueprint.made_recurrent(layers, self.rec_layers)
+        elif self.rec_layers is not None:
+            raise ValueError("rec_layers= cannot be given beside layer objects: use nn.Recurrent")
+        self.rec_layers = [index for index, layer in enumerate(layers) if layer.recurs]
+        return Model(layers, blueprint.parse_conns(conns, len(layers)), sequential=True)
+
+    def _draw_weights(self, options: Mapping[str, Any] | None, scaled: bool) -> np.ndarray:
+        model = self._learner.model
+        weights = super()._draw_weights(options, scaled)
+        if not model.loops:
+            return weights
+        options = blueprint.loop_options(self._W_rec_params, scaled)
+        shapes = [(self.shape[layer],) * 2 for layer in self.rec_layers]
+        weights = np.concatenate([weights, self.init_weights(shapes, **options)])
+        stability.warn_if_exploding(model, weights)
+        return weights
+
+    def _per_layer(self, name: str, values: Sequence[Any] | None) -> Sequence[Any]:
+        if values is not None and len(values) != self.n_layers:
+            raise ValueError(
+                f"{name} must have an array or None for each of {self.n_layers} layers"
+            )
+        return [None] * self.n_layers if values is None else values

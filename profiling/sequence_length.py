@@ -1,0 +1,37 @@
+"""Show that an RNNet's time and memory grow in proportion to the length of its sequences."""
+
+import argparse
+import gc
+import tracemalloc
+from pathlib import Path
+from typing import Any
+
+from contestants import library
+from measuring import median_ms, report
+from workloads import ITERATIONS, Problem, Workload
+
+from hessianfree.gpu.device import current_device
+
+
+def measure(workload: Workload, precision: str, use_gpu: bool) -> dict[str, Any]:
+    """The time of a CG iteration, and the memory that the net and the solver hold."""
+    problem = Problem(workload)
+    problem.weights *= 0.7  # contracting, so that a long sequence is as well posed as a short one
+    gc.collect()
+    tracemalloc.start()
+    contestant = library(problem, precision, use_gpu)
+    held = current_device().pool.active_bytes if use_gpu else tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    time = median_ms(contestant.solve, repeats=3) / ITERATIONS
+    return {"steps": workload.steps, "ms": time, "MiB": held / 2**20}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--json", type=Path, default=Path("results/sequence_length.json"))
+    args = parser.parse_args()
+    batch, precision = (32, "full") if args.cpu else (1000, "tf32")
+    rows = [measure(Workload((2, 100, 1), batch, n), precision, not args.cpu) for n in (100, 1000)]
+    rows.append({"steps": "ratio"} | {key: rows[1][key] / rows[0][key] for key in ("ms", "MiB")})
+    report(rows, not args.cpu, args.json)

@@ -1,0 +1,128 @@
+"""Plants, as the source of inputs and as a layer."""
+
+import numpy as np
+import pytest
+
+import hessianfree as hf
+from tests.cases import cart, smoother
+
+QUIET = {"print_period": None}
+
+
+def controller(plant, **options):
+    layers = ["linear", "tanh", plant]
+    return hf.RNNet([2, 4, 2], [1], {"coeff": 0.3}, layers=layers, rng=0, **options)
+
+
+def test_the_order_of_a_rollout(use_gpu):
+    plant = cart(hf, steps=2)
+    net = controller(plant, use_gpu=use_gpu)
+    net.cache_minibatch(plant, None)
+    assert [name for name, _ in plant.calls] == [
+        "reset",
+        "reset",
+        *["call", "activation", "d_activation"] * 2,
+    ]
+    first, second = (output for name, output in plant.calls if name == "call")
+    np.testing.assert_array_equal(first, np.zeros((3, 2)))
+    np.testing.assert_array_equal(second, net.activations[-1][:, 0])
+    np.testing.assert_array_equal(net.activations[0], net.inputs)
+
+
+def test_derivatives_and_trials_hold_the_recorded_inputs_fixed(use_gpu):
+    plant = cart(hf)
+    net = controller(plant, dtype=np.float64, use_gpu=use_gpu)
+    net.cache_minibatch(plant, None)
+    plant.calls.clear()
+    net.check_grad(net.calc_grad())
+    assert "call" not in [name for name, _ in plant.calls]
+    assert net.error(net.W) == net.error() == pytest.approx(net.error(inputs=plant))
+    assert net.error(1.5 * net.W) != pytest.approx(net.error(1.5 * net.W, plant), rel=0.01)
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_minibatches_leave_the_plant_its_size(as_tuple, use_gpu):
+    plant, sizes = cart(hf, batch=10), []
+    plant.shape = tuple(plant.shape) if as_tuple else plant.shape
+
+    class Watcher(hf.opt.HessianFree):
+        def compute_update(self, printing=False):
+            sizes.append(len(self.net.inputs))
+            return super().compute_update(printing)
+
+    controller(plant, use_gpu=use_gpu).run_epochs(plant, None, Watcher(CG_iter=2), 2, 4, **QUIET)
+    assert sizes == [4, 4, 2] * 2 and plant.shape[0] == 10
+
+
+def test_a_plant_with_a_test_plant_and_test_err(use_gpu):
+    plant = cart(hf)
+    net, doubled = controller(plant, use_gpu=use_gpu), [hf.loss_funcs.SquaredError()] * 2
+    before = net.error(inputs=plant)
+    for test in (None, (plant, None)):
+        history = net.run_epochs(
+            plant, None, hf.opt.HessianFree(5), 3, test=test, test_err=doubled, **QUIET
+        )
+        np.testing.assert_allclose(history.test_error, 2 * np.array(history.train_error))
+    assert history.train_error[-1] < before / 2
+
+
+@pytest.mark.parametrize("name", ["forward", "error", "cache_minibatch"])
+def test_a_plant_with_a_replaced_method(name):
+    results = []
+    for hooked in (False, True):
+        plant = cart(hf, batch=5)
+        net = controller(plant, dtype=np.float64)
+        if hooked:
+            setattr(
+                net, name, lambda *args, net=net, **kw: getattr(hf.RNNet, name)(net, *args, **kw)
+            )
+        net.run_epochs(plant, None, hf.opt.HessianFree(3), 2, 3, **QUIET)
+        results.append(net.W)
+    np.testing.assert_allclose(*results, atol=1e-10)
+
+
+def test_a_feed_forward_net_calls_its_plant_once_with_none(use_gpu):
+    class Line(hf.nl.Plant):
+        def __init__(self):
+            super().__init__(stateful=False)
+            self.shape, self.rng = [6, 1], np.random.default_rng(0)
+
+        def __call__(self, output):
+            assert output is None
+            self.x = self.rng.standard_normal((self.shape[0], 1))
+            return self.x
+
+        def get_vecs(self):
+            return self.x, 2 * self.x + 1
+
+    net = hf.FFNet([1, 1], "linear", rng=0, use_gpu=use_gpu)
+    assert net.run_epochs(Line(), None, **QUIET).stop_reason == "target_err"
+    np.testing.assert_allclose(net.W, [2, 1], atol=0.01)
+
+
+def test_bad_plants():
+    def broken(**methods):
+        plant = cart(hf, batch=4)
+        plant.__class__ = type("Broken", (type(plant),), methods)
+        return plant
+
+    wrong_input = broken(__call__=lambda self, output: np.ones((2, 3)))
+    wrong_record = broken(get_vecs=lambda self: (np.ones((2, 4, 2)),) * 2)
+    wrong_targets = broken(get_vecs=lambda self: (np.ones((2, 5, 2)), np.ones((2, 5, 1))))
+    unsized = cart(hf, batch=0)
+    for plant, message in [
+        (wrong_input, r"the input from Broken must have shape \(2, 2\), not \(2, 3\)"),
+        (wrong_record, r"Broken.get_vecs\(\) must return inputs of shape \(2, 5, 2\)"),
+        (wrong_targets, r"Broken.get_vecs\(\): targets must have shape \(2, 5, 2\)"),
+        (unsized, r"Cart.shape must be \[batch, steps, features\]"),
+    ]:
+        size = plant.shape[0]
+        with pytest.raises(ValueError, match=message):
+            controller(plant).run_epochs(plant, None, minibatch_size=2)
+        assert plant.shape[0] == size
+
+    plant = cart(hf)
+    with pytest.raises(ValueError, match="targets must be None with a plant"):
+        controller(plant).run_epochs(plant, np.zeros((3, 5, 2)))
+    with pytest.raises(ValueError, match="each layer needs its own stateful nonlinearity"):
+        hf.RNNet([2, 2, 2], layers=smoother(hf)).predict(plant)
