@@ -6,16 +6,19 @@
 KERNEL sum_cols(View<const Signal> a, View<Real> out, Index increment) {
     __shared__ Real sums[PACK][BLOCK];
     const int rank = thread_rank();
-    const Index width = PACK * Index(blockDim.x);
+    const Index width = PACK * Index(blockDim.x), step = Index(gridDim.y) * blockDim.y;
     for (Index left = blockIdx.x * width; left < a.cols; left += gridDim.x * width) {
         const Index col = left + PACK * threadIdx.x;
         Real mine[PACK] = {};
         if (col < a.cols)
-            for_each_row(a.rows, [&](Index row) {
-                const auto values = load(a, row, col);
+            for (Index row = Index(blockIdx.y) * blockDim.y + threadIdx.y; row < a.rows; row += 4 * step) {
+                Pack<Signal> values[4] = {};  // several reads in flight
 #pragma unroll
-                for (int i = 0; i < PACK; ++i) mine[i] += values[i];
-            });
+                for (int j = 0; j < 4; ++j)
+                    if (row + j * step < a.rows) values[j] = load(a, row + j * step, col);
+#pragma unroll
+                for (int i = 0; i < 4 * PACK; ++i) mine[i % PACK] += values[i / PACK][i % PACK];
+            }
         for (int i = 0; i < PACK; ++i) sums[i][rank] = mine[i];
         for (int half = BLOCK / 2; half >= int(blockDim.x); half /= 2) {
             __syncthreads();

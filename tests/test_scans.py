@@ -6,7 +6,8 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.gpu.kernels import SCAN_WIDTH
+from hessianfree.gpu import scans
+from hessianfree.gpu.scans import SCAN_WIDTH
 from tests.cases import direction
 
 TOLERANCE = {Precision.FULL: 1e-5, Precision.TF32: 3e-3, Precision.BF16: 3e-2}
@@ -47,6 +48,18 @@ def test_scans_equal_the_loops(width, count, steps, leaky, dtype, thread_order):
     for precision in gpu._learner.backend.precisions():
         error = np.linalg.norm(product(gpu, precision) - expected) / np.linalg.norm(expected)
         assert error < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize(("width", "count"), [(SCAN_WIDTH + 1, 35), (530, 2)])
+@pytest.mark.parametrize("precision", [Precision.TF32, Precision.BF16])
+def test_fused_steps_equal_the_loops(width, count, precision, thread_order, monkeypatch):
+    monkeypatch.setattr(scans, "_STEP_WAVES", 100)
+    cpu, gpu = (cached(width, count, 2, leaky=False, use_gpu=flag) for flag in (False, True))
+    if precision not in gpu._learner.backend.precisions():
+        pytest.skip(f"this card has no {precision}")
+    expected = product(cpu, Precision.FULL)
+    error = np.linalg.norm(product(gpu, precision) - expected) / np.linalg.norm(expected)
+    assert error < TOLERANCE[precision]
 
 
 @pytest.mark.parametrize("leaky", [False, True], ids=["tanh", "continuous"])

@@ -64,8 +64,6 @@ class Backend(ABC):
 
     #: How many replays are worth queueing before the host waits to look at a result.
     queue_depth = 1
-    #: The widest layer for which this backend has scans.
-    widest_scan = 0
 
     def __init__(self, dtype: DTypeLike) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
@@ -276,6 +274,10 @@ class Backend(ABC):
     # Scans through time, in place on time-major rows of `count` examples. They are optional:
     # ``nn/recurrence.py`` has the same loops in the primitives above.
 
+    def can_scan(self, width: int, count: int, precision: Precision, stateful: bool) -> bool:
+        """Whether the scans below serve a layer."""
+        return False
+
     def scan_forward(
         self,
         formula: Formula,
@@ -299,10 +301,14 @@ class Backend(ABC):
         bias: Array | None,
         matrix: Array | None,
         jacobian: Diagonals,
-        transpose: bool,
+        reverse: bool,
         precision: Precision,
     ) -> None:
-        """``x[t] = jacobian[t] (x[t] + bias + x[t - 1] @ matrix)``, or that map's transpose."""
+        """``x[t] = jacobian[t] (x[t] + bias + x[t - 1] @ matrix)``.
+
+        In `reverse`, it runs from the last step to the first, through the transposed Jacobians.
+        `matrix` is the transpose of an `operand`.
+        """
         raise NotImplementedError
 
     # Conveniences that wait for the device, and so cannot be recorded

@@ -5,22 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, CGVectors, Diagonals, Formula, Penalty, Precision
+from hessianfree.backend import Array, CGVectors, Formula, Penalty, Precision
 from hessianfree.backend.cg_state import RESIDUAL_FLOOR
 from hessianfree.backend.rowwise import probability_floor
 from hessianfree.gpu import blas
 from hessianfree.gpu.array import DeviceArray
-from hessianfree.gpu.kernels import BLOCK, ONE_BLOCK, SCAN_TILE, SCAN_WIDTH, WARP, Grid, ceil_div
-from hessianfree.gpu.runtime import GpuRuntime
+from hessianfree.gpu.kernels import ONE_BLOCK, WARP, Grid, formula_arguments
+from hessianfree.gpu.scans import GpuScans
 
 _NO_LIMIT = 2**31 - 1
 _FLOAT64 = np.dtype(np.float64)
 
 
-class GpuBackend(GpuRuntime):
+class GpuBackend(GpuScans):
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
-
-    widest_scan = SCAN_WIDTH
 
     def precisions(self) -> tuple[Precision, ...]:
         has_tensor_types = self.device.capability >= (8, 0)
@@ -62,7 +60,8 @@ class GpuBackend(GpuRuntime):
             partials = self._partials((grid.blocks[1], a.shape[1]), self.dtype)
             self.launch("sum_cols", grid, a=a, out=partials, increment=False)
             a = partials
-            grid = Grid.over_packs(a.shape, self.device.resident_blocks, rows_each=a.shape[0])
+            # Narrow blocks, so that many threads share each column's partial sums.
+            grid = Grid.over_packs(a.shape, _NO_LIMIT, rows_each=a.shape[0], least_width=2)
         self.launch("sum_cols", grid, a=a, out=out, increment=increment)
 
     def dot(self, x: Array, y: Array, out: Array) -> None:
@@ -189,57 +188,6 @@ class GpuBackend(GpuRuntime):
             "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
         )
 
-    # Scans
-
-    def scan_forward(
-        self,
-        formula: Formula,
-        x: Array,
-        count: int,
-        bias: Array | None,
-        matrix: Array | None,
-        leak: tuple[Array, Array] | None,
-        slope: Array | None,
-    ) -> None:
-        rate, memory = leak or (None, None)
-        self._scan(
-            "scan_forward",
-            count,
-            **formula_arguments(formula),
-            x=x,
-            bias=bias,
-            matrix=matrix,
-            rate=rate,
-            memory=memory,
-            slope=slope,
-        )
-
-    def scan_linear(
-        self,
-        x: Array,
-        count: int,
-        bias: Array | None,
-        matrix: Array | None,
-        jacobian: Diagonals,
-        transpose: bool,
-        precision: Precision,
-    ) -> None:
-        kind = "linear" if jacobian.keep is None else "stateful"
-        diagonals = {"slope": jacobian.into} if jacobian.keep is None else jacobian._asdict()
-        self._scan(
-            f"scan_{kind}" if precision is Precision.FULL else f"scan_{kind}_tf32",
-            count,
-            x=x,
-            bias=bias,
-            matrix=matrix,
-            transpose=transpose,
-            **diagonals,
-        )
-
-    def _scan(self, kernel: str, count: int, **arguments: Any) -> None:
-        grid = Grid((ceil_div(count, SCAN_TILE), 1), (BLOCK, 1, 1))
-        self.launch(kernel, grid, count=count, **arguments)
-
     # Grids and sums
 
     def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
@@ -282,9 +230,3 @@ class GpuBackend(GpuRuntime):
             "target": 0 if is_array else targets,
             "least": probability_floor(self.dtype),
         }
-
-
-def formula_arguments(formula: Formula) -> dict[str, Any]:
-    """The arguments with which a kernel selects a nonlinearity."""
-    constants = (*formula.constants, 0, 0, 0, 0)[:4]
-    return {"kind": formula.name} | {f"c{i}": value for i, value in enumerate(constants)}

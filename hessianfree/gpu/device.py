@@ -71,8 +71,8 @@ class Device:
         self.context = context
         self.name: str = card.name()
         self.capability: tuple[int, int] = card.compute_capability()
-        multiprocessors = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
-        self.resident_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+        self.multiprocessors: int = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
+        self.resident_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * self.multiprocessors
         self.kernels = Kernels()
         self.pool = cuda().tools.DeviceMemoryPool()
         self.main = Lane(self, driver.Stream())

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hessianfree.backend import Formula
 from hessianfree.gpu import sources
 from hessianfree.gpu.array import BFLOAT16, DeviceArray
 from hessianfree.gpu.libraries import cuda
 from hessianfree.gpu.sources import Parameter, Variant
 
-# As in cuda_src/common.cuh and scan.cuh.
+# As in cuda_src/common.cuh.
 BLOCK, WARP, PACK = 256, 32, 4
-SCAN_WIDTH, SCAN_TILE = 128, 8
 
 _MAX_GRID_Y = 65535
 _DTYPES = {
@@ -28,7 +28,7 @@ _VARIANT_OF = {
 
 
 class Grid(NamedTuple):
-    """The shape of a launch. Kernels stride over their work, so any grid is correct."""
+    """The shape of a launch."""
 
     blocks: tuple[int, int]
     threads: tuple[int, int, int]
@@ -39,11 +39,13 @@ class Grid(NamedTuple):
         return self.blocks[0] * self.blocks[1]
 
     @classmethod
-    def over_packs(cls, shape: tuple[int, ...], most: int, rows_each: int = 1) -> "Grid":
+    def over_packs(
+        cls, shape: tuple[int, ...], most: int, rows_each: int = 1, least_width: int = WARP
+    ) -> "Grid":
         """For ``for_each_pack``, with at `most` so many blocks."""
         rows, cols = shape if len(shape) == 2 else (1, *shape)
         packs = ceil_div(cols, PACK)
-        tall = min(_power_of_two(rows), BLOCK // min(_power_of_two(packs), WARP))
+        tall = min(_power_of_two(rows), BLOCK // min(_power_of_two(packs), least_width))
         wide = BLOCK // tall
         across = max(1, min(ceil_div(packs, wide), most))
         down = min(ceil_div(rows, tall * rows_each), most // across, _MAX_GRID_Y)
@@ -72,6 +74,12 @@ def ceil_div(a: int, b: int) -> int:
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def formula_arguments(formula: Formula) -> dict[str, Any]:
+    """The arguments with which a kernel selects a nonlinearity."""
+    constants = (*formula.constants, 0, 0, 0, 0)[:4]
+    return {"kind": formula.name} | {f"c{i}": value for i, value in enumerate(constants)}
 
 
 def argument_format(parameters: list[Parameter]) -> str:

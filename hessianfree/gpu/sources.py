@@ -54,7 +54,8 @@ def units() -> dict[str, list[str]]:
     long as all the rest, and only recurrent nets need them.
     """
     names = sorted(path.name for path in folder().glob("*.cu"))
-    return {CORE: [name for name in names if name != "scan.cu"], "scans": ["scan.cu"]}
+    scans = [name for name in names if name.startswith("scan")]
+    return {CORE: [name for name in names if name not in scans], "scans": scans}
 
 
 @cache

@@ -5,7 +5,7 @@ with the layer's own previous output and the nonlinearity are in the loop. Each 
 out step by step, and is the oracle of the backend's scan that replaces it where there is one.
 """
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.activation import activate, jacobian_of, memoryless_part
 from hessianfree.nn.affine import MatrixSweeps
 from hessianfree.nn.jacobians import Diagonal
@@ -40,7 +40,12 @@ def recur(
 
     formula = formula_of(memoryless_part(nonlinearity))
     whole_in_place = steps == state.steps and state.logits is state.output
-    if formula and whole_in_place and state.output.shape[1] <= backend.widest_scan:
+    shape = state.output.shape[1], state.count
+    if (
+        formula
+        and whole_in_place
+        and backend.can_scan(*shape, Precision.FULL, nonlinearity.stateful)
+    ):
         add_previous(0)
         slope = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
         leak = state.rates and (state.rates[0][:1], state.memory)
@@ -102,21 +107,21 @@ class RecurrentStage:
         self.drive = self._output if self._logits is None else self._logits
         self._count = state.count
         self._jacobian = jacobian_of(state).prepared(scratch)
-        self._loop = self._matrix = None
+        self._loop = self._forward_matrix = self._backward_matrix = None
         if wiring.loop is not None:
             self._loop = LoopSweeps(scratch, wiring.loop, wiring.weights, state)
-            self._matrix = wiring.loop.matrix(wiring.weights)
+            matrix = wiring.loop.matrix(wiring.weights)
+            self._forward_matrix = scratch.fixed(matrix.T).T
+            self._backward_matrix = scratch.fixed(matrix).T
 
-        fits_scan = self._logits is None and state.output.shape[1] <= backend.widest_scan
-        self._diagonals = self._jacobian.diagonals() if fits_scan else None
-        if self._diagonals is None:
-            self._steps = [
-                (self._output[rows], self.drive[rows], self._jacobian.rows(rows))
-                for rows in (_rows(state, step) for step in state.steps)
-            ]
-            if self._matrix is not None:
-                self._forward_matrix = scratch.fixed(self._matrix.T).T
-                self._backward_matrix = scratch.fixed(self._matrix).T
+        diagonals = self._jacobian.diagonals() if self._logits is None else None
+        width, stateful = self._output.shape[1], bool(diagonals and diagonals.keep is not None)
+        scans = diagonals and backend.can_scan(width, state.count, scratch.precision, stateful)
+        self._diagonals = diagonals if scans else None
+        self._steps = [
+            (self._output[rows], self.drive[rows], self._jacobian.rows(rows))
+            for rows in (_rows(state, step) for step in ([] if scans else state.steps))
+        ]
 
     def jvp(self, v: Array, bias: Array | None) -> None:
         """Turn `drive`, plus `bias`, into the tangent of the output."""
@@ -124,7 +129,7 @@ class RecurrentStage:
         if self._loop:
             self._loop.jvp(v, self.drive)
         if self._diagonals is not None:
-            self._scan(bias, transpose=False)
+            self._scan(bias, self._forward_matrix, reverse=False)
             return
         self._jacobian.restart(backend)
         if bias is not None:
@@ -144,7 +149,7 @@ class RecurrentStage:
         if not self._signal.claim():
             backend.fill(self._output, 0)
         if self._diagonals is not None:
-            self._scan(None, transpose=True)
+            self._scan(None, self._backward_matrix, reverse=True)
         else:
             self._jacobian.restart(backend)
             later = None
@@ -159,9 +164,14 @@ class RecurrentStage:
             self._loop.vjp(self._output, out)
         return self._output
 
-    def _scan(self, bias: Array | None, transpose: bool) -> None:
+    def _scan(self, bias: Array | None, matrix: Array | None, reverse: bool) -> None:
         assert self._diagonals is not None
-        backend, precision = self._scratch.backend, self._scratch.precision
-        backend.scan_linear(
-            self._output, self._count, bias, self._matrix, self._diagonals, transpose, precision
+        self._scratch.backend.scan_linear(
+            self._output,
+            self._count,
+            bias,
+            matrix,
+            self._diagonals,
+            reverse,
+            self._scratch.precision,
         )

@@ -8,6 +8,8 @@ _WORTHWHILE_FLOPS = 1e9
 # A check costs a product at full precision, so it is made on a schedule, or on suspicion.
 _CHECK_EVERY = 8
 _TOLERATED_MISMATCH = 0.05
+# The share of its first value down to which a precision serves a loss: the square of its rounding.
+_REACH = {Precision.BF16: 2.0**-16, Precision.TF32: 2.0**-22}
 
 
 def parse_precision(name: object) -> Precision | None:
@@ -29,17 +31,22 @@ class AutoPrecision:
     """Starts at the fastest precision, and moves up for good when rounding misleads CG.
 
     The sign of that is a solution whose value in the quadratic model, measured at full precision,
-    is not the value that CG believes it reached.
+    is not the value that CG believes it reached. A very precise fit moves up regardless.
     """
 
     def __init__(self) -> None:
         self._least = Precision.BF16
         self._solves = 0
+        self._first_loss: float | None = None
 
     def choose(self, objective: Objective) -> Precision:
         """The precision for the next solve."""
         if objective.product_flops < _WORTHWHILE_FLOPS:
             return Precision.FULL
+        loss = abs(objective.value())
+        self._first_loss = self._first_loss or loss
+        while loss < _REACH.get(self._least, 0) * self._first_loss:
+            self._move_above(self._least)
         return available(self._least, objective)
 
     def wants_check(self, used: Precision, reduction_ratio: float) -> bool:
@@ -51,6 +58,9 @@ class AutoPrecision:
     def review(self, used: Precision, believed: float, measured: float) -> None:
         """Take note of a check."""
         if not abs(believed - measured) <= _TOLERATED_MISMATCH * abs(measured):
-            ladder = list(Precision)
-            self._least = ladder[ladder.index(used) + 1]
-            self._solves = 0
+            self._move_above(used)
+
+    def _move_above(self, precision: Precision) -> None:
+        ladder = list(Precision)
+        self._least = ladder[ladder.index(precision) + 1]
+        self._solves = 0

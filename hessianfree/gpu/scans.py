@@ -1,0 +1,94 @@
+"""The launches of the scans through time."""
+
+from typing import Any
+
+from hessianfree.backend import Array, Diagonals, Formula, Precision
+from hessianfree.gpu.kernels import BLOCK, Grid, ceil_div, formula_arguments
+from hessianfree.gpu.runtime import GpuRuntime
+
+# As in cuda_src/scan.cuh and scan_step.cu.
+SCAN_WIDTH, SCAN_TILE, STEP_TILE = 128, 8, 32
+
+# With more blocks per multiprocessor than this, a step is large enough for cuBLAS to do better.
+_STEP_WAVES = 2
+
+
+class GpuScans(GpuRuntime):
+    """One persistent launch for a narrow layer, and one fused launch per step for a wider one."""
+
+    def can_scan(self, width: int, count: int, precision: Precision, stateful: bool) -> bool:
+        if width <= SCAN_WIDTH:
+            return True
+        fits = _step_grid(width, count).block_count <= _STEP_WAVES * self.device.multiprocessors
+        return fits and precision is not Precision.FULL and not stateful
+
+    def scan_forward(
+        self,
+        formula: Formula,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        leak: tuple[Array, Array] | None,
+        slope: Array | None,
+    ) -> None:
+        rate, memory = leak or (None, None)
+        arguments = {"bias": bias, "matrix": matrix, "rate": rate, "memory": memory}
+        self._persistent(
+            "scan_forward", x, count, {"slope": slope}, **arguments, **formula_arguments(formula)
+        )
+
+    def scan_linear(
+        self,
+        x: Array,
+        count: int,
+        bias: Array | None,
+        matrix: Array | None,
+        jacobian: Diagonals,
+        reverse: bool,
+        precision: Precision,
+    ) -> None:
+        if x.shape[1] > SCAN_WIDTH:
+            self._step_by_step(x, count, bias, matrix, jacobian.into, reverse)
+            return
+        stateful = jacobian.keep is not None
+        kernel = "scan_stateful" if stateful else "scan_linear"
+        by_columns = matrix is not None and matrix.transposed
+        self._persistent(
+            kernel if precision is Precision.FULL else f"{kernel}_tf32",
+            x,
+            count,
+            jacobian._asdict() if stateful else {"into": jacobian.into},
+            bias=bias,
+            matrix=matrix.T if matrix and by_columns else matrix,
+            by_columns=by_columns,
+            reverse=reverse,
+        )
+
+    def _persistent(
+        self, kernel: str, x: Array, count: int, like_x: dict[str, Array], **arguments: Any
+    ) -> None:
+        assert all(array is None or array.stride == x.stride for array in like_x.values())
+        grid = Grid((ceil_div(count, SCAN_TILE), 1), (BLOCK, 1, 1))
+        self.launch(kernel, grid, x=x, count=count, **like_x, **arguments)
+
+    def _step_by_step(
+        self, x: Array, count: int, bias: Array, matrix: Array, slope: Array, reverse: bool
+    ) -> None:
+        steps = [slice(start, start + count) for start in range(0, x.shape[0], count)]
+        previous = None
+        for rows in reversed(steps) if reverse else steps:
+            self.launch(
+                "scan_step",
+                _step_grid(x.shape[1], count),
+                x=x[rows],
+                bias=bias,
+                previous=previous,
+                matrix_t=matrix.T,
+                slope=slope and slope[rows],
+            )
+            previous = x[rows]
+
+
+def _step_grid(width: int, count: int) -> Grid:
+    return Grid((ceil_div(width, STEP_TILE), ceil_div(count, STEP_TILE)), (BLOCK, 1, 1))
