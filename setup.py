@@ -26,9 +26,17 @@ setup(
             "scikit-cuda==0.5.3",
             "cuda-bindings>=12.9",
             "nvmath-python>=1.0",
+            "nvtx>=0.2",
         ],
         "demos": DEMOS,
-        "test": [*DEMOS, "pytest>=8", "pytest-xdist>=3", "scipy>=1.13", "torch==2.13.0"],
+        "test": [
+            *DEMOS,
+            "nvtx>=0.2",
+            "pytest>=8",
+            "pytest-xdist>=3",
+            "scipy>=1.13",
+            "torch==2.13.0",
+        ],
         "lint": ["ruff>=0.14", "mypy>=1.18"],
     },
 )

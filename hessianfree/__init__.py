@@ -1,5 +1,6 @@
 """Hessian-free training of neural networks, on the CPU or wholly on the GPU."""
 
+import importlib
 from typing import Any
 
 from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
@@ -26,7 +27,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Worked out when it is asked for, because that starts the GPU.
-    if name == "gpu_enabled":
+    if name in ("dataplotter", "demos"):  # they also run as programs, and most users need neither
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "gpu_enabled":  # finding out starts the GPU
         return gpu.device.is_available()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -284,7 +284,7 @@ class FFNet(BatchInterface):
         self._learner.weights.rebind(np.require(self._vector("W", value), requirements="W"))
 
     @property
-    def best_W(self) -> np.ndarray | None:
+    def best_W(self) -> Any:
         """The weights with the lowest test error of the last run."""
         best = self._learner.best_weights
         return None if best is None else best.host()

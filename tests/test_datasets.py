@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import struct
 import threading
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -85,3 +86,41 @@ def test_the_real_mnist_files():
         )
     train, test = datasets.mnist()
     assert train.pixels.shape == (60_000, 784) and test.labels[:3].tolist() == [7, 2, 1]
+
+
+TANKS = '"uEst","uVal","yEst","yVal","Ts",\n1.5,2,3,4,4,\n5,6,7,8.25,,\n\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TANKS.encode(),
+        TANKS.replace("\n", "\r\n").encode("utf-8-sig"),
+        TANKS.replace(",", ";").replace(".", ",").encode(),
+        TANKS.replace(",", "\t").encode("utf-16"),
+        ("Cascaded Tanks\n\n" + TANKS.replace("\n5", "\n,,,,,\n5")).encode(),
+    ],
+    ids=["as published", "Windows", "semicolons", "tabs", "title and blank rows"],
+)
+def test_the_tanks_as_people_save_them(content, tmp_path, monkeypatch):
+    monkeypatch.setenv("HESSIANFREE_DATA", str(tmp_path))
+    Path("cascaded_tanks.csv").write_bytes(content)
+    train, test = datasets.cascaded_tanks()
+    assert train.tolist() == [[1.5, 3], [5, 7]] and test.tolist() == [[2, 4], [6, 8.25]]
+
+
+def test_the_tanks_download_as_a_zip(server, monkeypatch):
+    with zipfile.ZipFile("tanks.zip", "w") as archive:
+        archive.writestr("CascadedTanksFiles/dataBenchmark.csv", TANKS)
+    monkeypatch.setattr(datasets, "TANKS_URL", f"{server}/tanks.zip")
+    monkeypatch.setattr(datasets, "TANKS_SHA256", hashlib.sha256(TANKS.encode()).hexdigest())
+    assert datasets.cascaded_tanks()[1][1, 1] == 8.25
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a,b\n1,2", "header line"), ("x,y\n1,2\n3,?", "line 3")]
+)
+def test_bad_tables(text, message):
+    Path("table.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        datasets.read_columns(Path("table.csv"), ["x", "y"])

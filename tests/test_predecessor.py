@@ -1,5 +1,7 @@
 """Wherever no correction applies, the results are those of hessianfree 0.4.0."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -34,3 +36,29 @@ def test_initial_activations_and_state(use_gpu):
 
 def test_a_plant(use_gpu):
     assert_matches("plant", with_plant(hf, cart(hf), use_GPU=use_gpu), 1e-9)
+
+
+def test_a_weight_file_that_it_wrote():
+    net = hf.FFNet([2, 5, 1], load_weights=RECORD.with_name("xor-0.4.0-weights.npy"))
+    logged = hf.dataplotter.read(RECORD.with_name("xor-0.4.0-plots.pkl"))["test error (log)"][-1]
+    error = net.error(None, [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0])
+    assert error == pytest.approx(logged, rel=1e-6)
+
+
+def test_its_names_are_all_there():
+    names = {
+        "": "FFNet RNNet nonlinearities nl optimizers opt loss_funcs dataplotter demos gpu",
+        ".ffnet": "FFNet",
+        ".rnnet": "RNNet",
+        ".version": "__version__",
+        ".dataplotter": "run run_thread",
+        ".demos": "xor crossentropy connections mnist integrator adding plant profile",
+        ".gpu": "init_kernels dot cublas_dot J_dot sum_cols iadd multiply kernel_wrappers "
+        "profiling",
+        ".gpu.kernel_wrappers": "cublas_dot shared_dot J_dot sum_cols iadd multiply debug_wrapper",
+        ".gpu.profiling": "threshold_calc_G threshold_rnn_calc_G profile_calc_G "
+        "profile_rnn_calc_G profile_dot",
+    }
+    for module, expected in names.items():
+        found = importlib.import_module(f"hessianfree{module}")
+        assert [name for name in expected.split() if not hasattr(found, name)] == []

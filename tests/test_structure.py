@@ -21,7 +21,7 @@ FLOORS = [
     ["compat"],
     ["ffnet"],
     ["rnnet"],
-    ["demos"],
+    ["demos", "dataplotter", "gpu.profiling"],
     ["__init__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(FLOORS) for name in names}

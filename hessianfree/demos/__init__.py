@@ -1,6 +1,20 @@
-"""Worked examples. The scripts in ``demos/`` call these functions."""
+"""Worked examples. Run one with ``python -m hessianfree.demos NAME [ARG | KEY=ARG]...``."""
 
 from hessianfree.demos.autoencoders import autoencoder
 from hessianfree.demos.classifiers import connections, crossentropy, mnist, xor
+from hessianfree.demos.dynamics import plant, tanks
+from hessianfree.demos.profiles import profile
+from hessianfree.demos.sequences import adding, integrator
 
-__all__ = ["autoencoder", "connections", "crossentropy", "mnist", "xor"]
+__all__ = [
+    "adding",
+    "autoencoder",
+    "connections",
+    "crossentropy",
+    "integrator",
+    "mnist",
+    "plant",
+    "profile",
+    "tanks",
+    "xor",
+]

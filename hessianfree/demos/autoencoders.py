@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hessianfree.demos import datasets, pictures
+from hessianfree.demos import datasets
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, SquaredError
 from hessianfree.optimizers import HessianFree
+from hessianfree.support import pictures
 from hessianfree.training import History
 
 

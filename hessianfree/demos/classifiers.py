@@ -1,6 +1,5 @@
 """Feed-forward classifiers: three ways to learn XOR, and MNIST."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from hessianfree.demos.arguments import split_run_args
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import ClassificationError, CrossEntropy
 from hessianfree.optimizers import SGD, HessianFree, Optimizer
+from hessianfree.support import pickles
 
 _XOR_INPUTS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
 _XOR = np.array([0, 1, 1, 0])
@@ -85,21 +85,7 @@ def mnist(
     return net
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """Reads arrays, and runs no other code."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] == "numpy" and name in ("ndarray", "dtype"):
-            return getattr(np, name)
-        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer"):
-            return super().find_class(module.replace("numpy.core", "numpy._core"), name)
-        if (module, name) == ("_codecs", "encode"):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"mnist.pkl may hold only arrays, not {module}.{name}")
-
-
 def _pickled_mnist() -> tuple[datasets.Images, datasets.Images]:
     """The classic file: (pixels, labels) for training, validation and test."""
-    with open("mnist.pkl", "rb") as file:
-        train, _, test = _ArrayUnpickler(file, encoding="latin1").load()
+    train, _, test = pickles.load_plain("mnist.pkl", pickles.NUMPY_ARRAYS)
     return datasets.Images(*train), datasets.Images(*test)

@@ -4,13 +4,17 @@ A file is looked for under ``$HESSIANFREE_DATA``, then in the user's cache, and 
 downloaded into that cache and checked against a hash.
 """
 
+import codecs
+import csv
 import gzip
 import hashlib
 import http.client
+import io
 import math
 import os
 import struct
 import urllib.request
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,6 +36,11 @@ MNIST_SHA256 = {
     "t10k-images-idx3": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
     "t10k-labels-idx1": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
 }
+TANKS_URL = (
+    "https://data.4tu.nl/file/d4810b78-6cdd-48fe-8950-9bd601e5f47f/"
+    "3b697e42-01a4-4979-a370-813a456c36f5"
+)
+TANKS_SHA256 = "ef2388ed822f3aef4aa80d6b0f2b466dd80b361786b3eafc7a2957c31ea323a7"
 _BAD_GZIP = (OSError, EOFError, zlib.error)
 
 
@@ -66,6 +75,54 @@ def mnist() -> tuple[Images, Images]:
         return Images(pixels, read(f"{prefix}-labels-idx1"))
 
     return part("train"), part("t10k")
+
+
+def cascaded_tanks() -> tuple[np.ndarray, np.ndarray]:
+    """A training and a test record, each of 1,024 rows (pump voltage, water level).
+
+    By Schoukens, Mattsson, Wigren and Noël; doi:10.4121/12960104.v1; CC BY-SA 4.0.
+    """
+    path = fetch("cascaded_tanks.csv", [TANKS_URL], TANKS_SHA256, extract=_tanks_from_zip)
+    table = read_columns(path, ["uEst", "yEst", "uVal", "yVal"])
+    return table[:, :2], table[:, 2:]
+
+
+def _tanks_from_zip(download: bytes) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(download)) as archive:
+            (name,) = (
+                name for name in archive.namelist() if Path(name).name == "dataBenchmark.csv"
+            )
+            return archive.read(name)
+    except zipfile.BadZipFile as error:
+        raise ValueError(error) from None
+
+
+def read_columns(path: Path, names: Sequence[str]) -> np.ndarray:
+    """Read named columns of numbers from a CSV file, as spreadsheets save them."""
+    data = path.read_bytes()
+    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    lines = data.decode(encoding, "replace").splitlines()
+    wanted = [name.lower() for name in names]
+    for separator in ",;\t|":
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        headers = ([cell.strip().lower() for cell in row] for row in reader)
+        if header := next((row for row in headers if set(wanted) <= set(row)), None):
+            break
+    else:
+        raise ValueError(f"{path} must have a header line with the columns {', '.join(names)}")
+    table = []
+    for row in reader:
+        if not "".join(row).strip():
+            continue
+        try:
+            # Beside another separator, a comma can only be the decimal mark.
+            table.append([float(row[header.index(name)].replace(",", ".")) for name in wanted])
+        except (ValueError, IndexError):
+            raise ValueError(
+                f"line {reader.line_num} of {path} must have a number in each of {', '.join(names)}"
+            ) from None
+    return np.array(table).reshape(-1, len(names))
 
 
 def read_idx(path: Path) -> np.ndarray:

@@ -3,6 +3,9 @@
 Importing this package needs no GPU; the CUDA libraries are loaded at first use.
 """
 
+import importlib
+from typing import Any
+
 from hessianfree.gpu import kernel_wrappers
 from hessianfree.gpu.device import init_kernels
 from hessianfree.gpu.kernel_wrappers import (
@@ -30,3 +33,9 @@ __all__ = [
     "shared_dot",
     "sum_cols",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "profiling":  # it builds nets, which are built on this package
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,6 +17,14 @@ def init():
     pass
 
 
+def start_profiler():
+    machine.counts["profiler starts"] += 1
+
+
+def stop_profiler():
+    machine.counts["profiler stops"] += 1
+
+
 class Device:
     def __init__(self, ordinal):
         assert ordinal == 0

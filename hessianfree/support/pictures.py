@@ -1,4 +1,4 @@
-"""Drawing the demos' pictures."""
+"""Making figures, and showing or saving them."""
 
 import os
 from pathlib import Path
@@ -17,13 +17,22 @@ def new_figure(width: float, height: float) -> Any:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
+def can_show(figure: Any) -> bool:
+    """Whether there is a window, or a notebook, for a figure to appear in."""
+    from matplotlib import pyplot
+
+    in_notebook = any(
+        name in pyplot.get_backend().lower() for name in ("inline", "ipympl", "widget")
+    )
+    return in_notebook or figure.canvas.required_interactive_framework is not None
+
+
 def present(figure: Any, destination: Destination, name: str) -> None:
     """Save or show a figure. Where no window can open, it is saved as ``name.png``."""
     from matplotlib import pyplot
 
-    if destination is True and figure.canvas.required_interactive_framework is None:
-        in_notebook = "inline" in pyplot.get_backend()
-        destination = in_notebook or f"{name}.png"
+    if destination is True and not can_show(figure):
+        destination = f"{name}.png"
     if isinstance(destination, bool):
         pyplot.show()
     else:
