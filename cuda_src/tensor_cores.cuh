@@ -15,6 +15,7 @@ inline __device__ int unit_in_warp(int entry) { return lane_group() + entry / 2 
 inline __device__ int example_of(int entry) { return 2 * lane_in_group() + entry % 2; }
 
 // To nearest. The tensor cores would truncate, which shrinks a signal a little at every step.
+// A NaN may come out as zero, which hides nothing: it is still in the array that it came from.
 inline __device__ float round_to_tf32(float value) {
     return __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1fffu);
 }

@@ -1,10 +1,11 @@
 """The feed-forward net."""
 
+import copy
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,11 +21,11 @@ from hessianfree.loss_funcs.output import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Nonlinearity, Plant
-from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.forward import SequenceState
 from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History
 from hessianfree.training.loop import Run
@@ -33,9 +34,13 @@ from hessianfree.training.outputs import Outputs
 
 def from_learner(name: str, doc: str) -> Any:
     """An attribute that the learner holds."""
+
+    def holder(net: Any) -> dict[str, Any]:
+        return vars(vars(net).get("_learner", net))  # a subclass may set it before the constructor
+
     return property(
-        lambda net: getattr(net._learner, name),
-        lambda net, value: setattr(net._learner, name, value),
+        lambda net: holder(net).get(name),
+        lambda net, value: holder(net).update({name: value}),
         doc=doc,
     )
 
@@ -121,7 +126,9 @@ class FFNet(BatchInterface):
             weights = self._draw_weights(W_init_params, blueprint.has_layer_objects(shape))
         else:
             weights = read_weights(load_weights, model.size, precision)
-        self._learner.weights = Mirror(self._vector("W", weights))
+        weights = self._vector("W", weights)
+        validation.require_finite("the initial W", weights)
+        self._learner.weights = Mirror(weights)
         self._learner.device_weights()  # so that a missing GPU is reported here
 
     def run_epochs(
@@ -263,7 +270,7 @@ class FFNet(BatchInterface):
         float
         """
         if inputs is None and targets is None:
-            objective = self._objective()
+            objective = self._learner.own_objective()
             return np.float64(
                 objective.value() if W is None else objective.value_at(self._weights(W))
             )
@@ -380,32 +387,48 @@ class FFNet(BatchInterface):
         for forward in learner.engine().sweep(data, weights, deriv, start, whole=stateful):
             outputs.append(forward.outputs())
             derivatives.append(forward.derivatives() if deriv else [])
-        for nonlinearity, memory in zip(self.layers, forward.memories(), strict=True):
-            if is_plain_continuous(nonlinearity):
-                nonlinearity.state = memory
+        if stateful:
+            self._show_states(data, weights, start, forward.memories())
         results = [
             [_joined(data, chunks, layer) for layer, chunks in enumerate(zip(*each, strict=True))]
             for each in (outputs, derivatives)
         ]
         return tuple(results) if deriv else results[0]
 
+    def _show_states(
+        self, data: Source, weights: Array, start: SequenceState | None, memories: list[Any]
+    ) -> None:
+        """Called after a forward pass through stateful nonlinearities."""
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._learner = copy.copy(self._learner)
+        twin._learner.net, twin._learner.rows = twin, self._learner.rows
+        twin._learner.weights = Mirror(self.W)
+        return twin
+
     def _weights(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""
         if values is not None:
             return self._learner.backend.to_device(self._vector(name, values))
-        self._learner.weights.host()
         return self._learner.device_weights()
 
     def _test_set(self, test: Any, measure: LossFunction | None) -> Source:
         if not isinstance(test, list | tuple) or len(test) < 2:
             raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
         any_targets = accepts_any_targets(measure or self.loss)
-        return self._learner.format.labelled(test[0], test[1], any_targets, prefix="test ")
+        data = self._learner.format.labelled(test[0], test[1], any_targets, prefix="test ")
+        labels = isinstance(test[1], np.ndarray) and test[1].dtype.kind in "biu"
+        if measure and any_targets and labels and isinstance(data, Dataset):
+            data.targets = test[1].reshape(data.targets.shape)  # a user's measure may need integers
+        return data
 
 
 def _joined(data: Source, chunks: Sequence[np.ndarray], layer: int) -> Any:
     """One layer's results for all chunks of `data`, in the form that its inputs had."""
     output = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-    if not np.isfinite(output).all():
+    result = data.trimmed(output) if isinstance(data, Dataset) else output
+    if not all(np.isfinite(x).all() for x in (result if isinstance(result, list) else [result])):
         raise OverflowError(f"the output of layer {layer} is not finite; the weights are too large")
-    return data.trimmed(output) if isinstance(data, Dataset) else output
+    return result

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hessianfree.backend import Array
 from hessianfree.ffnet import FFNet, from_learner
 from hessianfree.nn import Layer, blueprint, stability
 from hessianfree.nn.model import Model
-from hessianfree.objective.data import Dataset
+from hessianfree.nonlinearities.stateful import is_plain_continuous
+from hessianfree.objective.data import Dataset, Source
 from hessianfree.objective.forward import SequenceState
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support import validation
@@ -148,6 +150,23 @@ class RNNet(FFNet):
                     f"to continue sequences, {nonlinearity!r} must keep its state in `state`"
                 )
         return outputs, SequenceState([output[:, -1] for output in outputs], memories)
+
+    def _show_states(
+        self, data: Source, weights: Array, start: SequenceState | None, memories: list[Any]
+    ) -> None:
+        """Leave in each `Continuous` the state that its sequences ended in."""
+        layers = [index for index, each in enumerate(self.layers) if is_plain_continuous(each)]
+        if layers and isinstance(data, Dataset) and data.lengths is not None:
+            # The shorter sequences ran on through their padding, so run as far as each length.
+            for length in np.unique(data.lengths)[:-1]:
+                (shorter,) = self._learner.engine().sweep(
+                    Dataset(data.inputs[:, :length], None), weights, start=start, whole=True
+                )
+                ending, states = data.lengths == length, shorter.memories()
+                for layer in layers:
+                    memories[layer][ending] = states[layer][ending]
+        for layer in layers:
+            self.layers[layer].state = memories[layer]
 
     def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
         layers = blueprint.parse_layers(shape, activations)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from hessianfree.backend import Precision
 from hessianfree.gpu import device
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.optimizers import precision
+from tests.cases import CASES
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((24, 5)), RNG.random((24, 2))
@@ -157,13 +159,59 @@ def test_a_discarded_net_frees_its_memory(machine):
     assert in_use() == in_use()
 
 
-def test_a_net_works_from_another_thread(gpu):
-    net, twin = new_net(), new_net()
-    thread = threading.Thread(target=train, args=[net])
-    thread.start()
-    thread.join()
-    train(twin)
-    np.testing.assert_array_equal(net.W, twin.W)
+def test_nets_work_from_another_thread(gpu):
+    nets = [new_net()]
+
+    def work():
+        train(nets[0])
+        nets.append(new_net())
+        nets[1].predict(np.ones((1234, 5)))  # a size that the pool has yet to see
+        train(nets[1])
+
+    for target in (work, lambda: nets.append(hf.FFNet([777, 3], use_gpu=True))):
+        thread = threading.Thread(target=target)
+        thread.start()
+        thread.join()
+    assert len(nets) == 3
+    np.testing.assert_array_equal(nets[0].W, nets[1].W)
+
+
+def test_an_interrupt_in_a_sweep_leaves_the_net_usable(gpu, monkeypatch):
+    net = hf.FFNet([5, 2], rng=0, use_gpu=True)
+    net.cache_minibatch(X, Y)
+    expected = net.calc_G(net.W)
+    net.calc_grad()
+    net.cache_minibatch(X, Y)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(GpuBackend, "sum_cols", Mock(side_effect=KeyboardInterrupt))
+        net.calc_G(net.W)
+    assert net.calc_grad().any()
+    np.testing.assert_array_equal(net.calc_G(net.W), expected)
+
+
+@pytest.mark.parametrize("name", ["skips", "rnn with recurrent logits", "rnn recurring everywhere"])
+@pytest.mark.parametrize("level", [Precision.TF32, Precision.BF16])
+def test_an_overflow_in_one_product_does_not_reach_the_next(name, level, small_products_count):
+    net, inputs, targets = CASES[name].build(hf, use_gpu=True, dtype=np.float32)
+    net.cache_minibatch(inputs, targets)
+    backend, curvature = net._learner.backend, net._learner.objective().curvature(level)
+    results, out = [], backend.vector(net.W.size)
+    for v in (net.W, np.full_like(net.W, np.inf), net.W):
+        curvature.apply(backend.to_device(v), out)
+        results.append(backend.download(out))
+    np.testing.assert_array_equal(results[2], results[0])
+
+
+def test_windows_share_their_copies_of_the_weights(machine):
+    def scratch_bytes(truncation):
+        net = hf.RNNet([1, 64, 1], truncation=truncation, use_gpu=True, rng=0)
+        net.cache_minibatch(np.ones((1, 32, 1)), np.ones((1, 32, 1)))
+        gc.collect()
+        before = machine.bytes_in_use()
+        net._learner.objective().curvature(Precision.TF32)
+        return machine.bytes_in_use() - before
+
+    assert scratch_bytes((2, 2)) < 2 * scratch_bytes(None)
 
 
 def test_a_net_moves_between_devices(gpu):

@@ -126,3 +126,20 @@ def test_bad_plants():
         controller(plant).run_epochs(plant, np.zeros((3, 5, 2)))
     with pytest.raises(ValueError, match="each layer needs its own stateful nonlinearity"):
         hf.RNNet([2, 2, 2], layers=smoother(hf)).predict(plant)
+
+
+def test_a_plant_can_grow_longer_during_a_run():
+    plant = cart(hf, steps=2)
+    net = controller(plant)
+
+    def lengthen(net, history):
+        plant.shape[1] += 1
+
+    net.run_epochs(plant, None, hf.opt.SGD(0), 3, callback=lengthen, **QUIET)
+    assert net.inputs.shape == (3, 4, 2)
+
+
+def test_running_a_plant_needs_no_record():
+    plant = cart(hf)
+    plant.get_vecs = None
+    assert controller(plant).predict(plant).shape == (3, 5, 2)

@@ -238,3 +238,32 @@ X, Y = np.ones((4, 3, 2)), np.ones((4, 3, 1))
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(hf.RNNet([2, 3, 1], rng=0))
+
+
+def test_the_state_of_unequal_sequences_is_where_each_ended(use_gpu):
+    net = hf.RNNet([2, 3], layers=hf.nl.Continuous("tanh", 3), use_gpu=use_gpu, **STABLE)
+    net.forward(XS)
+    for x, state in zip(XS, net.layers[1].state, strict=True):
+        net.forward([x])
+        np.testing.assert_allclose(state, net.layers[1].state[0], atol=1e-12)
+
+
+def test_a_list_of_vectors_is_sequences_of_one_feature():
+    net = hf.RNNet([1, 2, 1], rng=0)
+    equal, unequal = (net.predict([np.ones(4), np.ones(n)]) for n in (4, 3))
+    np.testing.assert_array_equal(equal[0], unequal[0])
+
+
+def test_a_stateless_nonlinearity_of_ones_own_sees_single_steps(use_gpu):
+    class Centring(hf.nl.Nonlinearity):
+        resets = 0
+
+        def reset(self, init=None):
+            self.resets += 1
+
+        def activation(self, x):
+            return x - x.mean(axis=0)
+
+    net = hf.RNNet([2, 3], layers=Centring(), rng=0, use_gpu=use_gpu)
+    output = net.predict(RNG.standard_normal((4, 5, 2)))
+    assert abs(output.mean(axis=0)).max() < 1e-6 and net.layers[1].resets == 1

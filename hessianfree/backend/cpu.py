@@ -1,5 +1,7 @@
 """The NumPy backend, which is the reference for the others."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -58,7 +60,7 @@ class NumpyBackend(Backend):
 
     def inner(self, x: Array, y: Array) -> float:
         result = float(np.vdot(x, y))
-        if abs(result) == np.inf:  # float32 factors can be finite while their product is not
+        if not math.isfinite(result):  # float32 factors can be finite while their product is not
             return float(np.vdot(x.astype(np.float64), y))
         return result
 

@@ -1,5 +1,7 @@
 """Vectors that are computed on the device and shown to users as NumPy arrays."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,17 @@ from hessianfree.backend.contract import Array, Backend
 
 
 class Mirror:
-    """Keeps a NumPy array and its device copy in step, copying only when someone looks.
+    """Keeps a NumPy array and its device copy in step.
+
+    While the array is watched, users may hold views of it: every change on the device is copied
+    to it, and it is searched for edits before every use. Otherwise that happens only when someone
+    asks for it.
 
     Parameters
     ----------
     host : ndarray
-        The array that users see. They may write to it whenever they have asked for it.
+        The array that users see.
+    watched : bool
 
     Attributes
     ----------
@@ -21,7 +28,7 @@ class Mirror:
         Grows whenever the device copy changes.
     """
 
-    def __init__(self, host: np.ndarray) -> None:
+    def __init__(self, host: np.ndarray, watched: bool = True) -> None:
         self.size = host.size
         self.version = 0
         self._host = host
@@ -29,7 +36,20 @@ class Mirror:
         self._backend: Backend | None = None
         self._device: Array = None
         self._device_is_newer = False
+        self._watched = watched
         self._lent = True
+
+    @contextmanager
+    def watching(self, watched: bool) -> Iterator[None]:
+        """Watch the array, or not, for a while."""
+        before = self._watched
+        self.host()
+        self._watched = watched
+        try:
+            yield
+        finally:
+            self._watched = before
+            self.host()
 
     def host(self) -> np.ndarray:
         """Return the NumPy array, up to date, and expect that it will be edited."""
@@ -56,7 +76,7 @@ class Mirror:
             self._agreed[...] = self._host
             backend.upload(self._agreed, self._device)
             self.version += 1
-        self._lent = False
+        self._lent = self._watched
         return self._device
 
     def assign(self, backend: Backend, values: Array) -> None:
@@ -65,6 +85,8 @@ class Mirror:
         self._device_is_newer = True  # first, so that an interrupt cannot leave the host stale
         self.version += 1
         backend.copy(values, device)
+        if self._watched:
+            self.host()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mirror, (self.host(),)

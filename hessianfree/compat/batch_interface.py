@@ -1,6 +1,6 @@
 """The methods with which users drive a net by hand, one batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,29 @@ from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
 from hessianfree.gpu import interop
 from hessianfree.loss_funcs import LossFunction
+from hessianfree.loss_funcs.output import check_targets
 from hessianfree.nonlinearities import Plant
-from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import accepts_any_targets
-from hessianfree.objective.data import Source
+from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.optimizers import Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
-from hessianfree.training.learner import Learner
 from hessianfree.training.updates import Updater
+
+
+def _shown(compute: Callable[[Any, Rows], Any]) -> Any:
+    """An attribute that is None without a batch, and whose edits the net follows."""
+    name = compute.__name__
+
+    def read(net: Any) -> Any:
+        rows = net._learner.rows
+        return net._learner.shown().get(name, lambda: rows and compute(net, rows))
+
+    def write(net: Any, value: Any) -> None:
+        if "_learner" in vars(net):  # before the constructor, there is nothing to replace
+            net._learner.shown().set(name, value)
+
+    return property(read, write, doc=compute.__doc__)
 
 
 @built_in
@@ -38,14 +52,13 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
-        learner = self._learner
-        if isinstance(inputs, Plant):
-            data = self._dataset(inputs, targets)
-            rows = data.rows(None if minibatch is None else _chosen_rows(len(data), minibatch))
+        data = self._dataset(*_take_rows(inputs, targets, minibatch))
+        if isinstance(data, Dataset):
+            self._learner.cache(
+                data.rows().examples.rows()
+            )  # a copy, which the caller cannot change
         else:
-            rows = self._dataset(*_take_rows(inputs, targets, minibatch)).rows()
-        learner.weights.host()  # the user may have edited a view of W
-        Learner.select(learner, rows)
+            self._learner.cache(data.rows(_chosen_rows(len(data), minibatch)))
 
     def calc_grad(self) -> np.ndarray:
         """The gradient of the loss on the cached batch.
@@ -55,7 +68,7 @@ class BatchInterface:
         ndarray
             Laid out like ``W``.
         """
-        return self._learner.backend.download(self._objective().gradient())
+        return self._learner.backend.download(self._learner.own_objective().gradient())
 
     def calc_G(self, v: ArrayLike, damping: float = 0, out: np.ndarray | None = None) -> np.ndarray:
         """Multiply a vector by the Gauss-Newton matrix of the cached batch, at full precision.
@@ -140,41 +153,38 @@ class BatchInterface:
         NumpyBackend(out.dtype).j_dot(J, vec, out, transpose_J)
         return out
 
-    @property
-    def inputs(self) -> np.ndarray | None:
+    @_shown
+    def inputs(self, rows: Rows) -> np.ndarray:
         """The inputs of the cached batch."""
-        return None if self._learner.rows is None else self._learner.rows.examples.inputs
+        return rows.examples.inputs
 
-    @property
-    def targets(self) -> np.ndarray | None:
+    @_shown
+    def targets(self, rows: Rows) -> np.ndarray:
         """The targets of the cached batch."""
-        return None if self._learner.rows is None else self._learner.rows.examples.targets
+        return rows.examples.targets
 
-    @property
-    def activations(self) -> list[np.ndarray] | None:
-        """A copy of each layer's output on the cached batch."""
-        return None if self._learner.rows is None else self._objective().forward.outputs()
+    @_shown
+    def activations(self, rows: Rows) -> list[np.ndarray]:
+        """Each layer's output on the cached batch."""
+        return self._learner.own_objective().forward.outputs()
 
-    @property
-    def d_activations(self) -> list[np.ndarray] | None:
-        """A copy of the derivative of each layer's nonlinearity on the cached batch."""
-        return None if self._learner.rows is None else self._objective().forward.derivatives()
+    @_shown
+    def d_activations(self, rows: Rows) -> list[np.ndarray]:
+        """The derivative of each layer's nonlinearity on the cached batch."""
+        return self._learner.own_objective().forward.derivatives()
 
-    @property
-    def d2_loss(self) -> Sequence[np.ndarray | None] | None:
+    @_shown
+    def d2_loss(self, rows: Rows) -> Sequence[np.ndarray | None]:
         """The loss's ``d2_loss`` on the cached batch."""
-        if (rows := self._learner.rows) is None:
-            return None
-        return self._learner.loss.d2_loss(
-            self._objective().forward.outputs(), rows.examples.targets
-        )
+        outputs = self._learner.own_objective().forward.outputs()
+        return self._learner.loss.d2_loss(outputs, self.targets)
 
     def _run_epoch(self, inputs: Any, targets: Any, minibatch_size: int | None = None) -> None:
         """Make one pass over the data with ``net.optimizer``, and nothing else."""
         if self._optimizer is None:
             raise RuntimeError("the net has no optimizer: set net.optimizer first")
         updater = Updater(self._learner, self._dataset(inputs, targets), minibatch_size)
-        with self._learner.training():
+        with self._learner.training(self._optimizer):
             for _ in updater.epoch(self._optimizer, printing=False):
                 pass
 
@@ -184,27 +194,29 @@ class BatchInterface:
             raise ValueError("targets must be None with a plant, which makes its own")
         learner = self._learner
         any_targets = all(map(accepts_any_targets, [learner.loss, measure or learner.loss]))
-        return learner.format.labelled(inputs, targets, any_targets)
+        data = learner.format.labelled(inputs, targets, any_targets)
+        if isinstance(data, Dataset):
+            check_targets(learner.loss, data.targets)
+        return data
 
     def _vector(self, name: str, values: Any) -> np.ndarray:
         learner = self._learner
         return validation.flat_vector(name, values, learner.model.size, learner.format.dtype)
 
-    def _objective(self) -> BatchObjective:
-        self._learner.weights.host()  # the user may have edited a view of W
-        return self._learner.own_objective()
-
     def _product(self, v: Array, damping: float) -> Array:
         backend = self._learner.backend
         product = backend.vector(self._learner.model.size)
-        self._objective().curvature(Precision.FULL).apply(v, product)
-        backend.combine(1, product, validation.non_negative("damping", damping), v, product)
+        self._learner.own_objective().curvature(Precision.FULL).apply(v, product)
+        if np.ndim(damping):
+            backend.multiply(backend.to_device(self._vector("damping", damping)), v, product, True)
+        else:
+            backend.combine(1, product, validation.non_negative("damping", damping), v, product)
         return product
 
 
 def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
     """Select before checking, which would otherwise read the whole data set for every batch."""
-    if minibatch is None:
+    if minibatch is None or isinstance(inputs, Plant):
         return inputs, targets
     if targets is not None and len(targets) != len(inputs):
         raise ValueError(
@@ -221,6 +233,6 @@ def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
 
 def _chosen_rows(count: int, minibatch: Any) -> np.ndarray:
     try:
-        return np.atleast_1d(np.arange(count)[minibatch])
+        return np.atleast_1d(np.arange(count)[slice(None) if minibatch is None else minibatch])
     except IndexError as error:
         raise IndexError(f"minibatch must select among {count} rows: {error}") from None

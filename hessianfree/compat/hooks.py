@@ -1,5 +1,6 @@
 """Routing training through the methods that a user's subclass has replaced."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +9,19 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.compat import finite_differences
+from hessianfree.compat.shown_arrays import ShownArrays, WithCurvature
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Curvature, Objective
-from hessianfree.objective.data import Rollout, Rows, Source
+from hessianfree.objective.batch import BatchObjective
+from hessianfree.objective.criterion import accepts_any_targets
+from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
+from hessianfree.optimizers import Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
+
+_OBJECTIVE_METHODS = "error", "calc_grad", "calc_G", "GPU_calc_G"
 
 
 class HookedLearner(Learner):
@@ -22,18 +29,50 @@ class HookedLearner(Learner):
 
     net: Any
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._shown = ShownArrays()
+        self._takes_activations = False  # stays on, so that the engine is not rebuilt per batch
+        self._edited_loss: LossFunction | None = None
+
     def select(self, rows: Rows | Rollout) -> None:
         if is_overridden(self.net, "cache_minibatch"):
-            self.weights.host()
+            self._shown = ShownArrays()
             self.net.cache_minibatch(*rows.data.as_given(), rows.indices)
         else:
-            super().select(rows)
+            self.cache(rows)
+
+    def cache(self, rows: Rows | Rollout) -> None:
+        """Make `rows` the current batch, without asking the net."""
+        self._shown = ShownArrays()
+        super().select(rows)
+
+    def shown(self) -> ShownArrays:
+        """The arrays of the current batch that users have in their hands."""
+        self.device_weights()
+        self._shown.follow(self.weights.version)
+        return self._shown
+
+    def own_objective(self) -> BatchObjective:
+        shown = self.shown()
+        if shown.new_edits():
+            self._take_up(shown.edits)
+        return super().own_objective()
+
+    def calls_user_code(self, optimizer: Optimizer) -> bool:
+        hooks = "cache_minibatch", "forward", *_OBJECTIVE_METHODS
+        return super().calls_user_code(optimizer) or is_overridden(self.net, *hooks)
+
+    def batch_loss(self) -> LossFunction:
+        edited = self._shown.edits.get("d2_loss") is not None
+        return self._edited_loss if edited and self._edited_loss else self.loss
 
     def forward_replacement(self) -> HostForward | None:
-        return self._call_forward if is_overridden(self.net, "forward") else None
+        replaced = self._takes_activations or is_overridden(self.net, "forward")
+        return self._call_forward if replaced else None
 
     def objective(self) -> Objective:
-        if is_overridden(self.net, "error", "calc_grad", "calc_G", "GPU_calc_G"):
+        if is_overridden(self.net, *_OBJECTIVE_METHODS):
             return HookedObjective(self)
         return super().objective()
 
@@ -47,7 +86,38 @@ class HookedLearner(Learner):
             finite_differences.spot_check(self.net)
 
     def _call_forward(self, inputs: Any, weights: np.ndarray, differentiate: bool) -> Any:
-        return self.net.forward(inputs, weights, deriv=differentiate)
+        result = self.net.forward(inputs, weights, deriv=differentiate)
+        if not differentiate:
+            return result
+        edits = (self._shown.edits.get(name) for name in ("activations", "d_activations"))
+        return [own if edit is None else edit for own, edit in zip(result, edits, strict=True)]
+
+    def _take_up(self, edits: dict[str, Any]) -> None:
+        """Make the objective follow arrays of the batch that a user has edited."""
+        self._takes_activations |= any(
+            edits.get(name) is not None for name in ("activations", "d_activations")
+        )
+        if edits.get("d2_loss") is not None:
+            self._edited_loss = WithCurvature(self.loss, edits["d2_loss"])
+        old = None if self.rows is None else self.rows.examples
+        inputs, targets = (edits.get(key, getattr(old, key, None)) for key in ("inputs", "targets"))
+        if inputs is None:
+            self.rows = None
+            return
+        data = self.format.labelled(inputs, targets, accepts_any_targets(self.loss))
+        assert isinstance(data, Dataset)
+        if old is not None and old.inputs.shape == data.inputs.shape and data.lengths is None:
+            data.lengths = old.lengths
+        self.rows = data.rows()  # a new object, so that everything is computed again
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_shown": ShownArrays(), "_edited_loss": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HookedLearner":
+        twin = memo[id(self)] = object.__new__(HookedLearner)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        twin.rows = self.rows and self.rows.examples.rows()  # unlike a pickle, it keeps the batch
+        return twin
 
 
 class HookedObjective:

@@ -103,9 +103,12 @@ class Device:
 
     def enter(self) -> None:
         """Make the context current in the calling thread."""
-        current = cuda().driver.Context.get_current()
-        if current is None or current.handle != self.context.handle:
-            _push(self.context)
+        if _is_current(self.context):
+            return
+        if (own := getattr(_thread, "pushed", None)) is not None:
+            own.release()
+        if not _is_current(self.context):
+            _thread.pushed = _Pushed(self.context)
 
 
 _devices: dict[int, Device] = {}
@@ -117,8 +120,10 @@ def current_device() -> Device:
     driver = cuda().driver
     context = driver.Context.get_current()
     if context is None:
-        context = driver.Device(0).retain_primary_context()
-        _push(context)
+        primary = driver.Device(0).retain_primary_context()
+        # PyCUDA ties memory to the very object that was current, so every thread pushes that one.
+        context = _devices[primary.handle].context if primary.handle in _devices else primary
+        _thread.pushed = _Pushed(context)
     if context.handle not in _devices:
         _devices[context.handle] = Device(context)
     return _devices[context.handle]
@@ -147,28 +152,29 @@ def is_available() -> bool:
     return True
 
 
+def _is_current(context: Any) -> bool:
+    current = cuda().driver.Context.get_current()
+    return current is not None and current.handle == context.handle
+
+
 class _Pushed:
-    """Pops a context when its thread ends: PyCUDA aborts the process if one is left."""
+    """A context that the library pushed. PyCUDA aborts if one is left when its thread ends."""
 
     def __init__(self, context: Any) -> None:
         context.push()
         self._context = context
-        self._current = cuda().driver.Context.get_current
         self._thread = threading.get_ident()
 
     def release(self) -> None:
-        if self._context is not None and self._thread == threading.get_ident():
-            current = self._current()
-            if current is not None and current.handle == self._context.handle:
-                self._context.pop()
+        """Pop it, unless someone has pushed another on top."""
+        if self._context and self._thread == threading.get_ident() and _is_current(self._context):
+            self._context.pop()
             self._context = None
 
-    __del__ = release
+    __del__ = release  # a thread's local values are dropped as it ends
 
 
-def _push(context: Any) -> None:
-    pushed = _Pushed(context)
-    # Thread-local values are dropped as their thread ends, a list's from the last to the first.
-    vars(_thread).setdefault("pushed", []).append(pushed)
-    if threading.current_thread() is threading.main_thread():
-        atexit.register(pushed.release)
+@atexit.register
+def _release_in_main_thread() -> None:
+    if (own := getattr(_thread, "pushed", None)) is not None:
+        own.release()

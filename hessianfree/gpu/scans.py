@@ -60,7 +60,7 @@ class GpuScans(GpuRuntime):
             count,
             jacobian._asdict() if stateful else {"into": jacobian.into},
             bias=bias,
-            matrix=matrix.T if matrix and by_columns else matrix,
+            matrix=matrix.T if matrix is not None and by_columns else matrix,
             by_columns=by_columns,
             reverse=reverse,
         )
@@ -85,7 +85,7 @@ class GpuScans(GpuRuntime):
                 bias=bias,
                 previous=previous,
                 matrix_t=matrix.T,
-                slope=slope and slope[rows],
+                slope=None if slope is None else slope[rows],
             )
             previous = x[rows]
 

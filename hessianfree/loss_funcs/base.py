@@ -112,14 +112,14 @@ def as_measure(name: str, spec: Any) -> LossFunction:
     return measure
 
 
-def is_plain(loss: LossFunction) -> bool:
+def is_plain_loss(loss: LossFunction) -> bool:
     """Whether no user has replaced any of the maths of `loss`."""
     return not is_overridden(loss, "loss", "d_loss", "d2_loss", "batch_loss")
 
 
 def members(loss: LossFunction) -> list[LossFunction]:
     """The single losses that `loss` is the sum of."""
-    if isinstance(loss, LossSet) and is_plain(loss):
+    if isinstance(loss, LossSet) and is_plain_loss(loss):
         return [single for member in loss.set for single in members(member)]
     return [loss]
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from hessianfree.backend import rowwise
 from hessianfree.backend.rowwise import where_known
-from hessianfree.loss_funcs.base import LossFunction, PerLayer, add_by_layer, is_plain, members
+from hessianfree.loss_funcs.base import LossFunction, PerLayer, add_by_layer, members
 from hessianfree.loss_funcs.output import BinaryCrossEntropy, CrossEntropy
 from hessianfree.loss_funcs.penalties import off_zero
 from hessianfree.nonlinearities import Logistic, Nonlinearity, Softmax
-from hessianfree.nonlinearities.base import is_plain as is_plain_nonlinearity
+from hessianfree.nonlinearities.base import is_plain
+from hessianfree.support.overrides import is_overridden
 
 
 def gauss_newton_d2_loss(
@@ -44,6 +45,5 @@ def gauss_newton_d2_loss(
 def _pairs(
     loss: LossFunction, loss_kind: type, activation: Nonlinearity, kind: type[Nonlinearity]
 ) -> bool:
-    return (
-        isinstance(loss, loss_kind) and is_plain(loss) and is_plain_nonlinearity(activation, kind)
-    )
+    own_derivatives = isinstance(loss, loss_kind) and not is_overridden(loss, "d_loss", "d2_loss")
+    return own_derivatives and is_plain(activation, kind)

@@ -16,7 +16,7 @@ class LayerLoss(LossFunction):
     """A weighted loss on some layers: by default, all but the first and the last."""
 
     def __init__(self, weight: float, layers: Sequence[int] | None = None) -> None:
-        self.weight = validation.non_negative("weight", weight)
+        self.weight = validation.non_negative_each("weight", weight)
         self.layers: Any = slice(1, -1) if layers is None else layers
 
     def chosen_layers(self, n_layers: int) -> list[int]:
@@ -113,9 +113,9 @@ class StructuralDamping(LayerLoss):
         super().__init__(weight, layers)
         self.opt = optimizer
 
-    def current_weight(self) -> float:
+    def current_weight(self) -> Any:
         """The curvature that is added to each unit now."""
-        return float(self.weight * getattr(self.opt, "damping", 1))
+        return self.weight * getattr(self.opt, "damping", 1)
 
     def loss(self, activities: Sequence[np.ndarray], targets: np.ndarray) -> PerLayer:
         return [None] * len(activities)

@@ -73,9 +73,9 @@ def jacobian_of(state: State) -> Jacobian:
 
 
 def reset(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:
-    """Put a stateful nonlinearity in its initial state."""
+    """Start new sequences, from the initial state if the nonlinearity has one."""
     if state.rates is None:
-        if nonlinearity.stateful:
+        if nonlinearity.stateful or not runs_on_device(nonlinearity):
             nonlinearity.reset(copy.deepcopy(state.initial_memory))
     elif state.initial_memory is None:
         backend.fill(state.memory, 0)
@@ -126,13 +126,22 @@ def _activate_on_host(
     backend: Backend, nonlinearity: Nonlinearity, state: State, rows: slice
 ) -> None:
     name = type(nonlinearity).__name__
-    x = backend.download(state.logits[rows])
-    a = nonlinearity.activation(x)
-    store_output(backend, state.output[rows], a, f"the result of {name}.activation")
+    logits = backend.download(state.logits[rows])
+    outputs, derivatives = [], []
+    for x in np.split(logits, len(logits) // state.count):  # one call per step
+        a = nonlinearity.activation(x)
+        if np.shape(a) != x.shape:
+            raise ValueError(f"{name}.activation must return shape {x.shape}, not {np.shape(a)}")
+        outputs.append(np.array(a))
+        if state.differentiate:
+            derivative = nonlinearity.d_activation(x, a)
+            derivatives.append(
+                _in_full(derivative, x.shape, nonlinearity.stateful, f"{name}.d_activation")
+            )
+    backend.upload(np.concatenate(outputs), state.output[rows])
     if state.differentiate:
-        derivative = nonlinearity.d_activation(x, a)
-        origin = f"{name}.d_activation"
-        store_jacobian(backend, state, rows, derivative, nonlinearity.stateful, origin)
+        values = np.concatenate(derivatives)
+        store_jacobian(backend, state, rows, values, nonlinearity.stateful, f"{name}.d_activation")
 
 
 def store_output(
@@ -150,24 +159,33 @@ def store_jacobian(
 ) -> None:
     """Upload, for some rows, the derivative that the user's method `origin` computed."""
     count, size = state.output[rows].shape
-    last_axis = (3,) if stateful else ()
+    values = _in_full(values, (count, size), stateful, origin)
+    full = values.ndim == 3 + stateful
     if state.jacobian is None:
-        new = partial(_empty_jacobian, backend, state, full=np.ndim(values) == 3 + stateful)
+        new = partial(_empty_jacobian, backend, state, full)
         state.jacobian = Stateful(new(), new(), new(), (state.count, size)) if stateful else new()
     parts: Any = state.jacobian.parts if isinstance(state.jacobian, Stateful) else [state.jacobian]
-    shapes = (count, size, *last_axis), (count, size, size, *last_axis)
-    full = isinstance(parts[0], Full)
-    try:
-        if values is None or (np.ndim(values) != len(shapes[full]) and (full or stateful)):
-            raise ValueError
-        entries = np.broadcast_to(values, shapes[full]).reshape(count, -1, len(parts))
-    except ValueError:
-        raise ValueError(
-            f"{origin} must always return an array of shape {shapes[0]}, or always one of shape "
-            f"{shapes[1]}, not {np.shape(values)}"
-        ) from None
+    if full != isinstance(parts[0], Full):
+        raise ValueError(f"{origin} must return diagonals always, or whole matrices always")
+    entries = values.reshape(count, -1, len(parts))
     for index, part in enumerate(parts):
         backend.upload(entries[..., index], part.entries[rows])
+
+
+def _in_full(derivative: Any, shape: tuple[int, ...], stateful: bool, origin: str) -> np.ndarray:
+    """A copy of a user's derivative, broadcast to one of the two shapes that it may have."""
+    last_axis = (3,) if stateful else ()
+    diagonals, matrices = (*shape, *last_axis), (*shape, shape[1], *last_axis)
+    try:
+        if derivative is None or (stateful and np.shape(derivative)[-1:] != last_axis):
+            raise ValueError
+        target = matrices if np.ndim(derivative) == len(matrices) else diagonals
+        return np.array(np.broadcast_to(derivative, target))
+    except ValueError:
+        raise ValueError(
+            f"{origin} must return an array of shape {diagonals} or {matrices}, "
+            f"not {np.shape(derivative)}"
+        ) from None
 
 
 def _empty_jacobian(backend: Backend, state: State, full: bool) -> Any:

@@ -5,7 +5,7 @@ Each leaves the last bias to its caller, who adds it while applying the nonlinea
 
 from collections.abc import Sequence
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.layer import Link, Wiring
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
@@ -47,10 +47,11 @@ class MatrixSweeps:
         self._source = scratch.fixed(link.source)
         self._source_t = scratch.fixed(link.source.T)
         if link.signal is not None:
-            self._matrix = scratch.fixed(matrix.T).T
-            self._matrix_t = scratch.fixed(matrix).T
+            self._matrix, self._matrix_t = scratch.both_ways(link.block, weights)
         self._tangent_t = scratch.stand_in(matrix.T)
-        self._gradient = None if self._tangent_t is None else scratch.backend.matrix(*matrix.shape)
+        self._gradient = None
+        if self._tangent_t is not None:
+            self._gradient = scratch.matrix(link.block.rows, link.block.cols, Precision.FULL)
 
     def jvp(self, v: Array, out: Array, increment: bool) -> None:
         """Write the product's tangent to `out`, or add it."""

@@ -58,6 +58,8 @@ class Linearization:
             signal.started = site in self.signals
         for block in self._idle:
             self._backend.fill(out[block.start : block.stop], 0)
-        for layer in reversed(self._sweeps):
-            layer.vjp(out)
-        self._backend.join()
+        try:
+            for layer in reversed(self._sweeps):
+                layer.vjp(out)
+        finally:
+            self._backend.join()

@@ -96,7 +96,8 @@ class Model:
     def forward(self, backend: Backend, weights: Array, states: Sequence[State]) -> None:
         """Fill `states`, a layer at a time."""
         for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
-            activation.reset(backend, layer.activation, state)
+            if self.sequential:
+                activation.reset(backend, layer.activation, state)
             layer.forward(backend, self.wiring(index, weights, states, {}), state, state.steps)
             activation.note_memory(layer.activation, state)
 

@@ -110,9 +110,8 @@ class RecurrentStage:
         self._loop = self._forward_matrix = self._backward_matrix = None
         if wiring.loop is not None:
             self._loop = LoopSweeps(scratch, wiring.loop, wiring.weights, state)
-            matrix = wiring.loop.matrix(wiring.weights)
-            self._forward_matrix = scratch.fixed(matrix.T).T
-            self._backward_matrix = scratch.fixed(matrix).T
+            matrices = scratch.both_ways(wiring.loop, wiring.weights)
+            self._forward_matrix, self._backward_matrix = matrices
 
         diagonals = self._jacobian.diagonals() if self._logits is None else None
         width, stateful = self._output.shape[1], bool(diagonals and diagonals.keep is not None)
@@ -132,6 +131,8 @@ class RecurrentStage:
             self._scan(bias, self._forward_matrix, reverse=False)
             return
         self._jacobian.restart(backend)
+        if self._logits is not None:
+            backend.fill(self._output, 0)  # no product overwrites its margin, should that overflow
         if bias is not None:
             backend.iadd(self.drive, bias)
         previous = None

@@ -1,6 +1,9 @@
 """The working memory of the derivative sweeps, at one precision."""
 
+from collections.abc import Callable, Hashable
+
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.parameters import Block
 
 
 class Scratch:
@@ -9,43 +12,59 @@ class Scratch:
     def __init__(self, backend: Backend, precision: Precision) -> None:
         self.backend = backend
         self.precision = precision
-        self._copies: list[tuple[Array, Array]] = []
-        self._matrices: dict[tuple[int, int, int], Array] = {}
+        self._copies: dict[Hashable, tuple[Array, Array]] = {}
+        self._reusable: dict[Hashable, Array] = {}
         self._handed_out = 0
 
-    def matrix(self, rows: int, cols: int) -> Array:
+    def matrix(self, rows: int, cols: int, precision: Precision | None = None) -> Array:
         """Allocate a matrix for a tangent or a cotangent."""
-        self._handed_out += 1
-        key = self._handed_out, rows, cols
-        if key not in self._matrices:
-            self._matrices[key] = self.backend.matrix(rows, cols, self.precision)
-        return self._matrices[key]
+        key = rows, cols, precision or self.precision
+        return self._reuse(key, lambda: self.backend.matrix(*key))
+
+    def stand_in(self, like: Array) -> Array | None:
+        """Allocate a matrix for products to use instead of one like `like`, if they need it."""
+        return self._reuse(like.shape, lambda: self._operand(like))
 
     def rewind(self) -> None:
         """Hand out the same matrices again, for sweeps that never overlap with the earlier ones."""
         self._handed_out = 0
 
-    def stand_in(self, like: Array) -> Array | None:
-        """Allocate a matrix for products to use instead of one like `like`, if they need it."""
-        operand = self.backend.operand(like, self.precision)
-        return None if operand is like else operand
+    def fixed(self, source: Array, name: Hashable = None) -> Array:
+        """Return `source` in the form that products read fastest, as of the last `refresh`.
 
-    def fixed(self, source: Array) -> Array:
-        """Return `source` in the form that products read fastest, as of the last `refresh`."""
-        copy = self.stand_in(source)
-        if copy is None:
-            return source
-        self._copies.append((source, copy))
-        return copy
+        Sources of one `name` share a copy.
+        """
+        key = len(self._copies) if name is None else name
+        if key not in self._copies:
+            if (copy := self._operand(source)) is None:
+                return source
+            self._copies[key] = source, copy
+        return self._copies[key][1]
+
+    def both_ways(self, block: Block, weights: Array) -> tuple[Array, Array]:
+        """A connection's matrix and its transpose, each ready to stand right in a product."""
+        matrix = block.matrix(weights)
+        return self.fixed(matrix.T, (block, "forward")).T, self.fixed(matrix, (block, "back")).T
 
     def refresh(self) -> None:
         """Copy the fixed operands again, after a forward pass has changed them."""
-        for source, copy in self._copies:
+        for source, copy in self._copies.values():
             self.backend.copy(source, copy)
 
     def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``."""
         self.backend.matmul(a, b, out, increment, self.precision)
+
+    def _operand(self, source: Array) -> Array | None:
+        operand = self.backend.operand(source, self.precision)
+        return None if operand is source else operand
+
+    def _reuse(self, kind: Hashable, allocate: Callable[[], Array]) -> Array:
+        self._handed_out += 1
+        key = self._handed_out, kind
+        if key not in self._reusable:
+            self._reusable[key] = allocate()
+        return self._reusable[key]
 
 
 class Signal:

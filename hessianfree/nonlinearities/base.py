@@ -79,7 +79,10 @@ def formula_of(nonlinearity: Nonlinearity) -> Formula | None:
     """Return the form in which backends evaluate a built-in pointwise nonlinearity."""
     if not (isinstance(nonlinearity, Pointwise) and is_plain(nonlinearity, Pointwise)):
         return None
-    constants = tuple(float(getattr(nonlinearity, name)) for name in nonlinearity._constants)
+    values = [getattr(nonlinearity, name) for name in nonlinearity._constants]
+    if any(np.ndim(value) for value in values):  # kernels take one number for all units
+        return None
+    constants = tuple(map(float, values))
     return Formula(
         nonlinearity._kernel, constants, nonlinearity.activation, nonlinearity.d_activation
     )

@@ -1,5 +1,7 @@
 """The built-in nonlinearities that have no memory."""
 
+from typing import Any
+
 import numpy as np
 
 from hessianfree.backend import rowwise
@@ -64,17 +66,17 @@ class ReLU(Pointwise):
 
     Parameters
     ----------
-    max : float
-        The largest output.
+    max : float, array_like or None
+        The largest output, of all units or of each.
     """
 
     _kernel = "RELU"
     _constants = ("max",)
 
-    def __init__(self, max: float = 1e10) -> None:
+    def __init__(self, max: Any = 1e10) -> None:
         super().__init__()
-        self.max = validation.number("max", max)
-        if self.max <= 0:
+        self.max = np.inf if max is None else max
+        if not (validation.real_array("max", self.max, np.float64) > 0).all():
             raise ValueError(f"max must be above 0, not {max!r}")
 
     def activation(self, x: np.ndarray) -> np.ndarray:

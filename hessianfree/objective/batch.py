@@ -20,6 +20,7 @@ class BatchObjective:
     """An `Objective` for batches of one size, whose buffers and recordings serve them all.
 
     Each result is computed when it is first asked for, and kept until `move_to` outdates it.
+    A user's loss may change unseen, so its value and gradient are not kept.
 
     Attributes
     ----------
@@ -82,7 +83,7 @@ class BatchObjective:
         self.rows = None
 
     def value(self) -> float:
-        if "value" not in self._current:
+        if "value" not in self._current or self._criterion.calls_user_loss:
             self._value = self._loss_of(self.forward)
             self._current.add("value")
         return self._value
@@ -96,7 +97,7 @@ class BatchObjective:
         return self._loss_of(self._trial)
 
     def gradient(self) -> Array:
-        if "gradient" not in self._current:
+        if "gradient" not in self._current or self._criterion.calls_user_loss:
             if self._may_miss_targets:
                 targets = self.forward.batch.rows.examples.targets
                 self._may_miss_targets = not warn_of_unreached_targets(targets, self._windows)

@@ -9,12 +9,12 @@ import numpy as np
 from hessianfree import loss_funcs
 from hessianfree.backend import Array
 from hessianfree.loss_funcs import LossFunction, penalties
-from hessianfree.loss_funcs.base import is_plain, members
+from hessianfree.loss_funcs.base import is_plain_loss, members
 from hessianfree.loss_funcs.hidden import SparsityLoss
 from hessianfree.loss_funcs.output import PointwiseLoss
 from hessianfree.nn.model import Model, Site
 from hessianfree.nonlinearities import Logistic, Softmax
-from hessianfree.nonlinearities.base import is_plain as is_plain_nonlinearity
+from hessianfree.nonlinearities.base import is_plain
 from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.host_loss import HostTerm
 from hessianfree.objective.terms import (
@@ -50,7 +50,7 @@ class Criterion:
         return any(getattr(term, "site", Site(0)).logits for term in self.terms)
 
     @property
-    def needs_whole_batch(self) -> bool:
+    def calls_user_loss(self) -> bool:
         """Whether a user's loss takes part, which need not be a sum over the examples."""
         return any(isinstance(term, HostTerm) for term in self.terms)
 
@@ -69,29 +69,31 @@ def read_loss(total: np.ndarray) -> float:
 def accepts_any_targets(loss: LossFunction) -> bool:
     """Whether no built-in loss reads the targets."""
     readers = PointwiseLoss | loss_funcs.ClassificationError
-    return not any(isinstance(single, readers) and is_plain(single) for single in members(loss))
+    return not any(
+        isinstance(single, readers) and is_plain_loss(single) for single in members(loss)
+    )
 
 
 def _terms(loss: LossFunction, model: Model) -> Iterator[Term]:
     activation = model.layers[-1].activation
     output, logits = Site(model.last), Site(model.last, logits=True)
     n_layers = len(model.layers)
-    match loss if is_plain(loss) else None:
-        case loss_funcs.CrossEntropy() if is_plain_nonlinearity(activation, Softmax):
+    match loss if is_plain_loss(loss) else None:
+        case loss_funcs.CrossEntropy() if is_plain(activation, Softmax):
             yield SoftmaxCrossEntropyTerm(logits)
         case PointwiseLoss(_penalty=penalty):
-            if penalty in _AFTER_LOGISTIC and is_plain_nonlinearity(activation, Logistic):
+            if penalty in _AFTER_LOGISTIC and is_plain(activation, Logistic):
                 yield PenaltyTerm(_AFTER_LOGISTIC[penalty], logits)
             else:
                 yield PenaltyTerm(penalty, output)
         case loss_funcs.ClassificationError():
             yield MisclassifiedTerm(output)
-        case SparsityLoss() as sparse if np.ndim(sparse.target) == 0:
+        case SparsityLoss() as sparse if np.ndim(sparse.target) == np.ndim(sparse.weight) == 0:
             for layer in sparse.chosen_layers(n_layers):
                 weight, target = float(sparse.weight), float(sparse.target)
                 yield PenaltyTerm(sparse._penalty, Site(layer), weight, target)
-        case loss_funcs.StructuralDamping() as damping:
+        case loss_funcs.StructuralDamping() as damping if np.ndim(damping.weight) == 0:
             for layer in damping.chosen_layers(n_layers):
-                yield DampingTerm(Site(layer), damping.current_weight())
+                yield DampingTerm(Site(layer), float(damping.current_weight()))
         case _:
             yield HostTerm(loss, activation)

@@ -93,13 +93,12 @@ class Rows:
         self.data = data
         self.indices = np.arange(len(data)) if indices is None else indices
         self.extent = Extent(len(self.indices), data.steps)
-        self._selection = slice(None) if indices is None else indices
 
     @cached_property
     def examples(self) -> Dataset:
-        """These examples alone, without a hold on the rest of the data or on its device copy."""
+        """A copy of these examples, with no hold on the rest of the data or its device copy."""
         arrays = self.data.inputs, self.data.targets, self.data.lengths
-        inputs, targets, lengths = (None if x is None else x[self._selection] for x in arrays)
+        inputs, targets, lengths = (None if x is None else x[self.indices] for x in arrays)
         assert inputs is not None
         return Dataset(inputs, targets, lengths)
 
@@ -107,15 +106,20 @@ class Rows:
 class PlantSource:
     """Examples that a plant makes afresh, with the net, each time they are used.
 
-    `check` turns the result of its ``get_vecs`` into a data set.
+    `check` turns the result of its ``get_vecs`` into a data set; without it, that is not called.
     """
 
     def __init__(
-        self, plant: Plant, steps: int | None, check: Callable[[Any, Any], Dataset]
+        self, plant: Plant, sequential: bool, check: Callable[[Any, Any], Dataset] | None
     ) -> None:
         self.plant = plant
-        self.steps = steps
         self.check = check
+        self._sequential = sequential
+
+    @property
+    def steps(self) -> int | None:
+        """The length of a rollout now: a curriculum may change it."""
+        return int(self.plant.shape[1]) if self._sequential else None
 
     def __len__(self) -> int:
         return int(self.plant.shape[0])
@@ -168,7 +172,9 @@ class Batch:
     @property
     def targets(self) -> Array:
         """Gathered at first use: only the built-in losses need them on the device."""
-        assert self.rows.data.targets is not None
+        targets, expected = self.rows.data.targets, self.extent.shape(self._output_size)
+        if np.shape(targets)[1:] != expected[1:] or targets.dtype != self._backend.dtype:
+            raise ValueError("the cached targets do not suit this loss: call cache_minibatch again")
         if self.rows.data.targets is self.rows.data.inputs:
             return self.inputs
         if self._targets is None:

@@ -66,7 +66,7 @@ class Engine:
         criterion = self._criterion(loss)
         total = self.backend.vector(1, np.float64)
         try:
-            for rows in self.chunks(data, whole=criterion.needs_whole_batch):
+            for rows in self.chunks(data, whole=criterion.calls_user_loss):
                 forward = self._pass(
                     rows, weights, False, criterion.reads_logits, self._replacement
                 )

@@ -1,6 +1,6 @@
 """Checking a user's inputs and targets, and bringing them into one form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class DataFormat(NamedTuple):
     def unlabelled(self, name: str, inputs: Any) -> Source:
         """Return checked inputs, without targets."""
         if isinstance(inputs, Plant):
-            return self._plant(inputs, any_targets=True)
+            return self._plant(inputs, check=None)
         checked, lengths = self._inputs(name, inputs)
         return Dataset(checked, None, lengths)
 
@@ -32,7 +32,10 @@ class DataFormat(NamedTuple):
         With `any_targets`, only a user's loss reads the targets, and they may have any form.
         """
         if isinstance(inputs, Plant):
-            return self._plant(inputs, any_targets)
+            origin = f"{type(inputs).__name__}.get_vecs(): "
+            return self._plant(
+                inputs, partial(self._dataset, any_targets=any_targets, prefix=origin)
+            )
         return self._dataset(inputs, targets, any_targets, prefix)
 
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
@@ -69,6 +72,9 @@ class DataFormat(NamedTuple):
             return _padded(sequences, 0), np.array([len(each) for each in sequences])
         array = validation.real_array(name, values, self.dtype)
         given = array.shape
+        is_list_of_arrays = isinstance(values, list) and all(hasattr(x, "ndim") for x in values)
+        if array.ndim == 2 and self.sequential and self.input_size == 1 and is_list_of_arrays:
+            array = array[..., None]  # as it would be if the lengths differed
         if array.ndim == 1 and not self.sequential:
             array = array[:, None] if self.input_size == 1 else array[None]
         axes = "sequences, steps" if self.sequential else "rows"
@@ -105,13 +111,12 @@ class DataFormat(NamedTuple):
                 )
         return _padded(sequences, np.nan)
 
-    def _plant(self, plant: Plant, any_targets: bool) -> PlantSource:
+    def _plant(self, plant: Plant, check: Callable[..., Dataset] | None) -> PlantSource:
         name = type(plant).__name__
         shape = list(getattr(plant, "shape", []))
         if len(shape) < 1 + self.sequential or min(shape[: 1 + self.sequential]) < 1:
             raise ValueError(f"{name}.shape must be [batch, steps, features], not {shape}")
-        check = partial(self._dataset, any_targets=any_targets, prefix=f"{name}.get_vecs(): ")
-        return PlantSource(plant, int(shape[1]) if self.sequential else None, check)
+        return PlantSource(plant, self.sequential, check)
 
 
 def _is_ragged(values: Any) -> bool:

@@ -11,7 +11,7 @@ from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
 from hessianfree.nn.model import Model
 from hessianfree.nn.state import ALL, State
 from hessianfree.nonlinearities.stateful import batch_size_set
-from hessianfree.objective.data import Batch, Rollout, Rows
+from hessianfree.objective.data import Batch, Dataset, Rollout, Rows
 
 #: A user's replacement for the sweep: (inputs, weights, whether to differentiate).
 HostForward: TypeAlias = Callable[[Any, np.ndarray, bool], Any]
@@ -54,7 +54,7 @@ class ForwardPass:
     def run(self, rows: Rows | Rollout | None = None, start: SequenceState | None = None) -> None:
         """Fill `states`, for new `rows` or the batch's own. Overflow is left to show in the loss.
 
-        After a rollout, the batch holds what the plant recorded.
+        After a rollout that has targets, the batch holds what the plant recorded.
         """
         plant = rows.data.plant if isinstance(rows, Rollout) else None
         if isinstance(rows, Rows):
@@ -73,8 +73,8 @@ class ForwardPass:
                 self._replay()
             else:
                 self._sweep()
-            if isinstance(rows, Rollout):
-                self._load_recording(rows)
+            if isinstance(rows, Rollout) and rows.data.check is not None:
+                self._load_recording(rows, rows.data.check)
 
     def output(self, layer: int) -> np.ndarray:
         """A layer's output, on the host."""
@@ -119,7 +119,7 @@ class ForwardPass:
             self.backend, inputs, plant(previous), f"the input from {type(plant).__name__}"
         )
 
-    def _load_recording(self, rollout: Rollout) -> None:
+    def _load_recording(self, rollout: Rollout, check: Callable[[Any, Any], Dataset]) -> None:
         plant = rollout.data.plant
         # Copied, because the plant may reuse its arrays.
         inputs, targets = (None if x is None else np.array(x) for x in plant.get_vecs())
@@ -131,7 +131,7 @@ class ForwardPass:
             )
         if not np.isfinite(inputs.astype(self.backend.dtype)).all():
             raise OverflowError(f"the inputs from {type(plant).__name__} are not finite")
-        self.batch.load(rollout.data.check(inputs, targets).rows())
+        self.batch.load(check(inputs, targets).rows())
 
     def _run_on_host(self, forward: HostForward, inputs: Any) -> None:
         differentiate, by_step = self.states[0].differentiate, self.batch.extent.by_step

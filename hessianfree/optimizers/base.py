@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from hessianfree.backend import Array, Backend
 from hessianfree.objective import Objective
-from hessianfree.support.overrides import built_in
+from hessianfree.support.overrides import built_in, is_overridden
 
 
 class Optimizer:
@@ -68,3 +68,8 @@ class DeviceOptimizer(Optimizer, ABC):
         if self.net is None:
             raise RuntimeError("the optimizer has no net: set net.optimizer, or call run_epochs")
         return self.net._learner.problem()
+
+
+def stays_on_device(optimizer: Optimizer) -> TypeGuard[DeviceOptimizer]:
+    """Whether training can take the optimizer's updates without a trip through the host."""
+    return isinstance(optimizer, DeviceOptimizer) and not is_overridden(optimizer, "compute_update")

@@ -91,7 +91,9 @@ class HessianFree(DeviceOptimizer):
 
     @init_delta.setter
     def init_delta(self, value: ArrayLike | None) -> None:
-        self._last_solution = None if value is None else Mirror(np.array(value) * 1.0)
+        self._last_solution = (
+            None if value is None else Mirror(np.array(value) * 1.0, watched=False)
+        )
 
     def conjugate_gradient(
         self, init_delta: ArrayLike, grad: ArrayLike, iters: int = 250, printing: bool = False
@@ -115,6 +117,7 @@ class HessianFree(DeviceOptimizer):
             1.3 times the last, and always the final one.
         """
         objective, free = self._problem()
+        self.calc_G = self.net.calc_G  # for subclasses that go on from the result
         backend, size = objective.backend, objective.weights.shape[0]
         start, gradient = (
             backend.to_device(validation.flat_vector(name, vector, size, backend.dtype))
@@ -202,7 +205,7 @@ class HessianFree(DeviceOptimizer):
         """Solve from a shrunken copy of the last solution, and keep the new one."""
         backend, solver = objective.backend, self._solver(objective)
         if self._last_solution is None or self._last_solution.size != solver.size:
-            self._last_solution = Mirror(np.zeros(solver.size, backend.dtype))
+            self._last_solution = Mirror(np.zeros(solver.size, backend.dtype), watched=False)
         start = backend.vector(solver.size)
         backend.combine(_WARM_START, self._last_solution.device(backend), 0, start, start)
         iters = validation.whole_number("CG_iter", self.CG_iter, 1)

@@ -34,6 +34,16 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative_each(name: str, value: Any) -> Any:
+    """Like `non_negative`, for one number or an array of them."""
+    if np.ndim(value) == 0:
+        return non_negative(name, value)
+    array = real_array(name, value, np.float64)
+    for extreme in (array.min(), array.max()):
+        non_negative(name, extreme)
+    return array
+
+
 def positive(name: str, value: Any) -> float:
     """Return `value` as a finite float above 0."""
     if not 0 < number(name, value) < math.inf:
@@ -46,6 +56,8 @@ def real_array(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
     if values is None:
         raise TypeError(f"{name} must be an array of real numbers, not None")
     try:
+        if hasattr(values, "mask") and isinstance(values, np.ma.MaskedArray):
+            values = np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {array.dtype}")

@@ -1,5 +1,6 @@
 """The state of a net: everything that training reads and changes."""
 
+import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,6 +21,9 @@ from hessianfree.objective.engine import Engine
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
 from hessianfree.objective.truncation import Truncation
+from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.optimizers.base import stays_on_device
+from hessianfree.support.overrides import is_overridden
 
 
 class Learner:
@@ -64,6 +68,8 @@ class Learner:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
         self.model = self.model.with_activations(self.activations)
+        if not isinstance(self.activations, list):
+            self.activations = list(self.activations)
         self.activations[:] = self.model.activations
         key = self.model.fingerprint(), self.forward_replacement()
         if device.engine is None or key != device.engine_key:
@@ -77,13 +83,12 @@ class Learner:
         self.rows = self._objective_on(rows).rows
 
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """Leave the weights on the device inside; after, show them, and let go of the data set."""
-        self.weights.host()  # the user may have edited a view of W
+    def training(self, optimizer: Optimizer) -> Iterator[None]:
+        """Keep the weights on the device inside, if possible; after, let go of the data set."""
         try:
-            yield
+            with self.weights.watching(self.calls_user_code(optimizer)):
+                yield
         finally:
-            self.weights.host()
             if self.rows is not None:
                 self.rows = self.rows.examples.rows()
             if self._device.engine is not None:
@@ -97,7 +102,7 @@ class Learner:
 
     def _objective_on(self, rows: Rows | Rollout) -> BatchObjective:
         truncation = Truncation.parse(self.truncation)
-        return self.engine().objective(rows, self.loss, truncation, self.weights.version)
+        return self.engine().objective(rows, self.batch_loss(), truncation, self.weights.version)
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
@@ -108,6 +113,11 @@ class Learner:
         if self.mask is None:
             return None
         free = np.ones(self.model.size, bool)
+        if _looks_like_flags(self.mask, free.size):
+            warnings.warn(
+                "mask holds a 0 or a 1 for each weight, but integers are indices: pass booleans",
+                stacklevel=2,
+            )
         try:
             free[list(self.mask) if isinstance(self.mask, set) else self.mask] = False
         except IndexError as error:
@@ -121,6 +131,16 @@ class Learner:
         return device.free(free.size)
 
     # What follows is where a subclass lets users' overrides in.
+
+    def calls_user_code(self, optimizer: Optimizer) -> bool:
+        """Whether an update runs a user's code that can see the net."""
+        return not stays_on_device(optimizer) or (
+            isinstance(optimizer, HessianFree) and is_overridden(optimizer, "conjugate_gradient")
+        )
+
+    def batch_loss(self) -> LossFunction:
+        """The loss on the current batch."""
+        return self.loss
 
     def forward_replacement(self) -> HostForward | None:
         """The function to take activations from instead of the model's own sweep."""
@@ -139,6 +159,11 @@ class Learner:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"rows": None, "_device": _DeviceState(self.use_gpu, self.format.dtype)}
+
+
+def _looks_like_flags(mask: Any, size: int) -> bool:
+    is_integers = isinstance(mask, np.ndarray | list) and np.asarray(mask).dtype.kind in "iu"
+    return is_integers and len(mask) == size > 2 and np.max(mask) <= 1
 
 
 class _DeviceState:

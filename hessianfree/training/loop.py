@@ -54,7 +54,7 @@ class Run:
         """Run epochs until there is a reason to stop."""
         learner, history = self.learner, self._history
         learner.best_weights = learner.best_error = None
-        with learner.training():
+        with learner.training(self.optimizer):
             for epoch in range(self.max_epochs):
                 learner.epoch = epoch
                 for _ in self._updater.epoch(self.optimizer, self.outputs.reports(epoch)):
@@ -95,8 +95,8 @@ class Run:
     def _called_off(self) -> bool:
         if self.callback is None:
             return False
-        self.learner.weights.host()  # the callback may hold a view of W
-        return bool(self.callback(self._history))
+        with self.learner.weights.watching(True):
+            return bool(self.callback(self._history))
 
     def _stop_reason(self, called_off: bool) -> str | None:
         errors = self._history.test_error

@@ -23,11 +23,9 @@ class Outputs:
     def __init__(
         self, print_period: int | None, plotting: bool, file_output: str | os.PathLike[str] | None
     ) -> None:
-        self._period = (
-            None
-            if print_period is None
-            else validation.whole_number("print_period", print_period, 1)
-        )
+        self._period = print_period
+        if print_period not in (None, math.inf):
+            self._period = validation.whole_number("print_period", print_period, 1)
         self._plots: defaultdict[str, list[Any]] | None = defaultdict(list) if plotting else None
         self._prefix = "HF" if file_output is None else os.fspath(file_output)
         self._saves_weights = file_output is not None

@@ -8,9 +8,8 @@ import numpy as np
 from hessianfree.backend import Array
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
-from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.optimizers.base import Optimizer, stays_on_device
 from hessianfree.support import validation
-from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
 
 
@@ -34,7 +33,7 @@ class Updater:
 
     def epoch(self, optimizer: Optimizer, printing: bool) -> Iterator[None]:
         """Update the weights once per batch, yielding after each."""
-        for rows in self._batches():
+        for rows in self._batches(optimizer):
             try:
                 self._learner.select(rows)
                 loss = self._learner.objective().value()
@@ -62,22 +61,20 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
-    def _batches(self) -> Iterator[Rows | Rollout]:
+    def _batches(self, optimizer: Optimizer) -> Iterator[Rows | Rollout]:
         order = self._learner.rng.permutation(len(self._data))
-        if self._all_rows and self._batch_size >= len(self._data):
-            yield self._all_rows  # their order changes no sum, so they can stay where they are
+        whole = self._batch_size >= len(self._data)
+        if self._all_rows and whole and not self._learner.calls_user_code(optimizer):
+            yield self._all_rows  # nothing can see their order, so they can stay where they are
             return
         for start in range(0, len(order), self._batch_size):
             yield self._data.rows(order[start : start + self._batch_size])
 
     def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner
-        if isinstance(optimizer, DeviceOptimizer) and not is_overridden(
-            optimizer, "compute_update"
-        ):
+        if stays_on_device(optimizer):
             with np.errstate(all="ignore"):  # `_apply` reports overflow
                 return optimizer.device_update(*learner.problem())
-        learner.weights.host()  # the optimizer may hold a view of W
         name = f"the result of {type(optimizer).__name__}.compute_update"
         result = optimizer.compute_update(printing)
         backend = learner.backend
