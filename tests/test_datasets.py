@@ -66,7 +66,7 @@ def test_a_failed_download_says_where_to_put_the_file(server):
         b"\0\0\x08\x03\0",
         idx(IMAGES)[:-1],
         b"\0\0\x08\x01\xff\xff\xff\xff",
-        gzip.compress(idx(IMAGES))[:-9],
+        gzip.compress(idx(IMAGES), mtime=0)[:-9],
     ],
 )
 def test_damaged_idx_files(content):
