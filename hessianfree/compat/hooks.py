@@ -54,9 +54,8 @@ class HookedLearner(Learner):
         return self._shown
 
     def own_objective(self) -> BatchObjective:
-        shown = self.shown()
-        if shown.new_edits():
-            self._take_up(shown.edits)
+        if not self._shown.is_empty and self.shown().new_edits():
+            self._take_up(self._shown.edits)
         return super().own_objective()
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:

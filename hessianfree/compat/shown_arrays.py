@@ -27,6 +27,11 @@ class ShownArrays:
         self._last_seen: dict[str, Any] = {}
         self._weights_version: int | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether users hold none of the arrays."""
+        return not self._values
+
     def follow(self, weights_version: int) -> None:
         """Forget whatever came from other weights."""
         if weights_version != self._weights_version:
