@@ -58,16 +58,15 @@ class DeviceArray:
         assert self.is_contiguous and math.prod(shape) == self.size
         return DeviceArray.contiguous(self.pointer, shape, self.dtype, self.owner)
 
-    def __getitem__(self, rows: slice) -> "DeviceArray":
-        start, stop, step = rows.indices(self.shape[0])
-        assert step == 1 and not self.transposed
-        count = max(stop - start, 0)
-        if count == self.shape[0]:
-            return self
-        elements = start * self.stride if len(self.shape) == 2 else start
-        return replace(
-            self,
-            pointer=self.pointer + elements * self.dtype.itemsize,
-            shape=(count, *self.shape[1:]),
-            padded_shape=(count, *self.padded_shape[1:]),
-        )
+    def __getitem__(self, key: slice | tuple[slice, slice]) -> "DeviceArray":
+        assert not self.transposed
+        strides = (self.stride, 1)[-len(self.shape) :]
+        shape, padded, offset = list(self.shape), list(self.padded_shape), 0
+        for axis, part in enumerate(key if isinstance(key, tuple) else (key,)):
+            chosen = range(shape[axis])[part]
+            assert chosen.step == 1
+            if len(chosen) != shape[axis]:  # what lies beyond a part is no margin
+                shape[axis] = padded[axis] = len(chosen)
+                offset += chosen.start * strides[axis]
+        pointer = self.pointer + offset * self.dtype.itemsize
+        return replace(self, pointer=pointer, shape=tuple(shape), padded_shape=tuple(padded))

@@ -157,13 +157,13 @@ def _sweep(
         wins = (f"from batch {batch}" for i, batch in enumerate(batches) if (row[i:] > 1).all())
         print(f"{width:13}" + "".join(f"{x:9.2f}" for x in row) + f"   {next(wins, 'nowhere')}")
     if plots:
-        figure = pictures.new_figure(6.5, 4.5)
+        figure = pictures.new_figure(8, 4.5)
         axes = figure.subplots()
         for row, width in zip(ratios, widths, strict=True):
             axes.loglog(batches, row, marker="o", label=f"width {width}")
         axes.axhline(1, color="black", linestyle="--", label="equal speed")
         axes.set(xlabel="batch", ylabel="GPU speed / CPU speed", title=name)
-        axes.legend()
+        figure.legend(loc="outside right upper")
         pictures.present(figure, plots, name)
     return ratios
 

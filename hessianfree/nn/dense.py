@@ -30,7 +30,9 @@ class Dense(Layer):
 
     def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Sweeps:
         stage = RecurrentStage if self.remembers else _MemorylessStage
-        return _DenseSweeps(AffineSweeps(scratch, wiring), stage(scratch, wiring, state, signals))
+        return _DenseSweeps(
+            AffineSweeps(scratch, wiring, state), stage(scratch, wiring, state, signals)
+        )
 
 
 class Recurrent(Dense):
@@ -73,16 +75,17 @@ class _MemorylessStage:
         if self._output is not None:
             self._jacobian = jacobian_of(state).prepared(scratch)
 
-    def jvp(self, v: Array, bias: Array) -> None:
+    def jvp(self, bias: Array | None) -> None:
         if self._logits is None:
             self._jacobian.apply_shifted(self._backend, self._output, bias)
             return
-        self._backend.iadd(self._logits, bias)
+        if bias is not None:
+            self._backend.iadd(self._logits, bias)
         if self._output is not None:
             self._backend.copy(self._logits, self._output)
             self._jacobian.apply(self._backend, self._output)
 
-    def vjp(self, out: Array) -> Array:
+    def vjp(self) -> Array:
         if self._output is None:
             return self._logits
         self._jacobian.apply_transpose(self._backend, self._output)
@@ -99,7 +102,7 @@ class _DenseSweeps:
         self._stage = stage
 
     def jvp(self, v: Array) -> None:
-        self._stage.jvp(v, bias=self._affine.jvp(v, self._stage.drive))
+        self._stage.jvp(bias=self._affine.jvp(v, self._stage.drive))
 
     def vjp(self, out: Array) -> None:
-        self._affine.vjp(self._stage.vjp(out), out)
+        self._affine.vjp(self._stage.vjp(), out)

@@ -20,9 +20,10 @@ class Jacobian(ABC):
     def apply(self, backend: Backend, v: Array) -> None:
         """``v = J v``."""
 
-    def apply_shifted(self, backend: Backend, v: Array, shift: Array) -> None:
-        """``v = J (v + shift)``, where `shift` is one row."""
-        backend.iadd(v, shift)
+    def apply_shifted(self, backend: Backend, v: Array, shift: Array | None) -> None:
+        """``v = J (v + shift)``, where `shift` is one row or None."""
+        if shift is not None:
+            backend.iadd(v, shift)
         self.apply(backend, v)
 
     def apply_transpose(self, backend: Backend, v: Array) -> None:
@@ -79,8 +80,11 @@ class Diagonal(Jacobian):
 
     apply_transpose = apply
 
-    def apply_shifted(self, backend: Backend, v: Array, shift: Array) -> None:
-        backend.shift_multiply(v, shift, self.entries, v)
+    def apply_shifted(self, backend: Backend, v: Array, shift: Array | None) -> None:
+        if shift is None:
+            self.apply(backend, v)
+        else:
+            backend.shift_multiply(v, shift, self.entries, v)
 
     def rows(self, rows: slice) -> Jacobian:
         return Diagonal(self.entries[rows])

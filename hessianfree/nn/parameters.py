@@ -24,6 +24,10 @@ class Block(NamedTuple):
         """A view of the matrix."""
         return vector[self.start : self.bias_start].reshape(self.rows, self.cols)
 
+    def whole(self, vector: Array) -> Array:
+        """A view of the matrix with the bias as its last row."""
+        return vector[self.start : self.stop].reshape(self.rows + 1, self.cols)
+
     def bias(self, vector: Array) -> Array:
         """A view of the bias."""
         return vector[self.bias_start : self.stop]

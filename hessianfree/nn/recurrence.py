@@ -7,10 +7,8 @@ out step by step, and is the oracle of the backend's scan that replaces it where
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.activation import activate, jacobian_of, memoryless_part
-from hessianfree.nn.affine import MatrixSweeps
 from hessianfree.nn.jacobians import Diagonal
-from hessianfree.nn.layer import Link, Signals, Wiring
-from hessianfree.nn.parameters import Block
+from hessianfree.nn.layer import Signals, Wiring
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
 from hessianfree.nonlinearities import Nonlinearity
@@ -62,38 +60,6 @@ def _rows(state: State, step: int) -> slice:
     return state.rows(range(step, step + 1))
 
 
-class LoopSweeps:
-    """The derivatives by a layer's connection to itself, with its outputs held fixed.
-
-    That is one product over all steps. The bias stands in for the previous output at step 0.
-    """
-
-    def __init__(self, scratch: Scratch, block: Block, weights: Array, state: State) -> None:
-        self._backend = scratch.backend
-        self._block = block
-        self._biased = state.count if state.earlier is None else 0
-        earlier = state.output[: -state.count] if state.earlier is None else state.earlier
-        self._matrix = (
-            MatrixSweeps(scratch, Link(block, earlier), weights) if earlier.size else None
-        )
-
-    def jvp(self, v: Array, out: Array) -> None:
-        """Add to the tangent of the logits."""
-        if self._biased:
-            self._backend.iadd(out[: self._biased], self._block.bias(v))
-        if self._matrix:
-            self._matrix.jvp(v, out[self._biased :], increment=True)
-
-    def vjp(self, cotangent: Array, out: Array) -> None:
-        """Write the block's part of `out` from the cotangent of the logits."""
-        with self._backend.branch():
-            self._backend.sum_cols(cotangent[: self._biased], self._block.bias(out))
-            if self._matrix:
-                self._matrix.to_weights(cotangent[self._biased :], out)
-            else:
-                self._backend.fill(self._block.matrix(out), 0)
-
-
 class RecurrentStage:
     """Carries a layer's tangent forward through time, and its cotangent backward."""
 
@@ -107,9 +73,8 @@ class RecurrentStage:
         self.drive = self._output if self._logits is None else self._logits
         self._count = state.count
         self._jacobian = jacobian_of(state).prepared(scratch)
-        self._loop = self._forward_matrix = self._backward_matrix = None
+        self._forward_matrix = self._backward_matrix = None
         if wiring.loop is not None:
-            self._loop = LoopSweeps(scratch, wiring.loop, wiring.weights, state)
             matrices = scratch.both_ways(wiring.loop, wiring.weights)
             self._forward_matrix, self._backward_matrix = matrices
 
@@ -122,11 +87,9 @@ class RecurrentStage:
             for rows in (_rows(state, step) for step in ([] if scans else state.steps))
         ]
 
-    def jvp(self, v: Array, bias: Array | None) -> None:
+    def jvp(self, bias: Array | None) -> None:
         """Turn `drive`, plus `bias`, into the tangent of the output."""
         backend, precision = self._scratch.backend, self._scratch.precision
-        if self._loop:
-            self._loop.jvp(v, self.drive)
         if self._diagonals is not None:
             self._scan(bias, self._forward_matrix, reverse=False)
             return
@@ -137,14 +100,14 @@ class RecurrentStage:
             backend.iadd(self.drive, bias)
         previous = None
         for output, logits, jacobian in self._steps:
-            if previous is not None and self._loop:
+            if previous is not None and self._forward_matrix is not None:
                 backend.matmul(previous, self._forward_matrix, logits, True, precision)
             if self._logits is not None:
                 backend.copy(logits, output)
             jacobian.apply(backend, output)
             previous = output
 
-    def vjp(self, out: Array) -> Array:
+    def vjp(self) -> Array:
         """Return the cotangent of the logits."""
         backend, precision = self._scratch.backend, self._scratch.precision
         if not self._signal.claim():
@@ -155,14 +118,12 @@ class RecurrentStage:
             self._jacobian.restart(backend)
             later = None
             for output, logits, jacobian in reversed(self._steps):
-                if later is not None and self._loop:
+                if later is not None and self._backward_matrix is not None:
                     backend.matmul(later, self._backward_matrix, output, True, precision)
                 jacobian.apply_transpose(backend, output)
                 if self._logits is not None:
                     backend.combine(1, output, 1, logits, output)
                 later = output
-        if self._loop:
-            self._loop.vjp(self._output, out)
         return self._output
 
     def _scan(self, bias: Array | None, matrix: Array | None, reverse: bool) -> None:

@@ -1,6 +1,6 @@
 """The working memory of the derivative sweeps, at one precision."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.parameters import Block
@@ -12,59 +12,49 @@ class Scratch:
     def __init__(self, backend: Backend, precision: Precision) -> None:
         self.backend = backend
         self.precision = precision
-        self._copies: dict[Hashable, tuple[Array, Array]] = {}
+        self._copies: list[tuple[Array, Array]] = []
+        self._both_ways: dict[Block, tuple[Array, Array]] = {}
         self._reusable: dict[Hashable, Array] = {}
         self._handed_out = 0
 
     def matrix(self, rows: int, cols: int, precision: Precision | None = None) -> Array:
-        """Allocate a matrix for a tangent or a cotangent."""
-        key = rows, cols, precision or self.precision
-        return self._reuse(key, lambda: self.backend.matrix(*key))
-
-    def stand_in(self, like: Array) -> Array | None:
-        """Allocate a matrix for products to use instead of one like `like`, if they need it."""
-        return self._reuse(like.shape, lambda: self._operand(like))
+        """Allocate a matrix that a sweep writes before it reads it."""
+        self._handed_out += 1
+        form = rows, cols, precision or self.precision
+        if (self._handed_out, form) not in self._reusable:
+            self._reusable[self._handed_out, form] = self.backend.matrix(*form)
+        return self._reusable[self._handed_out, form]
 
     def rewind(self) -> None:
         """Hand out the same matrices again, for sweeps that never overlap with the earlier ones."""
         self._handed_out = 0
 
-    def fixed(self, source: Array, name: Hashable = None) -> Array:
-        """Return `source` in the form that products read fastest, as of the last `refresh`.
+    def keep_copy(self, source: Array, copy: Array) -> None:
+        """Make `refresh` copy `source`, which is fixed during a solve."""
+        self._copies.append((source, copy))
 
-        Sources of one `name` share a copy.
-        """
-        key = len(self._copies) if name is None else name
-        if key not in self._copies:
-            if (copy := self._operand(source)) is None:
-                return source
-            self._copies[key] = source, copy
-        return self._copies[key][1]
+    def fixed(self, source: Array) -> Array:
+        """Return `source` in the form that products read fastest, as of the last `refresh`."""
+        operand = self.backend.operand(source, self.precision)
+        if operand is not source:
+            self.keep_copy(source, operand)
+        return operand
 
     def both_ways(self, block: Block, weights: Array) -> tuple[Array, Array]:
         """A connection's matrix and its transpose, each ready to stand right in a product."""
-        matrix = block.matrix(weights)
-        return self.fixed(matrix.T, (block, "forward")).T, self.fixed(matrix, (block, "back")).T
+        if block not in self._both_ways:
+            matrix = block.matrix(weights)
+            self._both_ways[block] = self.fixed(matrix.T).T, self.fixed(matrix).T
+        return self._both_ways[block]
 
     def refresh(self) -> None:
         """Copy the fixed operands again, after a forward pass has changed them."""
-        for source, copy in self._copies.values():
+        for source, copy in self._copies:
             self.backend.copy(source, copy)
 
     def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``."""
         self.backend.matmul(a, b, out, increment, self.precision)
-
-    def _operand(self, source: Array) -> Array | None:
-        operand = self.backend.operand(source, self.precision)
-        return None if operand is source else operand
-
-    def _reuse(self, kind: Hashable, allocate: Callable[[], Array]) -> Array:
-        self._handed_out += 1
-        key = self._handed_out, kind
-        if key not in self._reusable:
-            self._reusable[key] = allocate()
-        return self._reusable[key]
 
 
 class Signal:
