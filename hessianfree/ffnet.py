@@ -23,7 +23,7 @@ from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Nonlinearity, Plant
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, Rows, Source
-from hessianfree.objective.forward import SequenceState
+from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
@@ -126,7 +126,7 @@ class FFNet(BatchInterface):
             weights = self._draw_weights(W_init_params, blueprint.has_layer_objects(shape))
         else:
             weights = read_weights(load_weights, model.size, precision)
-        weights = self._vector("W", weights)
+        weights = self._checked_vector("W", weights)
         validation.require_finite("the initial W", weights)
         self._learner.weights = Mirror(weights)
         self._learner.device_weights()  # so that a missing GPU is reported here
@@ -192,13 +192,13 @@ class FFNet(BatchInterface):
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function (net, history), not {callback!r}")
         measure = None if test_err is None else as_measure("test_err", test_err)
-        data = self._dataset(inputs, targets, measure if test is None else None)
+        data = self._checked_data(inputs, targets, measure if test is None else None)
         self.optimizer = optimizer or self.optimizer or HessianFree()
         return Run(
             learner=self._learner,
             optimizer=self.optimizer,
             data=data,
-            test=None if test is None else self._test_set(test, measure),
+            test=None if test is None else self._checked_test_data(test, measure),
             test_err=measure,
             max_epochs=max_epochs,
             minibatch_size=minibatch_size,
@@ -223,14 +223,14 @@ class FFNet(BatchInterface):
         """
         data, engine = self._learner.format.unlabelled("x", x), self._learner.engine()
         if not is_overridden(self, "forward"):
-            chunks = [each.output(-1) for each in engine.sweep(data, self._weights(None))]
+            chunks = [each.output(-1) for each in engine.sweep(data, self._weights_on_device(None))]
         else:
             parts = (
                 rows.examples.inputs if isinstance(rows, Rows) else x
                 for rows in engine.chunks(data)
             )
             chunks = [self.forward(part, self.W)[-1] for part in parts]
-        return _joined(data, chunks, self.n_layers - 1)
+        return joined(data, chunks, self.n_layers - 1)
 
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
         """Compute every layer's output.
@@ -253,7 +253,9 @@ class FFNet(BatchInterface):
         OverflowError
             If an output is not finite.
         """
-        return self._forward(inputs, params, deriv, start=None)
+        data = self._learner.format.unlabelled("inputs", inputs)
+        weights = self._weights_on_device(params, "params")
+        return collected(data, self._learner.engine().sweep(data, weights, deriv), deriv)
 
     def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
         """Compute the loss, which is infinite if anything overflows.
@@ -272,14 +274,14 @@ class FFNet(BatchInterface):
         if inputs is None and targets is None:
             objective = self._learner.own_objective()
             return np.float64(
-                objective.value() if W is None else objective.value_at(self._weights(W))
+                objective.value() if W is None else objective.value_at(self._weights_on_device(W))
             )
         if isinstance(inputs, Plant):
             targets = None
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
-        data = self._dataset(self.inputs if inputs is None else inputs, targets)
-        return np.float64(self._learner.engine().loss(data, self.loss, self._weights(W)))
+        data = self._checked_data(self.inputs if inputs is None else inputs, targets)
+        return np.float64(self._learner.engine().loss(data, self.loss, self._weights_on_device(W)))
 
     @property
     def W(self) -> np.ndarray:
@@ -288,7 +290,7 @@ class FFNet(BatchInterface):
 
     @W.setter
     def W(self, value: ArrayLike) -> None:
-        self._learner.weights.rebind(np.require(self._vector("W", value), requirements="W"))
+        self._learner.weights.rebind(np.require(self._checked_vector("W", value), requirements="W"))
 
     @property
     def best_W(self) -> Any:
@@ -379,27 +381,6 @@ class FFNet(BatchInterface):
         shapes = [(self.shape[pre], self.shape[post]) for pre, post in model.links]
         return self.init_weights(shapes, **blueprint.link_options(options, model, scaled))
 
-    def _forward(self, inputs: Any, params: Any, deriv: bool, start: SequenceState | None) -> Any:
-        learner = self._learner
-        data, weights = learner.format.unlabelled("inputs", inputs), self._weights(params, "params")
-        stateful = any(nonlinearity.stateful for nonlinearity in self.layers)
-        outputs, derivatives = [], []
-        for forward in learner.engine().sweep(data, weights, deriv, start, whole=stateful):
-            outputs.append(forward.outputs())
-            derivatives.append(forward.derivatives() if deriv else [])
-        if stateful:
-            self._show_states(data, weights, start, forward.memories())
-        results = [
-            [_joined(data, chunks, layer) for layer, chunks in enumerate(zip(*each, strict=True))]
-            for each in (outputs, derivatives)
-        ]
-        return tuple(results) if deriv else results[0]
-
-    def _show_states(
-        self, data: Source, weights: Array, start: SequenceState | None, memories: list[Any]
-    ) -> None:
-        """Called after a forward pass through stateful nonlinearities."""
-
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
@@ -408,13 +389,13 @@ class FFNet(BatchInterface):
         twin._learner.weights = Mirror(self.W)
         return twin
 
-    def _weights(self, values: ArrayLike | None, name: str = "W") -> Array:
+    def _weights_on_device(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""
         if values is not None:
-            return self._learner.backend.to_device(self._vector(name, values))
+            return self._learner.backend.to_device(self._checked_vector(name, values))
         return self._learner.device_weights()
 
-    def _test_set(self, test: Any, measure: LossFunction | None) -> Source:
+    def _checked_test_data(self, test: Any, measure: LossFunction | None) -> Source:
         if not isinstance(test, list | tuple) or len(test) < 2:
             raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
         any_targets = accepts_any_targets(measure or self.loss)
@@ -423,12 +404,3 @@ class FFNet(BatchInterface):
         if measure and any_targets and labels and isinstance(data, Dataset):
             data.targets = test[1].reshape(data.targets.shape)  # a user's measure may need integers
         return data
-
-
-def _joined(data: Source, chunks: Sequence[np.ndarray], layer: int) -> Any:
-    """One layer's results for all chunks of `data`, in the form that its inputs had."""
-    output = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-    result = data.trimmed(output) if isinstance(data, Dataset) else output
-    if not all(np.isfinite(x).all() for x in (result if isinstance(result, list) else [result])):
-        raise OverflowError(f"the output of layer {layer} is not finite; the weights are too large")
-    return result

@@ -14,6 +14,7 @@ from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.data import Dataset, Source
 from hessianfree.objective.forward import SequenceState
+from hessianfree.objective.results import collected
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
@@ -97,7 +98,15 @@ class RNNet(FFNet):
                 self._per_layer("init_activations", init_activations),
                 self._per_layer("init_state", init_state),
             )
-        return self._forward(inputs, params, deriv, start)
+        data = self._learner.format.unlabelled("inputs", inputs)
+        weights, engine = self._weights_on_device(params, "params"), self._learner.engine()
+        if not any(nonlinearity.stateful for nonlinearity in self.layers):
+            return collected(data, engine.sweep(data, weights, deriv, start), deriv)
+        # In one piece, so that the states that are left are those of all the sequences.
+        (forward,) = engine.sweep(data, weights, deriv, start, whole=True)
+        result = collected(data, [forward], deriv)
+        self._show_states(data, weights, start, forward.memories())
+        return result
 
     def step(self, x: ArrayLike, state: SequenceState | None = None) -> tuple[np.ndarray, Any]:
         """Advance by one time step, for use in a live loop.
@@ -141,7 +150,7 @@ class RNNet(FFNet):
             )
             memories = [copy.deepcopy(getattr(each, "state", None)) for each in self.layers]
         else:
-            data, weights = Dataset(inputs, None), self._weights(params)
+            data, weights = Dataset(inputs, None), self._weights_on_device(params)
             (forward,) = self._learner.engine().sweep(data, weights, start=start, whole=True)
             outputs, memories = forward.outputs(), forward.memories()
         for nonlinearity, memory in zip(self.layers, memories, strict=True):

@@ -52,7 +52,7 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
-        data = self._dataset(*_take_rows(inputs, targets, minibatch))
+        data = self._checked_data(*_take_rows(inputs, targets, minibatch))
         if isinstance(data, Dataset):
             self._learner.cache(
                 data.rows().examples.rows()
@@ -86,7 +86,9 @@ class BatchInterface:
             ``G @ v + damping * v``.
         """
         backend = self._learner.backend
-        product = backend.download(self._product(backend.to_device(self._vector("v", v)), damping))
+        product = backend.download(
+            self._damped_product(backend.to_device(self._checked_vector("v", v)), damping)
+        )
         if out is None:
             return product
         if np.shape(out) != product.shape:
@@ -103,18 +105,18 @@ class BatchInterface:
         if not on_device and not interop.is_gpu_array(out):
             return BatchInterface.calc_G(self, v, damping, out)
         if not on_device:
-            vector = backend.to_device(self._vector("v", v))
+            vector = backend.to_device(self._checked_vector("v", v))
         elif interop.checked("v", v, backend.dtype).shape == shape:
             vector = interop.view(v, *shape)
         else:
             raise ValueError(f"v must have shape {shape}, like W, not {v.shape}")
         out = interop.output(out, shape, backend.dtype)
-        backend.copy(self._product(vector, damping), interop.view(out, *shape))
+        backend.copy(self._damped_product(vector, damping), interop.view(out, *shape))
         return out if on_device else out.get()
 
     def check_grad(self, grad: ArrayLike) -> None:
         """Raise an `AssertionError` unless a gradient agrees with finite differences."""
-        gradient = self._vector("grad", grad)
+        gradient = self._checked_vector("grad", grad)
         finite_differences.check_gradient(self, gradient, range(gradient.size))
 
     def check_J(self) -> list[np.ndarray]:
@@ -123,8 +125,8 @@ class BatchInterface:
 
     def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
         """Raise an `AssertionError` unless a product agrees with finite differences."""
-        vector = self._vector("v", v)
-        undamped = self._vector("Gv", Gv) - damping * vector
+        vector = self._checked_vector("v", v)
+        undamped = self._checked_vector("Gv", Gv) - damping * vector
         finite_differences.check_product(self, undamped, vector, range(vector.size))
 
     @staticmethod
@@ -183,12 +185,14 @@ class BatchInterface:
         """Make one pass over the data with ``net.optimizer``, and nothing else."""
         if self._optimizer is None:
             raise RuntimeError("the net has no optimizer: set net.optimizer first")
-        updater = Updater(self._learner, self._dataset(inputs, targets), minibatch_size)
+        updater = Updater(self._learner, self._checked_data(inputs, targets), minibatch_size)
         with self._learner.training(self._optimizer):
             for _ in updater.epoch(self._optimizer, printing=False):
                 pass
 
-    def _dataset(self, inputs: Any, targets: Any, measure: LossFunction | None = None) -> Source:
+    def _checked_data(
+        self, inputs: Any, targets: Any, measure: LossFunction | None = None
+    ) -> Source:
         """Check data for the net's loss, and for `measure` too if there is one."""
         if isinstance(inputs, Plant) and targets is not None:
             raise ValueError("targets must be None with a plant, which makes its own")
@@ -199,16 +203,18 @@ class BatchInterface:
             check_targets(learner.loss, data.targets)
         return data
 
-    def _vector(self, name: str, values: Any) -> np.ndarray:
+    def _checked_vector(self, name: str, values: Any) -> np.ndarray:
         learner = self._learner
         return validation.flat_vector(name, values, learner.model.size, learner.format.dtype)
 
-    def _product(self, v: Array, damping: float) -> Array:
+    def _damped_product(self, v: Array, damping: float) -> Array:
         backend = self._learner.backend
         product = backend.vector(self._learner.model.size)
         self._learner.own_objective().curvature(Precision.FULL).apply(v, product)
         if np.ndim(damping):
-            backend.multiply(backend.to_device(self._vector("damping", damping)), v, product, True)
+            backend.multiply(
+                backend.to_device(self._checked_vector("damping", damping)), v, product, True
+            )
         else:
             backend.combine(1, product, validation.non_negative("damping", damping), v, product)
         return product
