@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.compat.batch_interface import BatchInterface
-from hessianfree.compat.hooks import HookedLearner
+from hessianfree.compat.hooks import HookedLearner, warn_of_bypassed_overrides
 from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
@@ -120,6 +120,7 @@ class FFNet(BatchInterface):
             model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
         )
         self._learner.net = self
+        warn_of_bypassed_overrides(self)
         self.init_loss(SquaredError() if loss_type is None else loss_type)
         self.compute_offsets()
         if load_weights is None:

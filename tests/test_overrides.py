@@ -164,3 +164,12 @@ def test_debug_raises_on_a_wrong_derivative_before_any_update(use_gpu):
     with pytest.raises(AssertionError, match="finite differences give"):
         net.run_epochs(X, Y)
     np.testing.assert_array_equal(net.W, before)
+
+
+def test_an_override_that_would_be_bypassed_gets_a_warning():
+    class Tied(hf.FFNet):
+        def get_weights(self, params, conn):
+            return super().get_weights(params, (0, 1))
+
+    with pytest.warns(UserWarning, match="Tied replaces get_weights"):
+        Tied([2, 2, 2])

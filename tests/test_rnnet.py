@@ -1,6 +1,7 @@
 """Recurrent nets: building them, sequences of unequal length, stepping and truncation."""
 
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -252,6 +253,13 @@ def test_a_list_of_vectors_is_sequences_of_one_feature():
     net = hf.RNNet([1, 2, 1], rng=0)
     equal, unequal = (net.predict([np.ones(4), np.ones(n)]) for n in (4, 3))
     np.testing.assert_array_equal(equal[0], unequal[0])
+
+
+def test_a_built_in_nonlinearity_with_a_reset_of_its_own():
+    tanh = hf.nl.Tanh()
+    tanh.reset = Mock()
+    hf.RNNet([1, 1], layers=tanh).predict(np.ones((1, 2, 1)))
+    tanh.reset.assert_called_once_with(None)
 
 
 def test_a_stateless_nonlinearity_of_ones_own_sees_single_steps(use_gpu):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -181,3 +182,20 @@ def _loss_from(error: Callable[..., Any], *arguments: Any) -> float:
     except OverflowError:
         return math.inf
     return loss if math.isfinite(loss) else math.inf
+
+
+def warn_of_bypassed_overrides(net: Any) -> None:
+    """Warn if a subclass replaces a helper that 0.4.0's sweeps called, and ours do not."""
+    bypassed = [
+        name for name in ("get_weights", "J_dot") if _defining_package(net, name) != "hessianfree"
+    ]
+    if bypassed:
+        warnings.warn(
+            f"{type(net).__name__} replaces {' and '.join(bypassed)}, which the net's own "
+            "computations do not call; replace forward, calc_grad and calc_G instead",
+            stacklevel=3,
+        )
+
+
+def _defining_package(net: Any, method: str) -> str:
+    return getattr(net, method).__module__.partition(".")[0]

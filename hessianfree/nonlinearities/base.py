@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Formula
-from hessianfree.support.overrides import is_overridden
+from hessianfree.support.overrides import built_in, is_overridden
 
 
+@built_in
 class Nonlinearity:
     """A function applied to a layer's summed input. Subclass it to write your own, in NumPy.
 
@@ -71,7 +72,7 @@ class Pointwise(Nonlinearity):
 def is_plain(nonlinearity: Nonlinearity, kind: type[Nonlinearity]) -> bool:
     """Whether `nonlinearity` is a `kind` whose maths no user has replaced."""
     return isinstance(nonlinearity, kind) and not is_overridden(
-        nonlinearity, "activation", "d_activation"
+        nonlinearity, "activation", "d_activation", "reset"
     )
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from hessianfree.nonlinearities.base import Nonlinearity, is_plain
 from hessianfree.nonlinearities.stateless import as_nonlinearity
 from hessianfree.support import validation
-from hessianfree.support.overrides import built_in, is_overridden
+from hessianfree.support.overrides import built_in
 
 
 @built_in
@@ -62,7 +62,6 @@ def is_plain_continuous(nonlinearity: Nonlinearity) -> bool:
     return (
         isinstance(nonlinearity, Continuous)
         and is_plain(nonlinearity, Continuous)
-        and not is_overridden(nonlinearity, "reset")
         and not nonlinearity.base.stateful
     )
 
