@@ -2,10 +2,12 @@
 
 import gc
 import os
+import pickle
 import re
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -84,6 +86,17 @@ def test_data_and_weights_cross_the_bus_once(machine):
     assert short["uploaded bytes"] < 1.1 * (data + weights)  # the data, and CG's zero start
     assert (long - short)["uploaded bytes"] < 0.1 * data
     assert (long - short)["downloaded bytes"] < 0.6 * weights
+
+
+def test_a_pickled_optimizer_keeps_its_warm_start_on_the_device(machine):
+    net = hf.FFNet([5, 300, 2], use_gpu=True, rng=0)
+    train(net, 1, hf.opt.HessianFree(CG_iter=2))
+    twin = pickle.loads(pickle.dumps(net))
+    original, restored = (
+        counted(machine, partial(train, each, 2, each.optimizer))["downloaded bytes"]
+        for each in (net, twin)
+    )
+    assert restored == original
 
 
 def test_replays_follow_changes(gpu):

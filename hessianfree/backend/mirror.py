@@ -36,7 +36,7 @@ class Mirror:
         self._backend: Backend | None = None
         self._device: Array = None
         self._device_is_newer = False
-        self._watched = watched
+        self._watched = self._usually_watched = watched
         self._lent = True
 
     @contextmanager
@@ -89,7 +89,7 @@ class Mirror:
             self.host()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mirror, (self.host(),)
+        return Mirror, (self.host(), self._usually_watched)
 
 
 class Snapshot:
