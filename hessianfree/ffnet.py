@@ -127,7 +127,7 @@ class FFNet(BatchInterface):
             weights = self._draw_weights(W_init_params, blueprint.has_layer_objects(shape))
         else:
             weights = read_weights(load_weights, model.size, precision)
-        weights = self._checked_vector("W", weights)
+        weights = self._learner.checked_vector("W", weights)
         validation.require_finite("the initial W", weights)
         self._learner.weights = Mirror(weights)
         self._learner.device_weights()  # so that a missing GPU is reported here
@@ -291,7 +291,9 @@ class FFNet(BatchInterface):
 
     @W.setter
     def W(self, value: ArrayLike) -> None:
-        self._learner.weights.rebind(np.require(self._checked_vector("W", value), requirements="W"))
+        self._learner.weights.rebind(
+            np.require(self._learner.checked_vector("W", value), requirements="W")
+        )
 
     @property
     def best_W(self) -> Any:
@@ -393,7 +395,7 @@ class FFNet(BatchInterface):
     def _weights_on_device(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""
         if values is not None:
-            return self._learner.backend.to_device(self._checked_vector(name, values))
+            return self._learner.backend.to_device(self._learner.checked_vector(name, values))
         return self._learner.device_weights()
 
     def _checked_test_data(self, test: Any, measure: LossFunction | None) -> Source:

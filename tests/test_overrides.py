@@ -173,3 +173,8 @@ def test_an_override_that_would_be_bypassed_gets_a_warning():
 
     with pytest.warns(UserWarning, match="Tied replaces get_weights"):
         Tied([2, 2, 2])
+
+
+def test_a_replaced_static_method_is_noticed_too():
+    with pytest.warns(UserWarning, match="Own replaces J_dot,"):
+        type("Own", (hf.FFNet,), {"J_dot": staticmethod(np.multiply)})([2, 2])

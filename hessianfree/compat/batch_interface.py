@@ -54,9 +54,7 @@ class BatchInterface:
         """
         data = self._checked_data(*_take_rows(inputs, targets, minibatch))
         if isinstance(data, Dataset):
-            self._learner.cache(
-                data.rows().examples.rows()
-            )  # a copy, which the caller cannot change
+            self._learner.cache(data.rows().detached())
         else:
             self._learner.cache(data.rows(_chosen_rows(len(data), minibatch)))
 
@@ -87,7 +85,7 @@ class BatchInterface:
         """
         backend = self._learner.backend
         product = backend.download(
-            self._damped_product(backend.to_device(self._checked_vector("v", v)), damping)
+            self._damped_product(backend.to_device(self._learner.checked_vector("v", v)), damping)
         )
         if out is None:
             return product
@@ -105,7 +103,7 @@ class BatchInterface:
         if not on_device and not interop.is_gpu_array(out):
             return BatchInterface.calc_G(self, v, damping, out)
         if not on_device:
-            vector = backend.to_device(self._checked_vector("v", v))
+            vector = backend.to_device(self._learner.checked_vector("v", v))
         elif interop.checked("v", v, backend.dtype).shape == shape:
             vector = interop.view(v, *shape)
         else:
@@ -116,7 +114,7 @@ class BatchInterface:
 
     def check_grad(self, grad: ArrayLike) -> None:
         """Raise an `AssertionError` unless a gradient agrees with finite differences."""
-        gradient = self._checked_vector("grad", grad)
+        gradient = self._learner.checked_vector("grad", grad)
         finite_differences.check_gradient(self, gradient, range(gradient.size))
 
     def check_J(self) -> list[np.ndarray]:
@@ -125,8 +123,8 @@ class BatchInterface:
 
     def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
         """Raise an `AssertionError` unless a product agrees with finite differences."""
-        vector = self._checked_vector("v", v)
-        undamped = self._checked_vector("Gv", Gv) - damping * vector
+        vector = self._learner.checked_vector("v", v)
+        undamped = self._learner.checked_vector("Gv", Gv) - damping * vector
         finite_differences.check_product(self, undamped, vector, range(vector.size))
 
     @staticmethod
@@ -203,17 +201,16 @@ class BatchInterface:
             check_targets(learner.loss, data.targets)
         return data
 
-    def _checked_vector(self, name: str, values: Any) -> np.ndarray:
-        learner = self._learner
-        return validation.flat_vector(name, values, learner.model.size, learner.format.dtype)
-
     def _damped_product(self, v: Array, damping: float) -> Array:
         backend = self._learner.backend
         product = backend.vector(self._learner.model.size)
         self._learner.own_objective().curvature(Precision.FULL).apply(v, product)
         if np.ndim(damping):
             backend.multiply(
-                backend.to_device(self._checked_vector("damping", damping)), v, product, True
+                backend.to_device(self._learner.checked_vector("damping", damping)),
+                v,
+                product,
+                True,
             )
         else:
             backend.combine(1, product, validation.non_negative("damping", damping), v, product)

@@ -14,11 +14,10 @@ from hessianfree.compat.shown_arrays import ShownArrays, WithCurvature
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Curvature, Objective
 from hessianfree.objective.batch import BatchObjective
-from hessianfree.objective.criterion import accepts_any_targets
+from hessianfree.objective.criterion import accepts_any_targets, read_loss
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
 from hessianfree.optimizers import Optimizer
-from hessianfree.support import validation
 from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
 
@@ -116,7 +115,7 @@ class HookedLearner(Learner):
     def __deepcopy__(self, memo: dict[int, Any]) -> "HookedLearner":
         twin = memo[id(self)] = object.__new__(HookedLearner)
         vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        twin.rows = self.rows and self.rows.examples.rows()  # unlike a pickle, it keeps the batch
+        twin.rows = self.rows and self.rows.detached()  # unlike a pickle, it keeps the batch
         return twin
 
 
@@ -172,30 +171,22 @@ class HookedObjective:
         return result.get() if isinstance(result, gpuarray.GPUArray) else result
 
     def _checked(self, method: str, result: Any) -> np.ndarray:
-        size, dtype = self._learner.model.size, self.backend.dtype
-        return validation.flat_vector(f"the result of {method}", result, size, dtype)
+        return self._learner.checked_vector(f"the result of {method}", result)
 
 
 def _loss_from(error: Callable[..., Any], *arguments: Any) -> float:
     try:
-        loss = np.asarray(error(*arguments), float).item()
+        return read_loss(error(*arguments))
     except OverflowError:
         return math.inf
-    return loss if math.isfinite(loss) else math.inf
 
 
 def warn_of_bypassed_overrides(net: Any) -> None:
     """Warn if a subclass replaces a helper that 0.4.0's sweeps called, and ours do not."""
-    bypassed = [
-        name for name in ("get_weights", "J_dot") if _defining_package(net, name) != "hessianfree"
-    ]
+    bypassed = [name for name in ("get_weights", "J_dot") if is_overridden(net, name)]
     if bypassed:
         warnings.warn(
             f"{type(net).__name__} replaces {' and '.join(bypassed)}, which the net's own "
             "computations do not call; replace forward, calc_grad and calc_G instead",
             stacklevel=3,
         )
-
-
-def _defining_package(net: Any, method: str) -> str:
-    return getattr(net, method).__module__.partition(".")[0]

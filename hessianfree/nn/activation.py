@@ -125,23 +125,21 @@ def activate(
 def _activate_on_host(
     backend: Backend, nonlinearity: Nonlinearity, state: State, rows: slice
 ) -> None:
-    name = type(nonlinearity).__name__
+    name, stateful = type(nonlinearity).__name__, nonlinearity.stateful
+    origin = f"{name}.d_activation"
     logits = backend.download(state.logits[rows])
-    outputs, derivatives = [], []
+    outputs, derivatives = [], []  # copies, because the nonlinearity may reuse its arrays
     for x in np.split(logits, len(logits) // state.count):  # one call per step
         a = nonlinearity.activation(x)
         if np.shape(a) != x.shape:
             raise ValueError(f"{name}.activation must return shape {x.shape}, not {np.shape(a)}")
         outputs.append(np.array(a))
         if state.differentiate:
-            derivative = nonlinearity.d_activation(x, a)
-            derivatives.append(
-                _in_full(derivative, x.shape, nonlinearity.stateful, f"{name}.d_activation")
-            )
+            derivative = _in_full(nonlinearity.d_activation(x, a), x.shape, stateful, origin)
+            derivatives.append(derivative.copy())
     backend.upload(np.concatenate(outputs), state.output[rows])
     if state.differentiate:
-        values = np.concatenate(derivatives)
-        store_jacobian(backend, state, rows, values, nonlinearity.stateful, f"{name}.d_activation")
+        store_jacobian(backend, state, rows, np.concatenate(derivatives), stateful, origin)
 
 
 def store_output(
@@ -173,14 +171,14 @@ def store_jacobian(
 
 
 def _in_full(derivative: Any, shape: tuple[int, ...], stateful: bool, origin: str) -> np.ndarray:
-    """A copy of a user's derivative, broadcast to one of the two shapes that it may have."""
+    """A view of a user's derivative, broadcast to one of the two shapes that it may have."""
     last_axis = (3,) if stateful else ()
     diagonals, matrices = (*shape, *last_axis), (*shape, shape[1], *last_axis)
     try:
         if derivative is None or (stateful and np.shape(derivative)[-1:] != last_axis):
             raise ValueError
         target = matrices if np.ndim(derivative) == len(matrices) else diagonals
-        return np.array(np.broadcast_to(derivative, target))
+        return np.broadcast_to(derivative, target)
     except ValueError:
         raise ValueError(
             f"{origin} must return an array of shape {diagonals} or {matrices}, "

@@ -29,8 +29,8 @@ def recur(
     def add_previous(step: int) -> None:
         if wiring.loop is None:
             return
-        logits = state.logits[_rows(state, step)]
-        previous = state.output[_rows(state, step - 1)] if step else state.initial_output
+        logits = state.logits[state.rows_at(step)]
+        previous = state.output[state.rows_at(step - 1)] if step else state.initial_output
         if previous is None:
             backend.iadd(logits, wiring.loop.bias(wiring.weights))
         else:
@@ -53,11 +53,7 @@ def recur(
         backend.iadd(state.logits[state.rows(steps)], bias)
     for step in steps:
         add_previous(step)
-        activate(backend, nonlinearity, state, None, _rows(state, step))
-
-
-def _rows(state: State, step: int) -> slice:
-    return state.rows(range(step, step + 1))
+        activate(backend, nonlinearity, state, None, state.rows_at(step))
 
 
 class RecurrentStage:
@@ -84,7 +80,7 @@ class RecurrentStage:
         self._diagonals = diagonals if scans else None
         self._steps = [
             (self._output[rows], self.drive[rows], self._jacobian.rows(rows))
-            for rows in (_rows(state, step) for step in ([] if scans else state.steps))
+            for rows in (state.rows_at(step) for step in ([] if scans else state.steps))
         ]
 
     def jvp(self, bias: Array | None) -> None:

@@ -25,7 +25,7 @@ class State:
     differentiate: bool
     #: The net's inputs, for the first layer.
     given: Array = None
-    #: Of the nonlinearity. The first sweep creates it, and later ones overwrite its entries.
+    #: Of the nonlinearity. Sweeps overwrite its entries; for a user's, the first creates it.
     jacobian: Jacobian | None = None
     #: The output that step 0 follows, if the sequences continue earlier ones.
     initial_output: Array = None
@@ -45,6 +45,10 @@ class State:
     def rows(self, steps: range) -> slice:
         """The rows of some consecutive steps."""
         return slice(steps.start * self.count, steps.stop * self.count)
+
+    def rows_at(self, step: int) -> slice:
+        """The rows of one step."""
+        return self.rows(range(step, step + 1))
 
     def window(self, steps: range) -> "State":
         """A view of some consecutive steps of a finished sweep."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hessianfree import loss_funcs
 from hessianfree.backend import Array
@@ -61,9 +62,10 @@ class Criterion:
                 term.add_value(forward, scale, total)
 
 
-def read_loss(total: np.ndarray) -> float:
-    """A summed loss as a number. Every kind of overflow counts as an infinite loss."""
-    return float(total[0]) if math.isfinite(total[0]) else math.inf
+def read_loss(total: ArrayLike) -> float:
+    """A loss of one entry as a number. Every kind of overflow counts as an infinite loss."""
+    loss = np.asarray(total, float).item()
+    return loss if math.isfinite(loss) else math.inf
 
 
 def accepts_any_targets(loss: LossFunction) -> bool:

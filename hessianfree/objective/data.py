@@ -102,6 +102,10 @@ class Rows:
         assert inputs is not None
         return Dataset(inputs, targets, lengths)
 
+    def detached(self) -> "Rows":
+        """The same batch, taken from `examples`, so that edits of the data set cannot reach it."""
+        return self.examples.rows()
+
 
 class PlantSource:
     """Examples that a plant makes afresh, with the net, each time they are used.

@@ -89,7 +89,7 @@ class Engine:
         for rows in self.chunks(data, whole or start is not None):
             forward = self._pass(rows, weights, differentiate, False, None)
             # Only the chunk goes to the device, however large the data set is.
-            forward.run(rows.examples.rows() if isinstance(rows, Rows) else rows, start)
+            forward.run(rows.detached() if isinstance(rows, Rows) else rows, start)
             forward.batch.unload()
             yield forward
 

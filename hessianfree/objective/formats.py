@@ -47,7 +47,7 @@ class DataFormat(NamedTuple):
             return Dataset(checked, self._padded_targets(name, targets, lengths), lengths)
         if targets is inputs and self.input_size == self.output_size:
             return Dataset(checked, checked)
-        if self.sequential and _is_ragged(targets):
+        if self.sequential and _is_ragged(targets):  # raises, naming the odd sequence
             self._padded_targets(name, targets, np.full(len(checked), checked.shape[1]))
         array = validation.real_array(name, targets, self.dtype)
         given, expected = array.shape, (*checked.shape[:-1], self.output_size)

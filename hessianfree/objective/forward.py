@@ -113,8 +113,8 @@ class ForwardPass:
         elif step == 0:
             previous = np.zeros((last.count, last.output.shape[1]), self.backend.dtype)
         else:
-            previous = self.backend.download(last.output[last.rows(range(step - 1, step))])
-        inputs = self.batch.inputs[last.rows(range(step, step + 1))]
+            previous = self.backend.download(last.output[last.rows_at(step - 1)])
+        inputs = self.batch.inputs[last.rows_at(step)]
         store_output(
             self.backend, inputs, plant(previous), f"the input from {type(plant).__name__}"
         )

@@ -58,13 +58,13 @@ class ConjugateGradient:
         look_every = backend.queue_depth if system.curvature.recordable else 1
         with np.errstate(all="ignore"):  # overflow ends in a breakdown, which keeps the solution
             self._begin(system, start, tolerance)
-            iterate = self._iteration(system)
+            iterate = self._recorded(system, _iterate)
             kept: list[int] = []
             due = _FIRST_SNAPSHOT
             for iteration in range(max_iterations):
                 if iteration == self._capacity:
                     self._grow_state()
-                    iterate = self._iteration(system)
+                    iterate = self._recorded(system, _iterate)
                 iterate()
                 if iteration == due:
                     backend.copy(self._solution, self._snapshot(len(kept)))
@@ -108,9 +108,6 @@ class ConjugateGradient:
             backend.multiply(residual, system.free, residual)
         model_value = (backend.inner(x, system.gradient) - backend.inner(x, residual)) / 2
         return backend.inner(residual, residual), model_value
-
-    def _iteration(self, system: LinearSystem) -> Callable[[], None]:
-        return self._recorded(system, _iterate)
 
     def _recorded(self, system: LinearSystem, work: Callable[..., None]) -> Callable[[], None]:
         vectors = CGVectors(

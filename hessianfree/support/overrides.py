@@ -14,7 +14,7 @@ _BUILT_IN: set[object] = set()
 
 def built_in(cls: Class) -> Class:
     """Register the methods that a class defines as the library's own."""
-    _BUILT_IN.update(filter(isfunction, vars(cls).values()))
+    _BUILT_IN.update(filter(isfunction, map(_function_of, vars(cls).values())))
     return cls
 
 
@@ -22,6 +22,13 @@ def is_overridden(owner: object, *names: str) -> bool:
     """Whether a subclass or an assignment has replaced any of the named methods."""
     methods = (getattr(owner, name) for name in names)
     return not all(
-        getattr(method, "__func__", None) in _BUILT_IN and method.__self__ is owner
+        isfunction(function := _function_of(method))
+        and function in _BUILT_IN
+        and getattr(method, "__self__", owner) is owner
         for method in methods
     )
+
+
+def _function_of(method: object) -> object:
+    """The function behind a bound or a static method."""
+    return getattr(method, "__func__", method)

@@ -23,6 +23,7 @@ from hessianfree.objective.forward import HostForward
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import stays_on_device
+from hessianfree.support import validation
 from hessianfree.support.overrides import is_overridden
 
 
@@ -64,6 +65,10 @@ class Learner:
         """The weights on the device, with any edits that a user has made."""
         return self.weights.device(self.backend)
 
+    def checked_vector(self, name: str, values: Any) -> np.ndarray:
+        """Return a user's `values` as a vector like the weights."""
+        return validation.flat_vector(name, values, self.model.size, self.format.dtype)
+
     def engine(self) -> Engine:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
@@ -90,7 +95,7 @@ class Learner:
                 yield
         finally:
             if self.rows is not None:
-                self.rows = self.rows.examples.rows()
+                self.rows = self.rows.detached()
             if self._device.engine is not None:
                 self._device.engine.unload()
 

@@ -78,8 +78,7 @@ class Updater:
         name = f"the result of {type(optimizer).__name__}.compute_update"
         result = optimizer.compute_update(printing)
         backend = learner.backend
-        values = validation.flat_vector(name, result, learner.model.size, backend.dtype)
-        update = backend.to_device(values.copy())
+        update = backend.to_device(learner.checked_vector(name, result).copy())
         if (free := learner.free_weights()) is not None:
             backend.multiply(update, free, update)
         return update
