@@ -33,7 +33,7 @@ KERNEL sum_cols(View<const Signal> a, View<Real> out, Index increment) {
     }
 }
 
-KERNEL dot(View<const Real> x, View<const Real> y, View<double> partials) {
+KERNEL dot(View<const Signal> x, View<const Signal> y, View<double> partials) {
     double sum = 0;
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col), ys = load(y, row, col);

@@ -282,7 +282,8 @@ class FFNet(BatchInterface):
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
         data = self._checked_data(self.inputs if inputs is None else inputs, targets)
-        return np.float64(self._learner.engine().loss(data, self.loss, self._weights_on_device(W)))
+        (loss,) = self._learner.engine().losses(data, [self.loss], self._weights_on_device(W))
+        return np.float64(loss)
 
     @property
     def W(self) -> np.ndarray:

@@ -4,6 +4,7 @@ from hessianfree.backend.cg_state import CGState, CGStop, CGVectors
 from hessianfree.backend.contract import Array, Backend, Diagonals, Formula, Penalty, Precision
 from hessianfree.backend.cpu import NumpyBackend
 from hessianfree.backend.mirror import Mirror
+from hessianfree.backend.plane_state import PlaneState
 
 __all__ = [
     "Array",
@@ -16,5 +17,6 @@ __all__ = [
     "Mirror",
     "NumpyBackend",
     "Penalty",
+    "PlaneState",
     "Precision",
 ]

@@ -7,7 +7,7 @@ ones, which is the test oracle of a backend that replaces it.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
@@ -17,6 +17,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hessianfree.backend.cg_state import RESIDUAL_FLOOR, CGState, CGStop, CGVectors
+from hessianfree.backend.factors import FactorPrimitives
+from hessianfree.backend.plane_state import PlaneState, best_shares
 
 Array: TypeAlias = Any
 _Pointwise: TypeAlias = Callable[[np.ndarray, Any], Any]
@@ -59,7 +61,7 @@ class Diagonals(NamedTuple):
     readout: Array | None = None
 
 
-class Backend(ABC):
+class Backend(FactorPrimitives):
     """The operations of one device, in one floating-point type."""
 
     #: How many replays are worth queueing before the host waits to look at a result.
@@ -103,21 +105,33 @@ class Backend(ABC):
 
     # Scheduling
 
-    def enter(self) -> None:  # noqa: B027
+    def enter(self) -> None:
         """Make the device usable from the calling thread."""
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to repeat `work`, which must only call primitives.
 
-        A replay uses the same arrays and the same numbers as the first call did.
+        A replay uses the same arrays and the same numbers as the first call did. Replays that
+        `work` calls become part of it.
         """
         return work
+
+    def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Like `record`, but later work overlaps with a replay until `await_background`."""
+        return work
+
+    def await_background(self) -> None:
+        """Make the work that follows wait for what runs in the background."""
+
+    def is_known_set(self, flag: Array) -> bool:
+        """Whether ``flag[0]`` can be seen, without waiting for the device, not to be 0."""
+        return False
 
     def branch(self) -> AbstractContextManager[None]:
         """Let the work inside overlap with the work that follows, until `join`."""
         return nullcontext()
 
-    def join(self) -> None:  # noqa: B027
+    def join(self) -> None:
         """Make the work that follows wait for every branch."""
 
     # Plain primitives
@@ -151,8 +165,8 @@ class Backend(ABC):
         """``out = a.sum(axis=0)``, or ``+=``."""
 
     @abstractmethod
-    def dot(self, x: Array, y: Array, out: Array) -> None:
-        """``out[0] = x @ y``, where `out` is float64."""
+    def dot(self, x: Array, y: Array, out: Array, increment: bool = False) -> None:
+        """``out[0] = (x * y).sum()``, or ``+=``, where `out` is float64."""
 
     @abstractmethod
     def matmul(
@@ -270,6 +284,13 @@ class Backend(ABC):
         if not scalars[CGState.STOP]:
             ratio = scalars[CGState.ALIGNMENT] / scalars[CGState.LAST_ALIGNMENT]
             self.combine(ratio, direction, 1, preconditioned, direction)
+
+    def plane_step(self, u: Array, v: Array, state: Array, out: Array) -> None:
+        """Find the best step in the plane that `state` describes, and note its shares there."""
+        scalars = self.download(state)
+        u_share, v_share = scalars[PlaneState.U_SHARE :][:2] = best_shares(scalars)
+        self.combine(u_share, u, v_share, v, out)
+        self.upload(scalars, state)
 
     # Scans through time, in place on time-major rows of `count` examples. They are optional:
     # ``nn/recurrence.py`` has the same loops in the primitives above.

@@ -7,10 +7,11 @@ from numpy.typing import DTypeLike
 
 from hessianfree.backend import rowwise
 from hessianfree.backend.contract import Array, Backend, Formula, Penalty, Precision
+from hessianfree.backend.cpu_factors import NumpyFactors
 from hessianfree.backend.rowwise import where_known
 
 
-class NumpyBackend(Backend):
+class NumpyBackend(NumpyFactors, Backend):
     """Computes on the host, always at full precision."""
 
     def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:
@@ -27,6 +28,9 @@ class NumpyBackend(Backend):
 
     def download(self, array: Array) -> np.ndarray:
         return array.copy()
+
+    def is_known_set(self, flag: Array) -> bool:
+        return bool(flag[0])
 
     def fill(self, out: Array, value: float) -> None:
         out.fill(value)
@@ -55,8 +59,8 @@ class NumpyBackend(Backend):
         # BLAS is several times faster than `sum` along the first axis.
         _store(np.ones(len(a), a.dtype) @ a, out, increment)
 
-    def dot(self, x: Array, y: Array, out: Array) -> None:
-        out[0] = self.inner(x, y)
+    def dot(self, x: Array, y: Array, out: Array, increment: bool = False) -> None:
+        out[0] = self.inner(x, y) + (out[0] if increment else 0)
 
     def inner(self, x: Array, y: Array) -> float:
         result = float(np.vdot(x, y))

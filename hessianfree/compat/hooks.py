@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import accepts_any_targets, read_loss
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
-from hessianfree.optimizers import Optimizer
+from hessianfree.objective.root import CurvatureRoot
 from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
 
@@ -58,9 +58,8 @@ class HookedLearner(Learner):
             self._take_up(self._shown.edits)
         return super().own_objective()
 
-    def calls_user_code(self, optimizer: Optimizer) -> bool:
-        hooks = "cache_minibatch", "forward", *_OBJECTIVE_METHODS
-        return super().calls_user_code(optimizer) or is_overridden(self.net, *hooks)
+    def has_replaced_methods(self) -> bool:
+        return is_overridden(self.net, "cache_minibatch", "forward", *_OBJECTIVE_METHODS)
 
     def batch_loss(self) -> LossFunction:
         edited = self._shown.edits.get("d2_loss") is not None
@@ -75,10 +74,21 @@ class HookedLearner(Learner):
             return HookedObjective(self)
         return super().objective()
 
-    def score(self, data: Source, measure: LossFunction | None = None) -> float:
-        if measure is None and is_overridden(self.net, "error"):
-            return _loss_from(self.net.error, self.weights.host(), *data.as_given())
-        return super().score(data, measure)
+    def scores(
+        self,
+        data: Source,
+        measures: Sequence[LossFunction | None],
+        precision: Precision = Precision.FULL,
+    ) -> list[float]:
+        own = super().scores
+        if not is_overridden(self.net, "error"):
+            return own(data, measures, precision)
+        return [
+            own(data, [measure])[0]
+            if measure
+            else _loss_from(self.net.error, self.weights.host(), *data.as_given())
+            for measure in measures
+        ]
 
     def inspect_batch(self) -> None:
         if self.net.debug:
@@ -122,11 +132,14 @@ class HookedLearner(Learner):
 class HookedObjective:
     """An `Objective` that calls the net's replaced methods, and the library's for the rest."""
 
-    product_flops = 0.0  # so that precision stays full
-
     def __init__(self, learner: HookedLearner) -> None:
         self._learner = learner
         self._net = learner.net
+
+    @property
+    def count(self) -> int:
+        assert self._learner.rows is not None
+        return self._learner.rows.extent.count
 
     @property
     def backend(self) -> Backend:
@@ -142,13 +155,33 @@ class HookedObjective:
     def value_at(self, weights: Array) -> float:
         return _loss_from(self._net.error, self.backend.download(weights))
 
+    def write_value(self, out: Array, weights: Array | None = None) -> None:
+        value = self.value() if weights is None else self.value_at(weights)
+        self.backend.upload(np.array([value]), out)
+
     def gradient(self) -> Array:
         return self.backend.to_device(self._checked("calc_grad", self._net.calc_grad()))
 
     def curvature(self, precision: Precision) -> Curvature:
-        if is_overridden(self._net, "calc_G") or self._overrides_gpu_product():
+        if self._overrides_product():
             return Curvature(self._product, recordable=False)
         return self._learner.own_objective().curvature(precision)
+
+    def root(self, precision: Precision) -> CurvatureRoot:
+        return self._learner.own_objective().root(precision)
+
+    def part(self, count: int, seed: int) -> Objective:
+        if count >= self.count:
+            return self
+        if self._overrides_product():
+            raise ValueError("curvature_batch cannot be used with a net that replaces calc_G")
+        return self._learner.own_objective().part(count, seed)
+
+    def recording_key(self) -> None:
+        return None
+
+    def _overrides_product(self) -> bool:
+        return is_overridden(self._net, "calc_G") or self._overrides_gpu_product()
 
     def _overrides_gpu_product(self) -> bool:
         return self._learner.use_gpu and is_overridden(self._net, "GPU_calc_G")

@@ -7,17 +7,18 @@ import numpy as np
 
 from hessianfree.backend import Array, CGVectors, Formula, Penalty, Precision
 from hessianfree.backend.cg_state import RESIDUAL_FLOOR
+from hessianfree.backend.plane_state import LEAST_SQUARED_SINE
 from hessianfree.backend.rowwise import probability_floor
 from hessianfree.gpu import blas
 from hessianfree.gpu.array import DeviceArray
-from hessianfree.gpu.kernels import ONE_BLOCK, WARP, Grid, formula_arguments
+from hessianfree.gpu.factors import GpuFactors
+from hessianfree.gpu.kernels import NO_LIMIT, ONE_BLOCK, WARP, Grid, formula_arguments
 from hessianfree.gpu.scans import GpuScans
 
-_NO_LIMIT = 2**31 - 1
 _FLOAT64 = np.dtype(np.float64)
 
 
-class GpuBackend(GpuScans):
+class GpuBackend(GpuScans, GpuFactors):
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
 
     def precisions(self) -> tuple[Precision, ...]:
@@ -31,11 +32,14 @@ class GpuBackend(GpuScans):
     def fill(self, out: Array, value: float) -> None:
         if value == 0:  # the margin too, in case an overflow has reached it
             out = replace(out, shape=out.padded_shape)
+            if out.is_contiguous and out.size:
+                self._clear(out)
+                return
         self._pointwise("fill", out, out=out, value=value)
 
     def copy(self, source: Array, out: Array) -> None:
         if source.transposed:
-            grid = Grid.over_tiles(source.shape, WARP, WARP, _NO_LIMIT)
+            grid = Grid.over_tiles(source.shape, WARP, WARP, NO_LIMIT)
             self.launch("transpose", grid, source=source.T, out=out)
         else:
             self._pointwise(
@@ -61,11 +65,11 @@ class GpuBackend(GpuScans):
             self.launch("sum_cols", grid, a=a, out=partials, increment=False)
             a = partials
             # Narrow blocks, so that many threads share each column's partial sums.
-            grid = Grid.over_packs(a.shape, _NO_LIMIT, rows_each=a.shape[0], least_width=2)
+            grid = Grid.over_packs(a.shape, NO_LIMIT, rows_each=a.shape[0], least_width=2)
         self.launch("sum_cols", grid, a=a, out=out, increment=increment)
 
-    def dot(self, x: Array, y: Array, out: Array) -> None:
-        self._sum("dot", self._filling(x), 1, out, increment=False, x=x, y=y)
+    def dot(self, x: Array, y: Array, out: Array, increment: bool = False) -> None:
+        self._sum("dot", self._filling(x), 1, out, increment, x=x, y=y)
 
     def matmul(
         self,
@@ -86,7 +90,7 @@ class GpuBackend(GpuScans):
         """`matmul` with our own tiled kernel."""
         self.launch(
             "shared_dot",
-            Grid.over_tiles(out.shape, side=64, width=16, most=_NO_LIMIT),
+            Grid.over_tiles(out.shape, side=64, width=16, most=NO_LIMIT),
             a=a.T if a.transposed else a,
             b=b.T if b.transposed else b,
             out=out,
@@ -102,7 +106,7 @@ class GpuBackend(GpuScans):
         if transpose:
             self._pointwise("j_dot_transposed", out, **arguments)
         else:
-            self.launch("j_dot", Grid.warp_per_row(out.size, _NO_LIMIT), **arguments)
+            self.launch("j_dot", Grid.warp_per_row(out.size, NO_LIMIT), **arguments)
 
     # Nonlinearities
 
@@ -188,18 +192,12 @@ class GpuBackend(GpuScans):
             "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
         )
 
-    # Grids and sums
+    def plane_step(self, u: Array, v: Array, state: Array, out: Array) -> None:
+        self._pointwise(
+            "plane_step", out, u=u, v=v, least_squared_sine=LEAST_SQUARED_SINE, state=state, out=out
+        )
 
-    def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
-        if over.size:
-            self.launch(kernel, Grid.over_packs(over.shape, _NO_LIMIT), **arguments)
-
-    def _filling(self, over: Array) -> Grid:
-        """A grid that just fills the device, and so leaves few partial sums."""
-        return Grid.over_packs(over.shape, self.device.resident_blocks)
-
-    def _by_rows(self, over: Array) -> Grid:
-        return Grid.warp_per_row(over.shape[0], self.device.resident_blocks)
+    # Sums
 
     def _partials(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         room = self.lane.partials

@@ -16,6 +16,7 @@ from hessianfree.gpu.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
 from hessianfree.support.cache import RecentlyUsed
 
 _SIDE_LANES = 2
+_BACKGROUND_LANES = 9
 _GUEST_LANES = 8
 _BLOCKS_PER_MULTIPROCESSOR = 8
 
@@ -23,12 +24,12 @@ _BLOCKS_PER_MULTIPROCESSOR = 8
 class Lane:
     """A stream, with the event and the scratch memory that only its own work may use."""
 
-    def __init__(self, device: "Device", stream: Any) -> None:
+    def __init__(self, device: "Device", stream: Any, light: bool = False) -> None:
         self.stream = stream
         self._event = cuda().driver.Event(cuda().driver.event_flags.DISABLE_TIMING)
         self._partials_bytes = 8 * PACK * WARP * device.resident_blocks
         # cuBLAS's documentation recommends 32 MiB from Hopper on, and 4 MiB before.
-        self._workspace_bytes = (32 if device.capability >= (9, 0) else 4) << 20
+        self._workspace_bytes = (32 if device.capability >= (9, 0) and not light else 4) << 20
 
     @cached_property
     def partials(self) -> DeviceArray:
@@ -61,6 +62,8 @@ class Device:
         Where work goes by default. It is a blocking stream, and so is ordered with the default one.
     sides : list of Lane
         For work that may overlap with `main`'s.
+    in_background : list
+        Keeps alive the arrays of background work that nothing has waited for yet.
     resident_blocks : int
         About how many blocks fill the device.
     """
@@ -78,6 +81,12 @@ class Device:
         self.main = Lane(self, driver.Stream())
         self.sides = [Lane(self, driver.Stream()) for _ in range(_SIDE_LANES)]
         self._guests: RecentlyUsed[Lane] = RecentlyUsed(_GUEST_LANES)
+        self.in_background: list[object] = []
+
+    @cached_property
+    def background(self) -> list[Lane]:
+        """A lane and its sides, for chains of small launches that outlast other work."""
+        return [Lane(self, cuda().driver.Stream(), light=True) for _ in range(_BACKGROUND_LANES)]
 
     @cached_property
     def cublas(self) -> Cublas | None:

@@ -1,11 +1,14 @@
 """Recording work as a CUDA graph, which replays at about a microsecond per launch."""
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from hessianfree.gpu.libraries import cuda
+
+_thread = threading.local()
 
 
 class Graph:
@@ -57,12 +60,21 @@ class Replay:
         self._graph: Graph | None = None
 
     def __call__(self) -> None:
-        if not self._has_run:
+        if getattr(_thread, "recording", False):  # part of a larger recording
             self._work()
+        elif not self._has_run:
+            self._run_whole()
             self._has_run = True
-            return
-        self._graph = self._graph or Graph(self._stream, self._work)
-        self._graph.launch()
+        else:
+            self._graph = self._graph or Graph(self._stream, self._run_whole)
+            self._graph.launch()
+
+    def _run_whole(self) -> None:
+        _thread.recording = True
+        try:
+            self._work()
+        finally:
+            _thread.recording = False
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from hessianfree.gpu.sources import Parameter, Variant
 # As in cuda_src/common.cuh.
 BLOCK, WARP, PACK = 256, 32, 4
 
+NO_LIMIT = 2**31 - 1
 _MAX_GRID_Y = 65535
 _DTYPES = {
     "float": np.dtype(np.float32),

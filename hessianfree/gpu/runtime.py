@@ -11,7 +11,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.gpu.array import BFLOAT16, DeviceArray
 from hessianfree.gpu.device import Lane, current_device
 from hessianfree.gpu.graphs import Replay
-from hessianfree.gpu.kernels import Grid, ceil_div
+from hessianfree.gpu.kernels import NO_LIMIT, Grid, ceil_div
 from hessianfree.gpu.libraries import cuda
 
 # Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
@@ -36,6 +36,7 @@ class GpuRuntime(Backend):
         super().__init__(dtype)
         self.device = current_device()
         self.lane = self.device.lane_of(stream)
+        self._sides = self.device.sides
         self._branches: list[Lane] = []
 
     def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:
@@ -90,10 +91,30 @@ class GpuRuntime(Backend):
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return Replay(self.lane.stream, work)
 
+    def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
+        trunk, *sides = self.device.background
+        replay = Replay(trunk.stream, work)
+
+        def start() -> None:
+            usual = self.lane, self._sides
+            trunk.wait_for(self.lane)
+            self.device.in_background.append(replay)
+            self.lane, self._sides = trunk, sides
+            try:
+                replay()
+            finally:
+                self.lane, self._sides = usual
+
+        return start
+
+    def await_background(self) -> None:
+        if self.device.in_background:
+            self.lane.wait_for(self.device.background[0])
+            self.device.in_background.clear()
+
     @contextmanager
     def branch(self) -> Iterator[None]:
-        trunk, sides = self.lane, self.device.sides
-        side = sides[len(self._branches) % len(sides)]
+        trunk, side = self.lane, self._sides[len(self._branches) % len(self._sides)]
         side.wait_for(trunk)
         self._branches.append(side)
         self.lane = side
@@ -111,6 +132,17 @@ class GpuRuntime(Backend):
         """Launch a kernel of ``cuda_src`` on the current lane."""
         self.device.kernels.launch(kernel, grid, self.lane.stream, self.dtype, **arguments)
 
+    def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
+        if over.size:
+            self.launch(kernel, Grid.over_packs(over.shape, NO_LIMIT), **arguments)
+
+    def _filling(self, over: Array) -> Grid:
+        """A grid that just fills the device, and so leaves few partial sums."""
+        return Grid.over_packs(over.shape, self.device.resident_blocks)
+
+    def _by_rows(self, over: Array) -> Grid:
+        return Grid.warp_per_row(over.shape[0], self.device.resident_blocks)
+
     def _storage(self, precision: Precision) -> np.dtype:
         return BFLOAT16 if precision is Precision.BF16 else self.dtype
 
@@ -122,9 +154,12 @@ class GpuRuntime(Backend):
 
     def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         array = self._empty(shape, dtype)
-        count = array.size * dtype.itemsize
-        cuda().driver.memset_d8_async(array.pointer, 0, count, self.lane.stream)
+        self._clear(array)
         return array
+
+    def _clear(self, contiguous: DeviceArray) -> None:
+        count = contiguous.size * contiguous.dtype.itemsize
+        cuda().driver.memset_d8_async(contiguous.pointer, 0, count, self.lane.stream)
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -5,14 +5,13 @@ nonlinearity.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.layer import Wiring
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
+from hessianfree.nn.taps import Feed, places
 
 
 def affine(backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
@@ -22,8 +21,11 @@ def affine(backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array
     """
     out = state.logits[rows]
     if state.given is None:
-        feeds = [_Feed(link.block, link.source[rows]) for link in wiring.links]
-        return _DirectProducts(backend, feeds).multiply(wiring.weights, out)
+        feeds = [Feed(link.block, link.source[rows]) for link in wiring.links]
+        matrices = [link.matrix for link in wiring.links]
+        return _DirectProducts(backend, feeds).add_up(
+            matrices, wiring.weights, out, wiring.precision
+        )
     if state.given is not state.logits:
         backend.copy(state.given[rows], out)
     return None
@@ -34,7 +36,7 @@ class AffineSweeps:
 
     def __init__(self, scratch: Scratch, wiring: Wiring, state: State) -> None:
         self._scratch = scratch
-        feeds = [_Feed(link.block, link.source) for link in wiring.links]
+        self.feeds = feeds = [Feed(link.block, link.source) for link in wiring.links]
         if wiring.loop is not None:
             feeds.append(_loop_feed(wiring.loop, state))
         self._products: _DirectProducts | _StackedProduct
@@ -55,45 +57,44 @@ class AffineSweeps:
             self._scratch.matmul(signal.array, matrix, out, increment=True)
         return bias
 
-    def vjp(self, cotangent: Array, out: Array) -> None:
+    def vjp(self, cotangent: Array, out: Array | None) -> None:
         """Pass `cotangent` on. It must stay unchanged until the backend's branches are joined."""
         # Earlier layers wait for the sources' cotangents only, so the rest runs on branches.
-        self._products.transpose(cotangent, out)
+        if out is not None:
+            self._products.transpose(cotangent, out)
         for signal, _, matrix_t in self._varying_sources:
             self._scratch.matmul(cotangent, matrix_t, signal.array, signal.claim())
 
 
-class _Feed(NamedTuple):
-    """A connection, and the rows of the layer that its product and its bias go to."""
-
-    block: Block
-    source: Array
-    product_rows: slice = ALL
-    bias_rows: slice = ALL
-
-
-def _loop_feed(block: Block, state: State) -> _Feed:
+def _loop_feed(block: Block, state: State) -> Feed:
     """A layer's own output one step earlier. At step 0 the bias stands in for it."""
     if state.earlier is not None:
-        return _Feed(block, state.earlier, bias_rows=slice(0))
-    return _Feed(block, state.output[: -state.count], slice(state.count, None), slice(state.count))
+        return Feed(block, state.earlier, bias_rows=slice(0))
+    return Feed(block, state.output[: -state.count], slice(state.count, None), slice(state.count))
 
 
 class _DirectProducts:
     """The sum as a linear map of a vector laid out like W, one connection at a time."""
 
-    def __init__(self, backend: Backend, feeds: Sequence[_Feed]) -> None:
+    def __init__(self, backend: Backend, feeds: Sequence[Feed]) -> None:
         self._backend = backend
         self._feeds = feeds
 
     def multiply(self, vector: Array, out: Array) -> Array | None:
+        matrices = [feed.block.matrix(vector) for feed in self._feeds]
+        return self.add_up(matrices, vector, out, Precision.FULL)
+
+    def add_up(
+        self, matrices: Sequence[Array], vector: Array, out: Array, precision: Precision
+    ) -> Array | None:
+        """`multiply`, with the matrices of `vector` given in a form that suits `precision`."""
         backend, left_over = self._backend, None
         first_writes_all = bool(self._feeds) and self._feeds[0].product_rows == ALL
         if not first_writes_all:
             backend.fill(out, 0)
         for index, (block, source, product_rows, bias_rows) in enumerate(self._feeds):
             increment = index > 0 or not first_writes_all
-            backend.matmul(source, block.matrix(vector), out[product_rows], increment)
+            backend.matmul(source, matrices[index], out[product_rows], increment, precision)
             if left_over is None and bias_rows == ALL:
                 left_over = block.bias(vector)
             else:
@@ -114,22 +115,21 @@ class _StackedProduct:
     is kept with its summed axis contiguous, which tensor cores read fastest.
     """
 
-    def __init__(self, scratch: Scratch, feeds: Sequence[_Feed], rows: int, cols: int) -> None:
+    def __init__(self, scratch: Scratch, feeds: Sequence[Feed], rows: int, cols: int) -> None:
         backend = scratch.backend
         self._scratch = scratch
-        edges = [0, *accumulate(feed.block.rows + 1 for feed in feeds)]
-        spans = [slice(*pair) for pair in pairwise(edges)]
-        self._sources = backend.matrix(rows, edges[-1], scratch.precision)
-        self._sources_t = backend.matrix(edges[-1], rows, scratch.precision)
-        for feed, span in zip(feeds, spans, strict=True):
+        self._places = places([feed.block for feed in feeds])
+        width = self._places[-1][1].stop
+        self._sources = backend.matrix(rows, width, scratch.precision)
+        self._sources_t = backend.matrix(width, rows, scratch.precision)
+        for feed, (_, span) in zip(feeds, self._places, strict=True):
             units, ones = slice(span.start, span.stop - 1), slice(span.stop - 1, span.stop)
             scratch.keep_copy(feed.source, self._sources[feed.product_rows, units])
             scratch.keep_copy(feed.source.T, self._sources_t[units, feed.product_rows])
             backend.fill(self._sources[feed.bias_rows, ones], 1)
             backend.fill(self._sources_t[ones, feed.bias_rows], 1)
-        self._places = [(feed.block, span) for feed, span in zip(feeds, spans, strict=True)]
-        self._weights_t = scratch.matrix(cols, edges[-1])
-        self._result = scratch.matrix(edges[-1], cols, Precision.FULL)
+        self._weights_t = scratch.matrix(cols, width)
+        self._result = scratch.matrix(width, cols, Precision.FULL)
 
     def multiply(self, vector: Array, out: Array) -> None:
         for block, span in self._places:

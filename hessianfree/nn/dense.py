@@ -7,6 +7,7 @@ from hessianfree.nn.layer import Layer, Signals, Sweeps, Wiring
 from hessianfree.nn.recurrence import RecurrentStage, recur
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
+from hessianfree.nn.taps import Tap
 from hessianfree.nonlinearities import Nonlinearity
 
 
@@ -72,6 +73,7 @@ class _MemorylessStage:
         self._backend = scratch.backend
         self._logits, self._output = (signal and signal.array for signal in signals)
         self.drive = self._output if self._logits is None else self._logits
+        self.cotangent = self._logits if self._output is None else self._output
         if self._output is not None:
             self._jacobian = jacobian_of(state).prepared(scratch)
 
@@ -85,13 +87,12 @@ class _MemorylessStage:
             self._backend.copy(self._logits, self._output)
             self._jacobian.apply(self._backend, self._output)
 
-    def vjp(self) -> Array:
+    def vjp(self) -> None:
         if self._output is None:
-            return self._logits
+            return
         self._jacobian.apply_transpose(self._backend, self._output)
         if self._logits is not None:
             self._backend.combine(1, self._output, 1, self._logits, self._output)
-        return self._output
 
 
 class _DenseSweeps:
@@ -104,5 +105,9 @@ class _DenseSweeps:
     def jvp(self, v: Array) -> None:
         self._stage.jvp(bias=self._affine.jvp(v, self._stage.drive))
 
-    def vjp(self, out: Array) -> None:
-        self._affine.vjp(self._stage.vjp(), out)
+    def vjp(self, out: Array | None) -> None:
+        self._stage.vjp()
+        self._affine.vjp(self._stage.cotangent, out)
+
+    def taps(self) -> list[Tap]:
+        return [Tap(self._affine.feeds, self._stage.cotangent)]

@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.state import State
+from hessianfree.nn.taps import Tap
 from hessianfree.nonlinearities import Nonlinearity, as_nonlinearity
 from hessianfree.support import validation
 
@@ -18,6 +19,7 @@ class Link(NamedTuple):
 
     block: Block
     source: Array  # the output of the layer that it comes from
+    matrix: Array  # its weights, ready for the forward sweep
     signal: Signal | None = None  # that layer's tangent; None if the weights cannot change it
 
 
@@ -27,6 +29,7 @@ class Wiring(NamedTuple):
     weights: Array
     links: Sequence[Link]
     loop: Block | None  # its connection to itself, one step later
+    precision: Precision  # of the forward sweep's products with other layers
 
 
 class Signals(NamedTuple):
@@ -42,8 +45,11 @@ class Sweeps(Protocol):
     def jvp(self, v: Array) -> None:
         """Compute the layer's tangent from its sources' and from the weights' tangent `v`."""
 
-    def vjp(self, out: Array) -> None:
-        """Pass the layer's cotangent on to its sources and to its blocks of `out`."""
+    def vjp(self, out: Array | None) -> None:
+        """Pass the layer's cotangent on to its sources, and to its blocks of `out` if given."""
+
+    def taps(self) -> list[Tap]:
+        """The layer's weights as affine maps. Preconditioners leave other weights unscaled."""
 
 
 class Layer(ABC):

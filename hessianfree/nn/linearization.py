@@ -19,6 +19,8 @@ class Linearization:
     signals : dict
         For each of the sites that a weight can change, the matrix in which `jvp` leaves its
         tangent and `vjp` expects its cotangent.
+    taps : list of Tap
+        Of the layers that the sites depend on.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Linearization:
             )
             for index in swept
         ]
+        self.taps = [tap for layer in self._sweeps for tap in layer.taps()]
         self._idle = [block for (_, post), block in model.blocks.items() if post not in swept]
 
     def jvp(self, v: Array) -> None:
@@ -52,12 +55,13 @@ class Linearization:
         for layer in self._sweeps:
             layer.jvp(v)
 
-    def vjp(self, out: Array) -> None:
-        """``out = Jᵀ signals``, which overwrites the signals."""
+    def vjp(self, out: Array | None) -> None:
+        """``out = Jᵀ signals``, which overwrites the signals. Without `out`, it only fills taps."""
         for site, signal in self._signals.items():
             signal.started = site in self.signals
-        for block in self._idle:
-            self._backend.fill(out[block.start : block.stop], 0)
+        if out is not None:
+            for block in self._idle:
+                self._backend.fill(out[block.start : block.stop], 0)
         try:
             for layer in reversed(self._sweeps):
                 layer.vjp(out)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn import activation
 from hessianfree.nn.layer import Layer, Link, Wiring
 from hessianfree.nn.parameters import lay_out
-from hessianfree.nn.scratch import Signal
+from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.state import State
 from hessianfree.nonlinearities import Linear, Nonlinearity
 from hessianfree.nonlinearities.base import is_plain
@@ -93,18 +93,18 @@ class Model:
             activation.prepare(backend, layer.activation, states[-1])
         return states
 
-    def forward(self, backend: Backend, weights: Array, states: Sequence[State]) -> None:
+    def forward(self, backend: Backend, wirings: Sequence[Wiring], states: Sequence[State]) -> None:
         """Fill `states`, a layer at a time."""
-        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
+        for layer, wiring, state in zip(self.layers, wirings, states, strict=True):
             if self.sequential:
                 activation.reset(backend, layer.activation, state)
-            layer.forward(backend, self.wiring(index, weights, states, {}), state, state.steps)
+            layer.forward(backend, wiring, state, state.steps)
             activation.note_memory(layer.activation, state)
 
     def roll_out(
         self,
         backend: Backend,
-        weights: Array,
+        wirings: Sequence[Wiring],
         states: Sequence[State],
         feed: Callable[[int], None],
     ) -> None:
@@ -116,7 +116,6 @@ class Model:
         ]
         if len(set(on_host)) < len(on_host):
             raise ValueError("with a plant, each layer needs its own stateful nonlinearity object")
-        wirings = [self.wiring(index, weights, states, {}) for index in range(len(states))]
         for layer, state in zip(self.layers, states, strict=True):
             activation.reset(backend, layer.activation, state)
         for step in states[0].steps:
@@ -125,14 +124,21 @@ class Model:
                 layer.forward(backend, wiring, state, range(step, step + 1))
 
     def wiring(
-        self, layer: int, weights: Array, states: Sequence[State], signals: Mapping[Site, Signal]
+        self,
+        layer: int,
+        weights: Array,
+        states: Sequence[State],
+        signals: Mapping[Site, Signal],
+        scratch: Scratch | None = None,
     ) -> Wiring:
-        """A layer's connections."""
-        links = [
-            Link(self.blocks[pre, layer], states[pre].output, signals.get(Site(pre)))
-            for pre in self.sources[layer]
-        ]
-        return Wiring(weights, links, self.blocks.get((layer, layer)))
+        """A layer's connections. `scratch` holds their matrices for a forward sweep."""
+        links = []
+        for pre in self.sources[layer]:
+            block = self.blocks[pre, layer]
+            matrix = scratch.right_operand(block, weights) if scratch else block.matrix(weights)
+            links.append(Link(block, states[pre].output, matrix, signals.get(Site(pre))))
+        precision = scratch.precision if scratch else Precision.FULL
+        return Wiring(weights, links, self.blocks.get((layer, layer)), precision)
 
     def between_weights_and(self, sites: Collection[Site]) -> set[Site]:
         """The sites that depend on a weight and either are among `sites` or feed one."""

@@ -64,7 +64,7 @@ class RecurrentStage:
         backend = scratch.backend
         self._scratch = scratch
         self._signal = signals.output
-        self._output = signals.output.array
+        self.cotangent = self._output = signals.output.array
         self._logits = None if signals.logits is None else signals.logits.array
         self.drive = self._output if self._logits is None else self._logits
         self._count = state.count
@@ -103,8 +103,8 @@ class RecurrentStage:
             jacobian.apply(backend, output)
             previous = output
 
-    def vjp(self) -> Array:
-        """Return the cotangent of the logits."""
+    def vjp(self) -> None:
+        """Leave the cotangent of the logits in `cotangent`."""
         backend, precision = self._scratch.backend, self._scratch.precision
         if not self._signal.claim():
             backend.fill(self._output, 0)
@@ -120,7 +120,6 @@ class RecurrentStage:
                 if self._logits is not None:
                     backend.combine(1, output, 1, logits, output)
                 later = output
-        return self._output
 
     def _scan(self, bias: Array | None, matrix: Array | None, reverse: bool) -> None:
         assert self._diagonals is not None

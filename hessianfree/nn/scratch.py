@@ -1,6 +1,6 @@
 """The working memory of the derivative sweeps, at one precision."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.parameters import Block
@@ -13,7 +13,7 @@ class Scratch:
         self.backend = backend
         self.precision = precision
         self._copies: list[tuple[Array, Array]] = []
-        self._both_ways: dict[Block, tuple[Array, Array]] = {}
+        self._right_operands: dict[tuple[Block, bool], Array] = {}
         self._reusable: dict[Hashable, Array] = {}
         self._handed_out = 0
 
@@ -40,17 +40,29 @@ class Scratch:
             self.keep_copy(source, operand)
         return operand
 
-    def both_ways(self, block: Block, weights: Array) -> tuple[Array, Array]:
-        """A connection's matrix and its transpose, each ready to stand right in a product."""
-        if block not in self._both_ways:
+    def right_operand(self, block: Block, weights: Array, transposed: bool = False) -> Array:
+        """A connection's matrix, or its transpose, ready to stand right in a product."""
+        if (block, transposed) not in self._right_operands:
             matrix = block.matrix(weights)
-            self._both_ways[block] = self.fixed(matrix.T).T, self.fixed(matrix).T
-        return self._both_ways[block]
+            self._right_operands[block, transposed] = self.fixed(
+                matrix if transposed else matrix.T
+            ).T
+        return self._right_operands[block, transposed]
+
+    def both_ways(self, block: Block, weights: Array) -> tuple[Array, Array]:
+        """A connection's matrix and its transpose, as right operands."""
+        return self.right_operand(block, weights), self.right_operand(block, weights, True)
 
     def refresh(self) -> None:
         """Copy the fixed operands again, after a forward pass has changed them."""
         for source, copy in self._copies:
-            self.backend.copy(source, copy)
+            with self.backend.branch():  # most are too small to fill the device
+                self.backend.copy(source, copy)
+        self.backend.join()
+
+    def recorded_refresh(self) -> Callable[[], None]:
+        """A faster `refresh`, once every copy has been asked for."""
+        return self.backend.record(self.refresh) if self._copies else self.refresh
 
     def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``."""

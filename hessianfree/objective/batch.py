@@ -1,6 +1,6 @@
 """The objective on one batch: value, gradient and Gauss-Newton product."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 
 import numpy as np
@@ -12,15 +12,18 @@ from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Batch, Extent, Rollout, Rows
 from hessianfree.objective.derivatives import GaussNewton, WindowedJacobian
 from hessianfree.objective.forward import ForwardPass, HostForward
+from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.terms import Derivatives
 from hessianfree.objective.truncation import Truncation, warn_of_unreached_targets, windows
+from hessianfree.support.cache import RecentlyUsed
 
 
 class BatchObjective:
     """An `Objective` for batches of one size, whose buffers and recordings serve them all.
 
     Each result is computed when it is first asked for, and kept until `move_to` outdates it.
-    A user's loss may change unseen, so its value and gradient are not kept.
+    A user's loss may change unseen, so its value and gradient are not kept. `precision` is that of
+    the gradient; the forward sweeps go no lower than TF32.
 
     Attributes
     ----------
@@ -36,18 +39,24 @@ class BatchObjective:
         extent: Extent,
         keep_logits: bool,
         truncation: Truncation | None,
+        precision: Precision,
         replacement: HostForward | None,
     ) -> None:
         self.backend = backend
         self.weights = weights
-        self.product_flops = 8.0 * model.size * extent.rows
+        self.count = extent.count
         self.rows: Rows | None = None
-        batch = Batch(backend, model, extent)
-        new_pass = partial(
-            ForwardPass, backend, model, batch, keep_logits=keep_logits, replacement=replacement
+        self._options = keep_logits, truncation, precision, replacement
+        self._new_pass = partial(
+            ForwardPass,
+            *(backend, model, Batch(backend, model, extent)),
+            keep_logits=keep_logits,
+            replacement=replacement,
+            precision=precision,
         )
-        self.forward = new_pass(weights, differentiate=True)
-        self._trial = new_pass(backend.vector(model.size))
+        self.forward = self._new_pass(weights, differentiate=True)
+        self._trial: ForwardPass | None = None
+        self._precision = precision
         self._windows = windows(extent.steps or 1, truncation)
         self._may_miss_targets = truncation is not None and truncation.length < truncation.period
         self._scale = 1 / extent.count
@@ -57,13 +66,15 @@ class BatchObjective:
         self._gradient = backend.vector(model.size)
 
         self._jacobians: dict[tuple[Precision, frozenset[Site]], WindowedJacobian] = {}
-        self._gradient_sweeps: dict[frozenset[Site], Callable[[], None]] = {}
-        self._products: dict[tuple[Precision, frozenset[Site]], GaussNewton] = {}
+        self._gradient_sweeps: dict[WindowedJacobian, Callable[[], None]] = {}
+        self._products: dict[WindowedJacobian, GaussNewton] = {}
+        self._roots: dict[WindowedJacobian, CurvatureRoot] = {}
+        self._parts: RecentlyUsed[BatchObjective] = RecentlyUsed(1)
 
         self._version: int | None = None
         self._criterion = Criterion(())
         self._value = 0.0
-        self._current: set[str] = set()
+        self._current: set[Hashable] = set()
 
     def move_to(self, rows: Rows | Rollout, criterion: Criterion, weights_version: int) -> None:
         """Become the objective of these rows and this loss, at the weights as they are now."""
@@ -79,22 +90,33 @@ class BatchObjective:
 
     def unload(self) -> None:
         """Let go of the data set."""
-        self.forward.batch.unload()
-        self.rows = None
+        for objective in [self, *self._parts.values()]:
+            objective.forward.batch.unload()
+            objective.rows = None
 
     def value(self) -> float:
         if "value" not in self._current or self._criterion.calls_user_loss:
-            self._value = self._loss_of(self.forward)
+            self.write_value(self._total)
+            self._value = read_loss(self.backend.download(self._total))
             self._current.add("value")
         return self._value
 
     def value_at(self, weights: Array) -> float:
-        self.backend.copy(weights, self._trial.weights)
-        try:
-            self._trial.run()
-        except OverflowError:
-            return np.inf
-        return self._loss_of(self._trial)
+        self.write_value(self._total, weights)
+        return read_loss(self.backend.download(self._total))
+
+    def write_value(self, out: Array, weights: Array | None = None) -> None:
+        backend, forward = self.backend, self.forward
+        if weights is not None:
+            self._trial = forward = self._trial or self._new_pass(backend.vector(weights.shape[0]))
+            backend.copy(weights, forward.weights)
+            try:
+                forward.run()
+            except OverflowError:
+                backend.upload(np.full(1, np.inf), out)
+                return
+        backend.fill(out, 0)
+        self._criterion.add_value(forward, self._scale, out)
 
     def gradient(self) -> Array:
         if "gradient" not in self._current or self._criterion.calls_user_loss:
@@ -104,38 +126,66 @@ class BatchObjective:
             self._slopes.clear()
             for term in self._criterion.terms:
                 term.add_slopes(self.forward, self._scale, self._slopes)
-            sites = frozenset(self._slopes.arrays)
-            if sites not in self._gradient_sweeps:
-                jacobian = self._jacobian(Precision.FULL, sites)
+            jacobian = self._jacobian(self._precision, self._slopes.arrays)
+            if jacobian not in self._gradient_sweeps:
                 sweep = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
-                self._gradient_sweeps[sites] = self.backend.record(sweep)
-            self._gradient_sweeps[sites]()
+                self._gradient_sweeps[jacobian] = self.backend.record(sweep)
+            self._gradient_sweeps[jacobian]()
             self._current.add("gradient")
         return self._gradient
 
     def curvature(self, precision: Precision) -> Curvature:
+        jacobian = self._curved_jacobian(precision)
+        if jacobian not in self._products:
+            self._products[jacobian] = GaussNewton(jacobian, self._curvatures.operators())
+        product = self._products[jacobian]
+        self._refresh(product)
+        return Curvature(product.apply, on_plane=product.on_plane)
+
+    def root(self, precision: Precision) -> CurvatureRoot:
+        jacobian = self._curved_jacobian(precision)
+        if jacobian not in self._roots:
+            self._roots[jacobian] = CurvatureRoot(jacobian, self._curvatures.operators())
+        self._refresh(self._roots[jacobian])
+        return self._roots[jacobian]
+
+    def part(self, count: int, seed: int) -> "BatchObjective":
+        if count >= self.count:
+            return self
+        assert self.rows is not None and self._version is not None
+        chosen = np.random.default_rng(seed).choice(self.count, count, replace=False)
+        rows = self.rows.data.rows(self.rows.indices[chosen])
+        common = self.backend, self.forward.model, self.weights
+        part = self._parts.get(count, lambda: BatchObjective(*common, rows.extent, *self._options))
+        part.move_to(rows, self._criterion, self._version)
+        return part
+
+    def recording_key(self) -> Hashable | None:
+        batch = self.forward.batch
+        is_padded = batch.rows.data.lengths is not None
+        if self._criterion.calls_user_loss or not self.forward.model.recordable or is_padded:
+            return None
+        if self._criterion.reads_targets:
+            _ = batch.targets  # gathered now, because a replay would not
+        return self, self._criterion.without_damping, frozenset(self._current - {"value"})
+
+    def _curved_jacobian(self, precision: Precision) -> WindowedJacobian:
+        """The Jacobian of the sites that have curvature, once that is computed."""
         if "curvature" not in self._current:
             self._curvatures.clear()
             for term in self._criterion.terms:
                 term.add_curvatures(self.forward, self._scale, self._curvatures)
             self._current.add("curvature")
-        hessians = self._curvatures.operators()
-        key = precision, frozenset(hessians)
-        if key not in self._products:
-            self._products[key] = GaussNewton(self._jacobian(*key), hessians)
-        product = self._products[key]
-        if precision is not Precision.FULL and precision not in self._current:
-            product.refresh()
-            self._current.add(precision)
-        return Curvature(product.apply)
-
-    def _loss_of(self, forward: ForwardPass) -> float:
-        self.backend.fill(self._total, 0)
-        self._criterion.add_value(forward, self._scale, self._total)
-        return read_loss(self.backend.download(self._total))
+        return self._jacobian(precision, self._curvatures.operators())
 
     def _jacobian(self, precision: Precision, sites: Collection[Site]) -> WindowedJacobian:
         key = precision, frozenset(sites)
         if key not in self._jacobians:
             self._jacobians[key] = WindowedJacobian(self.forward, self._windows, sites, precision)
+        self._refresh(self._jacobians[key])
         return self._jacobians[key]
+
+    def _refresh(self, derived: WindowedJacobian | GaussNewton | CurvatureRoot) -> None:
+        if derived not in self._current:
+            derived.refresh()
+            self._current.add(derived)

@@ -1,9 +1,10 @@
 """All that an optimizer knows of a problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.objective.root import CurvatureRoot
 
 
 class Curvature(NamedTuple):
@@ -13,6 +14,8 @@ class Curvature(NamedTuple):
     apply: Callable[[Array, Array], None]
     #: Whether `apply` calls nothing but primitives.
     recordable: bool = True
+    #: ``on_plane(u, v, out)`` writes the float64 uGu, uGv and vGv, for the price of one product.
+    on_plane: Callable[[Array, Array, Array], None] | None = None
 
 
 class Objective(Protocol):
@@ -27,8 +30,8 @@ class Objective(Protocol):
         """The current weights."""
 
     @property
-    def product_flops(self) -> float:
-        """About how much arithmetic one curvature product takes."""
+    def count(self) -> int:
+        """The number of examples."""
 
     def value(self) -> float:
         """The loss at the current weights."""
@@ -36,8 +39,20 @@ class Objective(Protocol):
     def value_at(self, weights: Array) -> float:
         """The loss at other weights; infinite if anything overflows."""
 
+    def write_value(self, out: Array, weights: Array | None = None) -> None:
+        """Put `value`, or `value_at`, in the float64 ``out[0]``, without waiting for it."""
+
     def gradient(self) -> Array:
         """The gradient at the current weights, for reading only."""
 
     def curvature(self, precision: Precision) -> Curvature:
         """The curvature at the current weights."""
+
+    def root(self, precision: Precision) -> CurvatureRoot:
+        """The curvature as a product of factors, to build preconditioners from."""
+
+    def part(self, count: int, seed: int) -> "Objective":
+        """The objective on `count` of the examples, drawn at random; itself if it has no more."""
+
+    def recording_key(self) -> Hashable | None:
+        """What a recording of `write_value` and `gradient` freezes; None if there can be none."""

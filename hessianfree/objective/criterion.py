@@ -55,6 +55,17 @@ class Criterion:
         """Whether a user's loss takes part, which need not be a sum over the examples."""
         return any(isinstance(term, HostTerm) for term in self.terms)
 
+    @property
+    def reads_targets(self) -> bool:
+        """Whether a built-in term needs the targets on the device."""
+        built_in = (term for term in self.terms if not isinstance(term, HostTerm))
+        return any(getattr(term, "target", None) is None for term in built_in)
+
+    @property
+    def without_damping(self) -> tuple[Term, ...]:
+        """The terms that have a value and a slope."""
+        return tuple(term for term in self.terms if not isinstance(term, DampingTerm))
+
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         """Add `scale` times the summed loss of a forward pass to the float64 ``total[0]``."""
         with np.errstate(all="ignore"):

@@ -68,6 +68,13 @@ class Dataset:
         """Some of the examples; by default, all."""
         return Rows(self, indices)
 
+    @cached_property
+    def steps_with_targets(self) -> int:
+        """At how many steps any example has a target."""
+        if self.steps is None or np.ndim(self.targets) != 3 or self.targets.dtype.kind != "f":
+            return self.steps or 1
+        return int((~np.isnan(self.targets).all(axis=(0, 2))).sum())
+
     def as_given(self) -> tuple[Any, Any]:
         """The inputs and targets in a form that a net's methods take."""
         return self.trimmed(self.inputs), self.trimmed(self.targets)

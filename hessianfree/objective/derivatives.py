@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from hessianfree.backend import Array, Precision
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.jacobians import Jacobian
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
@@ -20,6 +20,16 @@ class _Piece(NamedTuple):
     owned: dict[Site, Array]
     others: list[Array]
 
+    def seed(self, backend: Backend, cotangents: Mapping[Site, Array]) -> None:
+        """Start a backward sweep from the window's part of cotangents for the whole batch."""
+        for site, signal in self.owned.items():
+            backend.copy(cotangents[site][self.rows], signal)
+        self.clear_others(backend)
+
+    def clear_others(self, backend: Backend) -> None:
+        for signal in self.others:
+            backend.fill(signal, 0)
+
 
 class WindowedJacobian:
     """The Jacobian of some sites in which each step's rows come from the window that owns it."""
@@ -32,29 +42,23 @@ class WindowedJacobian:
         precision: Precision,
     ) -> None:
         self.scratch = Scratch(forward.backend, precision)
+        self.count, self.steps = forward.states[0].count, len(forward.states[0].steps)
         self.pieces = [self._piece(forward, window, sorted(sites)) for window in windows]
+        self.refresh = self.scratch.recorded_refresh()
         self._addend = forward.backend.vector(forward.model.size) if len(windows) > 1 else None
 
     def pull_back(self, seed: Callable[[int], None], out: Array) -> None:
-        """``out = Jᵀ signals``, where ``seed(index)`` fills the owned signals of each piece."""
+        """``out = Jᵀ signals``, where ``seed(index)`` fills the signals of each piece."""
         backend = self.scratch.backend
         for index, piece in enumerate(self.pieces):
             seed(index)
-            for signal in piece.others:
-                backend.fill(signal, 0)
             piece.jacobian.vjp(self._addend if index else out)
             if index:
                 backend.combine(1, out, 1, self._addend, out)
 
     def gradient(self, slopes: Mapping[Site, Array], out: Array) -> None:
         """``out = Jᵀ slopes``."""
-
-        def seed(index: int) -> None:
-            piece = self.pieces[index]
-            for site, signal in piece.owned.items():
-                self.scratch.backend.copy(slopes[site][piece.rows], signal)
-
-        self.pull_back(seed, out)
+        self.pull_back(lambda index: self.pieces[index].seed(self.scratch.backend, slopes), out)
 
     def _piece(self, forward: ForwardPass, window: Window, sites: Sequence[Site]) -> _Piece:
         self.scratch.rewind()  # the windows take turns
@@ -73,8 +77,8 @@ class GaussNewton:
     """The operator JᵀHJ. The same J stands on both sides, so it is symmetric and semi-definite."""
 
     def __init__(self, jacobian: WindowedJacobian, hessians: Mapping[Site, Jacobian]) -> None:
-        scratch = jacobian.scratch
-        self._backend = scratch.backend
+        self._backend = jacobian.scratch.backend
+        self._scratch = scratch = Scratch(self._backend, jacobian.scratch.precision)
         self._jacobian = jacobian
         self._hessians = [
             [
@@ -83,14 +87,36 @@ class GaussNewton:
             ]
             for piece in jacobian.pieces
         ]
-        self.refresh = self._backend.record(scratch.refresh)
+        self.refresh = scratch.recorded_refresh()
 
     def apply(self, v: Array, out: Array) -> None:
         """``out = JᵀHJ v``."""
 
         def seed(index: int) -> None:
-            self._jacobian.pieces[index].jacobian.jvp(v)
+            piece = self._jacobian.pieces[index]
+            piece.jacobian.jvp(v)
             for hessian, signal in self._hessians[index]:
                 hessian.apply(self._backend, signal)
+            piece.clear_others(self._backend)
 
         self._jacobian.pull_back(seed, out)
+
+    def on_plane(self, u: Array, v: Array, out: Array) -> None:
+        """``out = uGu, uGv, vGv``, from forward sweeps alone."""
+        backend = self._backend
+        backend.fill(out, 0)
+        for piece, hessians in zip(self._jacobian.pieces, self._hessians, strict=True):
+            self._scratch.rewind()
+            sites = [(*each, self._scratch.matrix(*each[1].shape)) for each in hessians]
+            piece.jacobian.jvp(u)
+            for hessian, tangent, weighted in sites:
+                self._add_square(hessian, tangent, weighted, out[0:1])
+            piece.jacobian.jvp(v)
+            for hessian, tangent, weighted in sites:
+                backend.dot(tangent, weighted, out[1:2], increment=True)
+                self._add_square(hessian, tangent, weighted, out[2:3])
+
+    def _add_square(self, hessian: Jacobian, tangent: Array, weighted: Array, total: Array) -> None:
+        self._backend.copy(tangent, weighted)
+        hessian.apply(self._backend, weighted)
+        self._backend.dot(tangent, weighted, total, increment=True)

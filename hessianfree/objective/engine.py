@@ -1,16 +1,17 @@
 """One model on one backend, with the buffers and recordings that its work reuses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.model import Model
 from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Batch, PlantSource, Rollout, Rows, Source
 from hessianfree.objective.forward import ForwardPass, HostForward, SequenceState
+from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support.cache import RecentlyUsed
 
@@ -48,10 +49,11 @@ class Engine:
         loss: LossFunction,
         truncation: Truncation | None,
         weights_version: int,
+        precision: Precision,
     ) -> BatchObjective:
         """The objective on a batch. It is valid until the next call."""
         criterion = self._criterion(loss)
-        key = rows.extent, criterion.reads_logits, truncation
+        key = rows.extent, criterion.reads_logits, truncation, precision
         objective = self._objectives.get(
             key,
             lambda: BatchObjective(
@@ -61,21 +63,33 @@ class Engine:
         objective.move_to(rows, criterion, weights_version)
         return objective
 
-    def loss(self, data: Source, loss: LossFunction, weights: Array) -> float:
-        """The loss on a whole data set; infinite if anything overflows."""
-        criterion = self._criterion(loss)
-        total = self.backend.vector(1, np.float64)
+    def losses(
+        self,
+        data: Source,
+        losses: Sequence[LossFunction],
+        weights: Array,
+        precision: Precision = Precision.FULL,
+    ) -> list[float]:
+        """Each loss on a whole data set, from one pass; infinite if anything overflows."""
+        criteria = [self._criterion(loss) for loss in losses]
+        keep_logits = any(criterion.reads_logits for criterion in criteria)
+        totals = self.backend.vector(len(losses), np.float64)
         try:
-            for rows in self.chunks(data, whole=criterion.calls_user_loss):
+            for rows in self.chunks(data, whole=any(each.calls_user_loss for each in criteria)):
                 forward = self._pass(
-                    rows, weights, False, criterion.reads_logits, self._replacement
+                    rows, weights, False, keep_logits, self._replacement, precision
                 )
                 forward.run(rows)
-                criterion.add_value(forward, 1 / len(data), total)
+                for index, criterion in enumerate(criteria):
+                    criterion.add_value(forward, 1 / len(data), totals[index : index + 1])
                 forward.batch.unload()
         except OverflowError:
-            return np.inf
-        return read_loss(self.backend.download(total))
+            return [np.inf] * len(losses)
+        return [read_loss(total) for total in self.backend.download(totals)]
+
+    def sizes(self, data: Source, loss: LossFunction, batch: int, foreign: bool) -> Sizes:
+        """The sizes of training on `data`."""
+        return Sizes.of(self.model, self._criterion(loss), data, batch, foreign)
 
     def sweep(
         self,
@@ -87,7 +101,7 @@ class Engine:
     ) -> Iterator[ForwardPass]:
         """Run the model's own forward sweep, and yield it after each chunk."""
         for rows in self.chunks(data, whole or start is not None):
-            forward = self._pass(rows, weights, differentiate, False, None)
+            forward = self._pass(rows, weights, differentiate, False, None, Precision.FULL)
             # Only the chunk goes to the device, however large the data set is.
             forward.run(rows.detached() if isinstance(rows, Rows) else rows, start)
             forward.batch.unload()
@@ -118,9 +132,10 @@ class Engine:
         differentiate: bool,
         keep_logits: bool,
         replacement: HostForward | None,
+        precision: Precision,
     ) -> ForwardPass:
         backend, model = self.backend, self.model
-        options = differentiate, keep_logits, replacement
+        options = differentiate, keep_logits, replacement, precision
 
         def build() -> ForwardPass:
             batch = Batch(backend, model, rows.extent)

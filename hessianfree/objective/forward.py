@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
+from hessianfree.nn.layer import Wiring
 from hessianfree.nn.model import Model
+from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
 from hessianfree.nonlinearities.stateful import batch_size_set
 from hessianfree.objective.data import Batch, Dataset, Rollout, Rows
@@ -25,7 +27,10 @@ class SequenceState(NamedTuple):
 
 
 class ForwardPass:
-    """Runs a model on whatever `batch` and `weights` hold, and keeps every layer's state."""
+    """Runs a model on whatever `batch` and `weights` hold, and keeps every layer's state.
+
+    The products between layers are in TF32 unless `precision` is full.
+    """
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class ForwardPass:
         differentiate: bool = False,
         keep_logits: bool = False,
         replacement: HostForward | None = None,
+        precision: Precision = Precision.FULL,
     ) -> None:
         self.backend = backend
         self.model = model
@@ -48,7 +54,13 @@ class ForwardPass:
         else:
             outputs = (backend.matrix(batch.extent.rows, layer.size) for layer in model.layers)
             self.states = [State(output, output, count, differentiate) for output in outputs]
-        self._sweep = partial(model.forward, backend, weights, self.states)
+        self._operands = Scratch(backend, Precision.TF32 if precision is Precision.BF16 else precision)
+        self._wirings = [
+            model.wiring(index, weights, self.states, {}, self._operands)
+            for index in range(len(self.states))
+        ]
+        # Not a method, whose recording would hold the pass in a cycle of references.
+        self._sweep = partial(_sweep, model, self._operands, self._wirings, self.states)
         self._replay = backend.record(self._sweep) if model.recordable else self._sweep
 
     def run(self, rows: Rows | Rollout | None = None, start: SequenceState | None = None) -> None:
@@ -66,8 +78,9 @@ class ForwardPass:
                 self._run_on_host(self._replacement, plant or self.batch.rows.examples.inputs)
             elif plant is not None:
                 plant.reset()
+                self._operands.refresh()
                 self.model.roll_out(
-                    self.backend, self.weights, self.states, partial(self._feed, plant)
+                    self.backend, self._wirings, self.states, partial(self._feed, plant)
                 )
             elif start is None:
                 self._replay()
@@ -144,3 +157,10 @@ class ForwardPass:
                 values, stateful = by_step(derivatives[index]), layer.activation.stateful
                 origin = f"forward, for layer {index},"
                 store_jacobian(self.backend, state, ALL, values, stateful, origin)
+
+
+def _sweep(
+    model: Model, operands: Scratch, wirings: Sequence[Wiring], states: Sequence[State]
+) -> None:
+    operands.refresh()
+    model.forward(operands.backend, wirings, states)

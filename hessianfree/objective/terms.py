@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from hessianfree.backend import Array, Backend, Penalty
 from hessianfree.loss_funcs.penalties import ABSOLUTE, SQUARED
-from hessianfree.nn.jacobians import Diagonal, Jacobian, SoftmaxJacobian
+from hessianfree.nn.jacobians import Diagonal, SoftmaxJacobian
 from hessianfree.nn.model import Site
 from hessianfree.objective.forward import ForwardPass
 
@@ -37,7 +37,7 @@ class Derivatives:
             self.softmax[site] = SoftmaxJacobian(p, self._backend.matrix(p.shape[0], 1))
         return self.softmax[site].scale
 
-    def operators(self) -> dict[Site, Jacobian]:
+    def operators(self) -> dict[Site, Diagonal | SoftmaxJacobian]:
         """Second derivatives as maps. No site has both kinds: only softmax's logits have one."""
         return {**{site: Diagonal(array) for site, array in self.arrays.items()}, **self.softmax}
 

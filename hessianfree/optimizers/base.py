@@ -6,9 +6,14 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.objective import Objective
+from hessianfree.objective.sizes import Sizes
 from hessianfree.support.overrides import built_in, is_overridden
+
+
+class LossNotFiniteError(OverflowError):
+    """The loss is not finite at the weights that an update starts from."""
 
 
 class Optimizer:
@@ -41,16 +46,24 @@ class Optimizer:
 class DeviceOptimizer(Optimizer, ABC):
     """An optimizer that works on the net's device, where training leaves its updates."""
 
+    #: Whether it raises `LossNotFiniteError` itself, and never proposes weights that are not finite.
+    guards_itself = False
+
     def __init__(self, plotting: bool) -> None:
         self.plotting = plotting
         self.plots: defaultdict[str, list[Any]] = defaultdict(list)
 
     def compute_update(self, printing: bool = False) -> np.ndarray:
         objective, free = self._problem()
+        self.prepare(self.net._learner.sizes(), objective.backend)
         update = objective.backend.download(self.device_update(objective, free))
         if printing:
             print(self.describe_update())
         return update
+
+    def prepare(self, sizes: Sizes, backend: Backend) -> Precision:
+        """Get ready for an update, and return the precision that its gradient needs."""
+        return Precision.FULL
 
     @abstractmethod
     def device_update(self, objective: Objective, free: Array | None) -> Array:

@@ -1,7 +1,7 @@
 """Conjugate gradient for ``(G + shift I) x = -g``. It knows only vectors and operators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend, CGState, CGStop, CGVectors
 from hessianfree.objective import Curvature
+from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed
 
+WARM = 0
 _FIRST_SNAPSHOT = 5
 _SNAPSHOT_SPACING = 1.3
 
@@ -22,6 +24,14 @@ class LinearSystem(NamedTuple):
     gradient: Array
     shift: float
     free: Array | None
+    preconditioner: Preconditioner | None = None
+
+    def recording_key(self) -> Hashable | None:
+        """What a recording of an iteration freezes; None if there can be none."""
+        own = self.preconditioner.recording_key() if self.preconditioner else ()
+        if own is None or not self.curvature.recordable:
+            return None
+        return self.curvature, own, id(self.free)
 
 
 class Iterate(NamedTuple):
@@ -55,7 +65,7 @@ class ConjugateGradient:
             Snapshots at growing intervals, then the final solution. They last until the next solve.
         """
         backend = self.backend
-        look_every = backend.queue_depth if system.curvature.recordable else 1
+        look_every = backend.queue_depth if system.recording_key() else 1
         with np.errstate(all="ignore"):  # overflow ends in a breakdown, which keeps the solution
             self._begin(system, start, tolerance)
             iterate = self._recorded(system, _iterate)
@@ -74,6 +84,39 @@ class ConjugateGradient:
                     break
         return self._iterates(kept)
 
+    def arm(self, shift: float, tolerance: float = 0) -> None:
+        """Set the scalars for a solve that starts from zero."""
+        scalars = np.zeros(CGState.MODEL + 1)
+        scalars[CGState.SHIFT] = shift
+        scalars[CGState.TOLERANCE] = tolerance or -math.inf
+        self.backend.upload(scalars, self._state[: len(scalars)])
+
+    def few_iterations(self, system: LinearSystem, count: int, last=None) -> Array:
+        """Return a multiple of the solution after `count` iterations from zero, which `arm` starts.
+
+        It calls nothing but primitives, unless the system's operators do.
+        """
+        backend, vectors = self.backend, self._vectors(system)
+        backend.combine(-1, system.gradient, 0, system.gradient, self._residual)
+        if count == 1:  # a product would only scale the direction
+            return _precondition(backend, system, vectors)
+        backend.fill(self._solution, 0)
+        if WARM:
+            self._warm(system, last)
+        self._aim(system)
+        for _ in range(count):
+            if backend.is_known_set(self._state[CGState.STOP :]):
+                break
+            _iterate(backend, system, vectors, self._state)
+        return self._solution
+
+    def _warm(self, system, last):
+        backend = self.backend
+        backend.combine(WARM, last, 0, last, self._solution)
+        system.curvature.apply(self._solution, self._product)
+        backend.combine(1, self._residual, -1, self._product, self._residual)
+        backend.combine(1, self._residual, -system.shift, self._solution, self._residual)
+
     def model_value(self, system: LinearSystem, x: Array) -> float:
         """The model's value at `x`, from one product."""
         backend = self.backend
@@ -87,14 +130,15 @@ class ConjugateGradient:
         if not math.isfinite(alignment + model_value):
             self.backend.fill(self._solution, 0)
             alignment, model_value = self._measure_start(system)
-        self.backend.copy(self._residual, self._direction)
+        self.arm(system.shift, tolerance)
+        self.backend.upload(np.array([model_value]), self._state[CGState.MODEL :][:1])
+        self._aim(system)
 
-        scalars = np.zeros(CGState.MODEL + 1)
-        scalars[CGState.SHIFT] = system.shift
-        scalars[CGState.TOLERANCE] = tolerance or -math.inf
-        scalars[CGState.ALIGNMENT] = alignment
-        scalars[CGState.MODEL] = model_value
-        self.backend.upload(scalars, self._state[: len(scalars)])
+    def _aim(self, system: LinearSystem) -> None:
+        """Take the first direction from the residual."""
+        backend = self.backend
+        backend.copy(_precondition(backend, system, self._vectors(system)), self._direction)
+        backend.dot(self._residual, self._direction, self._state[CGState.ALIGNMENT :][:1])
 
     def _measure_start(self, system: LinearSystem) -> tuple[float, float]:
         """Compute the residual; return its squared norm and the model's value."""
@@ -109,15 +153,16 @@ class ConjugateGradient:
         model_value = (backend.inner(x, system.gradient) - backend.inner(x, residual)) / 2
         return backend.inner(residual, residual), model_value
 
-    def _recorded(self, system: LinearSystem, work: Callable[..., None]) -> Callable[[], None]:
-        vectors = CGVectors(
+    def _vectors(self, system: LinearSystem) -> CGVectors:
+        return CGVectors(
             self._solution, self._residual, self._direction, self._product, system.free
         )
-        bound = partial(work, self.backend, system.curvature, vectors, self._state)
-        if not system.curvature.recordable:
+
+    def _recorded(self, system: LinearSystem, work: Callable[..., None]) -> Callable[[], None]:
+        bound = partial(work, self.backend, system, self._vectors(system), self._state)
+        if (key := system.recording_key()) is None:
             return bound
-        key = work, system.curvature, id(system.free)
-        return self._recordings.get(key, lambda: self.backend.record(bound))
+        return self._recordings.get((work, key), lambda: self.backend.record(bound))
 
     def _has_stopped(self) -> bool:
         return bool(self.backend.download(self._state[: CGState.MODEL])[CGState.STOP])
@@ -151,11 +196,24 @@ class ConjugateGradient:
         self.backend.upload(scalars, self._state[: len(scalars)])
 
 
-def _multiply(backend: Backend, curvature: Curvature, vectors: CGVectors, state: Array) -> None:
-    curvature.apply(vectors.solution, vectors.product)
+def _multiply(backend: Backend, system: LinearSystem, vectors: CGVectors, state: Array) -> None:
+    system.curvature.apply(vectors.solution, vectors.product)
 
 
-def _iterate(backend: Backend, curvature: Curvature, vectors: CGVectors, state: Array) -> None:
-    curvature.apply(vectors.direction, vectors.product)
+def _iterate(backend: Backend, system: LinearSystem, vectors: CGVectors, state: Array) -> None:
+    system.curvature.apply(vectors.direction, vectors.product)
     backend.cg_advance(vectors, state)
-    backend.cg_turn(vectors.residual, vectors.direction, state)
+    preconditioned = _precondition(backend, system, vectors)
+    if system.preconditioner is not None:
+        backend.dot(vectors.residual, preconditioned, state[CGState.ALIGNMENT :][:1])
+    backend.cg_turn(preconditioned, vectors.direction, state)
+
+
+def _precondition(backend: Backend, system: LinearSystem, vectors: CGVectors) -> Array:
+    """The preconditioned residual. It takes the place of the product, which has been used."""
+    if system.preconditioner is None:
+        return vectors.residual
+    system.preconditioner.apply(vectors.residual, vectors.product)
+    if system.free is not None:
+        backend.multiply(vectors.product, system.free, vectors.product)
+    return vectors.product

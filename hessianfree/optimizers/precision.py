@@ -1,7 +1,6 @@
 """Choosing the precision of the curvature products."""
 
-from hessianfree.backend import Precision
-from hessianfree.objective import Objective
+from hessianfree.backend import Backend, Precision
 
 # Below this much arithmetic a product waits on launches, and rounding would buy no time.
 _WORTHWHILE_FLOPS = 1e9
@@ -10,6 +9,8 @@ _CHECK_EVERY = 8
 _TOLERATED_MISMATCH = 0.05
 # The share of its first value down to which a precision serves a loss: the square of its rounding.
 _REACH = {Precision.BF16: 2.0**-16, Precision.TF32: 2.0**-22}
+# Down to this share, rounding in a TF32 forward sweep moves the loss by under a thousandth.
+_FORWARD_REACH = 2.0**-12
 
 
 def parse_precision(name: object) -> Precision | None:
@@ -21,10 +22,10 @@ def parse_precision(name: object) -> Precision | None:
     return Precision(str(name))
 
 
-def available(wanted: Precision, objective: Objective) -> Precision:
+def available(wanted: Precision, backend: Backend) -> Precision:
     """`wanted`, or the next more exact precision that the device has."""
     ladder = list(Precision)
-    return next(p for p in ladder[ladder.index(wanted) :] if p in objective.backend.precisions())
+    return next(p for p in ladder[ladder.index(wanted) :] if p in backend.precisions())
 
 
 class AutoPrecision:
@@ -34,25 +35,43 @@ class AutoPrecision:
     is not the value that CG believes it reached. A very precise fit moves up regardless.
     """
 
+    _loss: float | None = None
+    _checks = 0
+
     def __init__(self) -> None:
         self._least = Precision.BF16
-        self._solves = 0
+        self._solves = self._checks = 0
         self._first_loss: float | None = None
 
-    def choose(self, objective: Objective) -> Precision:
-        """The precision for the next solve."""
-        if objective.product_flops < _WORTHWHILE_FLOPS:
-            return Precision.FULL
-        loss = abs(objective.value())
-        self._first_loss = self._first_loss or loss
-        while loss < _REACH.get(self._least, 0) * self._first_loss:
+    def observe(self, loss: float) -> None:
+        """Take note of the loss."""
+        self._loss = abs(loss)
+        self._first_loss = self._first_loss or self._loss
+        while self._loss < _REACH.get(self._least, 0) * self._first_loss:
             self._move_above(self._least)
-        return available(self._least, objective)
 
-    def wants_check(self, used: Precision, reduction_ratio: float) -> bool:
-        """Whether to measure the solution of the solve that has just ended."""
+    @property
+    def needs_exact_loss(self) -> bool:
+        """Whether the fit is so precise that rounding in the forward sweep would show."""
+        return self._loss is not None and self._loss < _FORWARD_REACH * (self._first_loss or 0)
+
+    def choose(self, product_flops: float, backend: Backend) -> Precision:
+        """The precision for the next solve."""
+        if product_flops < _WORTHWHILE_FLOPS:
+            return Precision.FULL
+        return available(self._least, backend)
+
+    def wants_check(self, used: Precision, reduction_ratio: float, is_short: bool) -> bool:
+        """Whether to measure the solution of the solve that has just ended.
+
+        A check costs more than a short solve does, so those are checked ever more rarely.
+        """
         self._solves += 1
-        due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < 0.25
+        if is_short:
+            due = self._solves == _CHECK_EVERY * 4**self._checks
+        else:
+            due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < 0.25
+        self._checks += due and is_short
         return due and used is not Precision.FULL
 
     def review(self, used: Precision, believed: float, measured: float) -> None:
@@ -63,4 +82,4 @@ class AutoPrecision:
     def _move_above(self, precision: Precision) -> None:
         ladder = list(Precision)
         self._least = ladder[ladder.index(precision) + 1]
-        self._solves = 0
+        self._solves = self._checks = 0

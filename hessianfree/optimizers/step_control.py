@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,12 +37,34 @@ def reduction_ratio(before: float, after: float, predicted: float, dtype: np.dty
     return (after - before) / predicted
 
 
-def adapt_damping(damping: float, ratio: float, dtype: np.dtype) -> float:
-    """The Levenberg-Marquardt rule, within bounds beyond which damping makes no difference."""
-    if ratio < 0.25:
-        damping *= 1.5
-    elif ratio > 0.75:
-        damping *= 0.66
+class Schedule(NamedTuple):
+    """The Levenberg-Marquardt rule: the factors on the damping after a poor and a good step."""
+
+    rise: float
+    fall: float
+    #: Damping this many times weaker than the curvature along a step has had no effect on it, and
+    #: this many times stronger has left nothing else with any. It jumps back within that range.
+    reach: float
+
+    def adapt(self, damping: float, ratio: float, curvature: float, dtype: np.dtype) -> float:
+        """The next damping. `curvature` is that along the step, per squared length."""
+        is_known = 0 < curvature < math.inf
+        if ratio < 0.25:
+            damping = max(damping * self.rise, curvature / self.reach if is_known else 0)
+        elif ratio > 0.75:
+            damping = min(damping * self.fall, curvature * self.reach if is_known else math.inf)
+        return bounded(damping, dtype)
+
+
+SCHEDULES = {
+    None: Schedule(1.5, 0.66, 1e4),
+    "kronecker": Schedule(1.5, 0.9, 30),
+    "exact": Schedule(3, 1 / 3, 100),
+}
+
+
+def bounded(damping: float, dtype: np.dtype) -> float:
+    """`damping` within bounds beyond which it makes no difference."""
     smallest = float(np.finfo(dtype).eps) ** 2
     return min(max(damping, smallest), 1 / smallest)
 

@@ -24,3 +24,5 @@ class History:
     test_error: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     stop_reason: str | None = None
+    minibatch_size: list[int] = field(default_factory=list)
+    averaged: list[bool] = field(default_factory=list)

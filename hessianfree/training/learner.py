@@ -1,14 +1,14 @@
 """The state of a net: everything that training reads and changes."""
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend, Mirror, NumpyBackend
+from hessianfree.backend import Array, Backend, Mirror, NumpyBackend, Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.loss_funcs import LossFunction
@@ -20,11 +20,11 @@ from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
+from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import stays_on_device
 from hessianfree.support import validation
-from hessianfree.support.overrides import is_overridden
 
 
 class Learner:
@@ -36,6 +36,9 @@ class Learner:
 
     loss: LossFunction
     weights: Mirror
+    #: During an epoch, its data and batch size, and the precision of its current gradient.
+    epoch_sizes: Sizes | None = None
+    precision = Precision.FULL
 
     def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
         self.model = model
@@ -107,7 +110,21 @@ class Learner:
 
     def _objective_on(self, rows: Rows | Rollout) -> BatchObjective:
         truncation = Truncation.parse(self.truncation)
-        return self.engine().objective(rows, self.batch_loss(), truncation, self.weights.version)
+        engine = self.engine()  # first, because it finds edits of the weights
+        return engine.objective(
+            rows, self.batch_loss(), truncation, self.weights.version, self.precision
+        )
+
+    def sizes(self) -> Sizes:
+        """The sizes of the epoch that is running, or else of the current batch."""
+        if self.epoch_sizes is not None:
+            return self.epoch_sizes
+        assert self.rows is not None
+        return self.sizes_of(self.rows.examples, self.rows.extent.count)
+
+    def sizes_of(self, data: Source, batch: int) -> Sizes:
+        """The sizes of training on `data`."""
+        return self.engine().sizes(data, self.batch_loss(), batch, self.has_replaced_methods())
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
@@ -137,10 +154,16 @@ class Learner:
 
     # What follows is where a subclass lets users' overrides in.
 
+    def has_replaced_methods(self) -> bool:
+        """Whether training goes through methods that a user has replaced."""
+        return False
+
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return not stays_on_device(optimizer) or (
-            isinstance(optimizer, HessianFree) and is_overridden(optimizer, "conjugate_gradient")
+        return (
+            self.has_replaced_methods()
+            or not stays_on_device(optimizer)
+            or (isinstance(optimizer, HessianFree) and optimizer.calls_user_code)
         )
 
     def batch_loss(self) -> LossFunction:
@@ -155,9 +178,15 @@ class Learner:
         """The objective to train on."""
         return self.own_objective()
 
-    def score(self, data: Source, measure: LossFunction | None = None) -> float:
-        """`measure`, or else the loss, on a whole data set at the current weights."""
-        return self.engine().loss(data, measure or self.loss, self.device_weights())
+    def scores(
+        self,
+        data: Source,
+        measures: Sequence[LossFunction | None],
+        precision: Precision = Precision.FULL,
+    ) -> list[float]:
+        """Each measure, or for None the loss, on a whole data set at the current weights."""
+        losses = [measure or self.loss for measure in measures]
+        return self.engine().losses(data, losses, self.device_weights(), precision)
 
     def inspect_batch(self) -> None:
         """Called before each update."""

@@ -3,14 +3,17 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 
+from hessianfree.backend import Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective.data import Source
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.support import validation
 from hessianfree.training import stopping
+from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.history import History
 from hessianfree.training.learner import Learner
 from hessianfree.training.outputs import Outputs
@@ -27,7 +30,7 @@ class Run:
     test: Source | None
     test_err: LossFunction | None
     max_epochs: int
-    minibatch_size: int | None
+    minibatch_size: int | str | None
     target_err: float | None
     max_time: float | None
     callback: Callable[[History], object] | None
@@ -47,6 +50,7 @@ class Run:
         if self._time_limit < 0:
             raise ValueError(f"max_time must be at least 0 seconds, not {self.max_time!r}")
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
+        self._average = WeightAverage(self.learner, self.data)
         self._history = History()
         self._objectives: list[float] = []
 
@@ -57,9 +61,7 @@ class Run:
         with learner.training(self.optimizer):
             for epoch in range(self.max_epochs):
                 learner.epoch = epoch
-                for _ in self._updater.epoch(self.optimizer, self.outputs.reports(epoch)):
-                    if self._elapsed() >= self._time_limit:
-                        break
+                self._run_epoch(epoch)
                 self._score()
                 self.outputs.after_epoch(
                     learner, self.optimizer, history, self._updater.last_update
@@ -74,12 +76,28 @@ class Run:
     def _elapsed(self) -> float:
         return time.perf_counter() - self.started
 
+    def _run_epoch(self, epoch: int) -> None:
+        schedule = self._updater.schedule
+        self._average.step_back()
+        with closing(self._updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
+            for _ in updates:
+                if schedule.averages:
+                    self._average.add()
+                if self._elapsed() >= self._time_limit:
+                    break
+        self._history.minibatch_size.append(schedule.size)
+        self._history.averaged.append(
+            schedule.averages and self._average.step_in_if_better(self._updater.precision)
+        )
+
     def _score(self) -> None:
-        learner, history = self.learner, self._history
-        train_error = test_error = learner.score(self.data)
+        learner, history, precision = self.learner, self._history, self._updater.precision
+        measures = [None, self.test_err] if self.test is None and self.test_err else [None]
+        errors = learner.scores(self.data, measures, precision)
+        train_error, test_error = errors[0], errors[-1]
         self._updater.require_finite(train_error)
-        if self.test is not None or self.test_err is not None:
-            test_error = learner.score(self.data if self.test is None else self.test, self.test_err)
+        if self.test is not None:
+            (test_error,) = learner.scores(self.test, [self.test_err])
         if learner.best_error is None or test_error < learner.best_error:
             learner.best_error = test_error
             learner.best_weights = Snapshot.of(learner.backend, learner.device_weights())

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from hessianfree.backend import Array
+from hessianfree.backend import Array, Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
-from hessianfree.optimizers.base import Optimizer, stays_on_device
-from hessianfree.support import validation
+from hessianfree.optimizers.base import LossNotFiniteError, Optimizer, stays_on_device
+from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.learner import Learner
 
 
@@ -20,29 +21,33 @@ class Updater:
     ----------
     last_update : array
         What was last added to the weights.
+    precision : Precision
+        That of the last update's gradient.
+    schedule : BatchSchedule
     """
 
-    def __init__(self, learner: Learner, data: Source, minibatch_size: int | None) -> None:
+    def __init__(self, learner: Learner, data: Source, minibatch_size: int | str | None) -> None:
         self.last_update: Array = None
+        self.precision = Precision.FULL
+        self.schedule = BatchSchedule(minibatch_size, learner.sizes_of(data, len(data)))
         self._learner = learner
         self._data = data
         self._all_rows = data.rows() if isinstance(data, Dataset) else None
-        size = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
-        self._batch_size = size or len(data)
         self._last_good: Snapshot | None = None
 
     def epoch(self, optimizer: Optimizer, printing: bool) -> Iterator[None]:
         """Update the weights once per batch, yielding after each."""
-        for rows in self._batches(optimizer):
-            try:
-                self._learner.select(rows)
-                loss = self._learner.objective().value()
-            except OverflowError:
-                loss = math.inf
-            self.require_finite(loss)
-            self._learner.inspect_batch()
-            self._apply(self._ask(optimizer, printing))
-            yield
+        learner = self._learner
+        counts = self.schedule.next_epoch(len(self._data))
+        learner.epoch_sizes = sizes = learner.sizes_of(self._data, counts[0])
+        try:
+            for rows in self._batches(counts, optimizer):
+                if stays_on_device(optimizer):
+                    learner.precision = self.precision = optimizer.prepare(sizes, learner.backend)
+                self._update(rows, optimizer, printing)
+                yield
+        finally:
+            learner.epoch_sizes, learner.precision = None, Precision.FULL
 
     def require_finite(self, loss: float) -> None:
         """Note the weights as good if `loss` is finite; else go back to the last good ones."""
@@ -61,14 +66,33 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
-    def _batches(self, optimizer: Optimizer) -> Iterator[Rows | Rollout]:
+    def _batches(self, counts: list[int], optimizer: Optimizer) -> Iterator[Rows | Rollout]:
         order = self._learner.rng.permutation(len(self._data))
-        whole = self._batch_size >= len(self._data)
-        if self._all_rows and whole and not self._learner.calls_user_code(optimizer):
+        if self._all_rows and len(counts) == 1 and not self._learner.calls_user_code(optimizer):
             yield self._all_rows  # nothing can see their order, so they can stay where they are
             return
-        for start in range(0, len(order), self._batch_size):
-            yield self._data.rows(order[start : start + self._batch_size])
+        for start, stop in pairwise([0, *accumulate(counts)]):
+            yield self._data.rows(order[start:stop])
+
+    def _update(self, rows: Rows | Rollout, optimizer: Optimizer, printing: bool) -> None:
+        learner = self._learner
+        # Checks wait for the device, so they are left to an optimizer that makes them anyway.
+        is_guarded = stays_on_device(optimizer) and optimizer.guards_itself
+        try:
+            learner.select(rows)
+            loss = 0.0 if is_guarded else learner.objective().value()
+        except OverflowError:
+            loss = math.inf
+        if not is_guarded or loss:
+            self.require_finite(loss)
+        learner.inspect_batch()
+        try:
+            update = self._ask(optimizer, printing)
+        except LossNotFiniteError:
+            self.require_finite(math.inf)
+        if is_guarded:
+            self.require_finite(loss)
+        self._apply(update, is_guarded)
 
     def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner
@@ -83,12 +107,12 @@ class Updater:
             backend.multiply(update, free, update)
         return update
 
-    def _apply(self, update: Array) -> None:
+    def _apply(self, update: Array, is_finite: bool) -> None:
         learner, backend = self._learner, self._learner.backend
         moved = backend.vector(learner.model.size)
         with np.errstate(all="ignore"):
             backend.combine(1, learner.device_weights(), 1, update, moved)
-            if not math.isfinite(backend.inner(moved, moved)):
+            if not is_finite and not math.isfinite(backend.inner(moved, moved)):
                 raise OverflowError(
                     "training diverged: an update is not finite. W holds the weights from before "
                     "it; try a smaller learning rate"

@@ -19,7 +19,8 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-using std::exp, std::fabs, std::fmax, std::fmin, std::isfinite, std::log, std::log1p, std::tanh;
+using std::exp, std::fabs, std::fmax, std::fmin, std::isfinite, std::log, std::log1p;
+using std::pow, std::sqrt, std::tanh;
 
 struct Dim3 {
     unsigned x, y;

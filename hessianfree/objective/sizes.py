@@ -1,0 +1,60 @@
+"""The sizes of a problem, which are known before any of it is computed."""
+
+from typing import NamedTuple, Self
+
+from hessianfree.nn.model import Model, Site
+from hessianfree.objective.criterion import Criterion
+from hessianfree.objective.data import Dataset, Source
+from hessianfree.objective.terms import PenaltyTerm, SoftmaxCrossEntropyTerm
+
+
+class Sizes(NamedTuple):
+    """What an optimizer chooses its methods from."""
+
+    weights: int
+    units: int
+    #: In the data set, and in a batch of it.
+    examples: int
+    batch: int
+    steps: int
+    #: At most this many of one example's values have curvature.
+    residuals: int
+    #: Whether a step's outputs depend on earlier steps.
+    remembers: bool
+    #: Whether a plant, or a user's replacement of a method, takes part.
+    foreign: bool
+
+    @classmethod
+    def of(
+        cls, model: Model, criterion: Criterion, data: Source, batch: int, foreign: bool
+    ) -> Self:
+        """Measure a problem."""
+        steps = data.steps or 1
+        with_targets = data.steps_with_targets if isinstance(data, Dataset) else steps
+        steps_at: dict[Site, int] = {}
+        for term in criterion.terms:
+            if isinstance(term, PenaltyTerm | SoftmaxCrossEntropyTerm):
+                counted = with_targets if getattr(term, "target", None) is None else steps
+                steps_at[term.site] = max(counted, steps_at.get(term.site, 0))
+        if criterion.calls_user_loss:  # it may read any layer
+            steps_at |= {Site(layer): steps for layer in range(1, len(model.layers))}
+        return cls(
+            weights=model.size,
+            units=sum(layer.size for layer in model.layers),
+            examples=len(data),
+            batch=min(batch, len(data)),
+            steps=steps,
+            residuals=sum(model.layers[site.layer].size * n for site, n in steps_at.items()),
+            remembers=any(layer.remembers for layer in model.layers),
+            foreign=foreign or not isinstance(data, Dataset),
+        )
+
+    @property
+    def is_full_batch(self) -> bool:
+        """Whether every update sees all the examples."""
+        return self.batch == self.examples
+
+    @property
+    def product_flops(self) -> float:
+        """About how much arithmetic one curvature product takes."""
+        return 8.0 * self.weights * self.batch * self.steps

@@ -1,0 +1,48 @@
+"""The contract of a preconditioner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.objective import Objective
+
+
+class Point(NamedTuple):
+    """Where an update starts: what a preconditioner may be fitted to."""
+
+    #: On the examples that curvature products use.
+    objective: Objective
+    precision: Precision
+    free: Array | None
+    #: How many updates came before; the seed of any sampling.
+    number: int
+
+
+class Preconditioner(ABC):
+    """A symmetric positive approximation of ``(G + shift I)⁻¹``, for vectors of one size."""
+
+    #: Whether `fit` is dear and `damp` cheap, so that a failed step is worth solving for again.
+    redamps_cheaply = False
+
+    def __init__(self, backend: Backend, size: int) -> None:
+        self.backend = backend
+        self.size = size
+
+    @abstractmethod
+    def fit(self, point: Point, shift: float) -> None:
+        """Get ready for an update."""
+
+    @abstractmethod
+    def apply(self, residual: Array, out: Array) -> None:
+        """Multiply a vector."""
+
+    def recording_key(self) -> Hashable | None:
+        """What a recording of `apply` freezes; None if there can be none."""
+        return self
+
+    def damp(self, shift: float) -> None:  # noqa: B027
+        """Follow a change of the shift within an update."""
+
+    def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:  # noqa: B027
+        """Learn from an update that has just ended, before the weights move."""

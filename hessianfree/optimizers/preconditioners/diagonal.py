@@ -1,0 +1,40 @@
+"""A diagonal preconditioner."""
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.taps import Tap, places
+from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
+
+# Martens (2010): less than the whole inverse, because the estimate's extremes are unreliable.
+_EXPONENT = -0.75
+
+
+class Diagonal(Preconditioner):
+    """A power of the damped diagonal of G, which is estimated from one random backward sweep."""
+
+    def __init__(self, backend: Backend, size: int) -> None:
+        super().__init__(backend, size)
+        self._scales = backend.vector(size)
+
+    def fit(self, point: Point, shift: float) -> None:
+        backend, root = self.backend, point.objective.root(Precision.FULL)
+        scratch = Scratch(backend, Precision.FULL)
+
+        def add_squares(taps: list[Tap]) -> None:
+            scratch.rewind()
+            for tap in taps:
+                sources = scratch.matrix(*tap.sources_shape)
+                cotangent = scratch.matrix(*tap.cotangent.shape)
+                tap.write_sources(backend, sources)
+                backend.multiply(sources, sources, sources)
+                backend.multiply(tap.cotangent, tap.cotangent, cotangent)
+                for block, span in places(tap.blocks):
+                    backend.matmul(sources[:, span].T, cotangent, block.whole(self._scales), True)
+
+        backend.fill(self._scales, 0)
+        root.draw(point.number)
+        root.sweep_sample(add_squares)
+        backend.power(self._scales, shift, _EXPONENT, self._scales)
+
+    def apply(self, residual: Array, out: Array) -> None:
+        self.backend.multiply(residual, self._scales, out)

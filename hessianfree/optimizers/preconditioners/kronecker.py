@@ -1,0 +1,220 @@
+"""A Kronecker product for each layer (Martens and Grosse 2015).
+
+A layer's block of G is a sum over rows of ``a aᵀ ⊗ d dᵀ``, where a is the row's sources and d a
+cotangent drawn from the loss's curvature. It is approximated by ``A ⊗ S / trace(S)``, where
+``A = Σ |d|² a aᵀ`` and ``S = Σ d dᵀ``. Weighting A so keeps the trace, and leaves out the rows
+that no loss reaches: padding, and steps without targets.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.parameters import Block
+from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.taps import Tap, places
+from hessianfree.objective.root import CurvatureRoot
+from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
+from hessianfree.support.cache import RecentlyUsed
+
+#: A wider factor keeps only blocks along its diagonal, so that memory is linear in the width.
+LARGEST_SIDE = 1280
+_DECAY = 0.7
+_MEMORY_ROWS = 1000
+_LEAST_SHIFT = 1e-3
+_RAMP = 8
+
+
+class Kronecker(Preconditioner):
+    """Running averages of the factors, and their damped inverses.
+
+    Parameters
+    ----------
+    backend : Backend
+    size : int
+    period : int
+        The most updates from one inversion to the next. With more than 1, the inversions run in
+        the background of an update, and serve from the next one on.
+    """
+
+    def __init__(self, backend: Backend, size: int, period: int) -> None:
+        super().__init__(backend, size)
+        self.period = period
+        self._layers: dict[tuple[Block, ...], _Layer] = {}
+        self._precision = Precision.FULL
+        self._samplers: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
+        self._numbers = backend.vector(3, np.float64)
+        self._weight = 0.0  # of all the samples in the averages
+        self._updates = 0  # since the averages began
+        self._age = 0  # of the inverses, in updates
+        self._is_inverting = False
+
+    def fit(self, point: Point, shift: float) -> None:
+        root = None
+        if not self._layers or not self._weight or self.period == 1:
+            root = point.objective.root(point.precision)
+            self._sample(root, point.number)
+            self._start_inverting(shift)
+            self._finish_inverting()
+        self._precision = Precision.FULL if point.precision is Precision.FULL else Precision.TF32
+
+    def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:
+        self._updates += 1
+        self._age += 1
+        if self.period == 1:
+            return
+        self._finish_inverting()
+        due = self._age >= min(self.period, 1 + self._updates // _RAMP) or not succeeded
+        if due or point.objective.count * self.period <= _MEMORY_ROWS:
+            self._sample(point.objective.root(point.precision), point.number)
+        if due:
+            self._start_inverting(shift)
+            if not succeeded or self._updates < _RAMP:
+                self._finish_inverting()
+
+    def apply(self, residual: Array, out: Array) -> None:
+        backend = self.backend
+        if self._others is not None:
+            backend.multiply(residual, self._others, out)
+        for layer in self._layers.values():
+            with backend.branch():
+                layer.apply(residual, out, self._precision)
+        backend.join()
+
+    def recording_key(self) -> Hashable:
+        return self._invert, self._precision
+
+    def _sample(self, root: CurvatureRoot, seed: int) -> None:
+        if [tap.blocks for tap in root.taps] != list(self._layers) or not self._layers:
+            self._allocate(root.taps)
+        decay = _DECAY ** min(1, root.count * root.steps / _MEMORY_ROWS)
+        scratch = Scratch(self.backend, root.precision)
+        work = partial(_sample, root, self._layers, decay, scratch)
+        root.draw(seed)
+        self._samplers.get(root, lambda: self.backend.record(work))()
+        self._weight = decay * self._weight + 1
+
+    def _allocate(self, taps: list[Tap]) -> None:
+        backend = self.backend
+        self._layers = {tap.blocks: _Layer(backend, tap.blocks) for tap in taps}
+        covered = sum(block.stop - block.start for blocks in self._layers for block in blocks)
+        self._others = backend.vector(self.size) if covered < self.size else None
+        layers = list(self._layers.values())
+        self._invert = backend.record_in_background(partial(_invert, backend, layers, self._numbers))
+        self._publish = backend.record(partial(_publish, layers))
+        self._samplers = RecentlyUsed(2)
+        self._weight = 0.0
+
+    def _start_inverting(self, shift: float) -> None:
+        self.backend.upload(np.array([self._weight, shift, _LEAST_SHIFT]), self._numbers)
+        if self._others is not None:
+            self.backend.fill(self._others, 1 / shift)
+        self._invert()
+        self._is_inverting, self._age = True, 0
+
+    def _finish_inverting(self) -> None:
+        if self._is_inverting:
+            self.backend.await_background()
+            self._publish()
+            self._is_inverting = False
+
+
+class _Factor:
+    """A covariance, as a stack of diagonal blocks, and X with XᵀX its damped inverse."""
+
+    def __init__(self, backend: Backend, size: int) -> None:
+        side = math.ceil(size / math.ceil(size / LARGEST_SIDE))
+        self.backend = backend
+        self.spans = [slice(start, min(start + side, size)) for start in range(0, size, side)]
+        self.sum, self.damped, self.next_root, self.root = (
+            backend.matrix(size, side) for _ in range(4)
+        )
+
+    def squares(self, stack: Array) -> list[tuple[slice, Array]]:
+        return [(span, stack[span, : span.stop - span.start]) for span in self.spans]
+
+    def add(self, rows: Array, precision: Precision) -> None:
+        for span, square in self.squares(self.sum):
+            self.backend.matmul(rows[:, span].T, rows[:, span], square, True, precision)
+
+    def invert(self, numbers: Array) -> None:
+        backend = self.backend
+        backend.damp(self.sum, numbers, 64 * float(np.finfo(backend.dtype).eps), self.damped)
+        pairs = zip(self.squares(self.damped), self.squares(self.next_root), strict=True)
+        for (_, damped), (_, root) in pairs:
+            backend.inverse_root(damped, root)
+
+
+class _Layer:
+    """The two factors of one tap."""
+
+    def __init__(self, backend: Backend, blocks: tuple[Block, ...]) -> None:
+        self.backend = backend
+        self._places = places(blocks)
+        shape = self._places[-1][1].stop, blocks[0].cols
+        self.factors = self.sources, self.cotangents = [_Factor(backend, side) for side in shape]
+        self.numbers = backend.vector(4, np.float64)
+        self._matrix, self._spare = backend.matrix(*shape), backend.matrix(*shape)
+
+    def add(self, tap: Tap, sources: Array, precision: Precision) -> None:
+        tap.write_sources(self.backend, sources)
+        self.backend.weigh_rows(sources, tap.cotangent)
+        self.sources.add(sources, precision)
+        self.cotangents.add(tap.cotangent, precision)
+
+    def apply(self, residual: Array, out: Array, precision: Precision) -> None:
+        """``A⁻¹ residual S⁻¹``, through the roots: rounded, their product is still positive."""
+        backend, matrix, spare = self.backend, self._matrix, self._spare
+        for block, span in self._places:
+            backend.copy(block.whole(residual), matrix[span])
+        for span, root in self.sources.squares(self.sources.root):
+            backend.matmul(root, matrix[span], spare[span], False, precision)
+            backend.matmul(root.T, spare[span], matrix[span], False, precision)
+        for span, root in self.cotangents.squares(self.cotangents.root):
+            backend.matmul(matrix[:, span], root.T, spare[:, span], False, precision)
+            backend.matmul(spare[:, span], root, matrix[:, span], False, precision)
+        for block, span in self._places:
+            backend.copy(matrix[span], block.whole(out))
+
+
+def _sample(
+    root: CurvatureRoot, layers: dict[tuple[Block, ...], _Layer], decay: float, scratch: Scratch
+) -> None:
+    backend = root.backend
+
+    def add(taps: list[Tap]) -> None:
+        scratch.rewind()
+        # Allocated here, because memory is cleared on the lane that allocates it.
+        buffers = [scratch.matrix(*tap.sources_shape) for tap in taps]
+        for tap, sources in zip(taps, buffers, strict=True):
+            with backend.branch():
+                layers[tap.blocks].add(tap, sources, root.precision)
+        backend.join()
+
+    for layer in layers.values():
+        for factor in layer.factors:
+            backend.combine(decay, factor.sum, 0, factor.sum, factor.sum)
+    root.sweep_sample(add)
+
+
+def _invert(backend: Backend, layers: list[_Layer], numbers: Array) -> None:
+    for layer in layers:
+        backend.balance(layer.sources.sum, layer.cotangents.sum, numbers, layer.numbers)
+    jobs = [
+        (factor, layer.numbers[2 * index : 2 * index + 2])
+        for layer in layers
+        for index, factor in enumerate(layer.factors)
+    ]
+    for factor, shifts in sorted(jobs, key=lambda job: -job[0].sum.shape[0]):
+        with backend.branch():
+            factor.invert(shifts)
+    backend.join()
+
+
+def _publish(layers: list[_Layer]) -> None:
+    for layer in layers:
+        for factor in layer.factors:
+            layer.backend.copy(factor.next_root, factor.root)

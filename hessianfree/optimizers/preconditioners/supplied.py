@@ -1,0 +1,50 @@
+"""A user's own preconditioner."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend
+from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
+from hessianfree.support import validation
+
+
+class Supplied(Preconditioner):
+    """An operator that works in NumPy, on the host."""
+
+    def __init__(self, backend: Backend, size: int, operator: Any) -> None:
+        super().__init__(backend, size)
+        shape = tuple(getattr(operator, "shape", (size, size)))
+        if shape != (size, size):
+            raise ValueError(
+                f"preconditioner must have shape ({size}, {size}), a row for each weight, "
+                f"not {shape}"
+            )
+        self._multiply = as_function(operator)
+
+    def fit(self, point: Point, shift: float) -> None:
+        pass
+
+    def apply(self, residual: Array, out: Array) -> None:
+        backend = self.backend
+        result = self._multiply(backend.download(residual))
+        name = "the result of the preconditioner"
+        backend.upload(validation.flat_vector(name, result, self.size, backend.dtype), out)
+
+    def recording_key(self) -> None:
+        return None
+
+
+def as_function(operator: Any) -> Callable[[np.ndarray], Any]:
+    """The product of a `LinearOperator`, a function or a matrix with a vector."""
+    if hasattr(operator, "matvec"):
+        return operator.matvec
+    if callable(operator) and not isinstance(operator, type):
+        return operator
+    if len(getattr(operator, "shape", ())) == 2:
+        return lambda vector: np.ravel(operator @ vector)
+    raise TypeError(
+        'preconditioner must be None, "auto", "diagonal", "kronecker", "exact", or a function, '
+        f"LinearOperator or matrix that approximates the inverse, not {operator!r}"
+    )

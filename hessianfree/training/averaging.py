@@ -1,0 +1,66 @@
+"""Averaging the weights, which cancels much of the noise that minibatches put in them."""
+
+import numpy as np
+
+from hessianfree.backend import Array, Precision
+from hessianfree.objective.data import Dataset, Source
+from hessianfree.training.learner import Learner
+
+# The average reaches back over about the last 1 / _RECENCY of the updates.
+_RECENCY = 10
+_LEAST = 0.0
+_SAMPLE_ROWS = 4096
+
+
+class WeightAverage:
+    """A running average, which stands in for the weights between epochs if it is better."""
+
+    def __init__(self, learner: Learner, data: Source) -> None:
+        self._learner = learner
+        self._data = data
+        self._sample: Source | None = None
+        self._mean: Array = None
+        self._latest: Array = None
+        self._count = 0
+        self._shown: tuple[object, int] | None = None
+        self._stands_in = False
+
+    def add(self) -> None:
+        """Take in the weights after an update."""
+        backend, weights = self._learner.backend, self._learner.device_weights()
+        if not self._count:
+            self._mean, self._latest = (backend.vector(weights.shape[0]) for _ in range(2))
+        share = max(_RECENCY / (_RECENCY + self._count), _LEAST)
+        # A difference, so that weights that have not moved stay exactly as they are.
+        backend.combine(1, weights, -1, self._mean, self._latest)
+        backend.combine(1, self._mean, share, self._latest, self._mean)
+        self._count += 1
+
+    def step_in_if_better(self, precision: Precision) -> bool:
+        """Make the average the weights, if it has the lower loss on a sample of the rows."""
+        learner, backend = self._learner, self._learner.backend
+        self._sample = self._sample or _sample_of(self._data)
+        backend.copy(learner.device_weights(), self._latest)
+        (latest,) = learner.scores(self._sample, [None], precision)
+        learner.weights.assign(backend, self._mean)
+        self._stands_in = learner.scores(self._sample, [None], precision)[0] < latest
+        if not self._stands_in:
+            learner.weights.assign(backend, self._latest)
+        self._shown = backend, learner.weights.version
+        return self._stands_in
+
+    def step_back(self) -> None:
+        """Go on from the latest weights; or start afresh, if a user has changed the weights."""
+        learner = self._learner
+        learner.device_weights()
+        if self._shown != (learner.backend, learner.weights.version):
+            self._count = 0
+        elif self._stands_in:
+            learner.weights.assign(learner.backend, self._latest)
+        self._shown = None
+
+
+def _sample_of(data: Source) -> Source:
+    if not isinstance(data, Dataset) or len(data) <= _SAMPLE_ROWS:
+        return data
+    return data.rows(np.random.default_rng(0).choice(len(data), _SAMPLE_ROWS, replace=False)).examples

@@ -1,0 +1,57 @@
+"""How many rows each update sees."""
+
+import math
+
+from hessianfree.objective.sizes import Sizes
+from hessianfree.support import validation
+
+_FIRST = 1000
+_DOUBLING = 100
+_POWER = 1.0
+_MOST_VALUES = 2**27
+
+
+class BatchSchedule:
+    """A fixed batch size, or for "auto" one that grows.
+
+    Attributes
+    ----------
+    size : int
+        The rows per update in the current epoch. Some of its batches may be smaller.
+    averages : bool
+        Whether averaging the weights of this epoch's updates is called for.
+    """
+
+    def __init__(self, minibatch_size: int | str | None, sizes: Sizes) -> None:
+        self._grows = isinstance(minibatch_size, str)
+        if self._grows and minibatch_size != "auto":
+            raise ValueError(
+                f'minibatch_size must be a whole number, None or "auto", not {minibatch_size!r}'
+            )
+        self._fixed = 0
+        if not self._grows:
+            self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
+        self._largest = max(1, _MOST_VALUES // (sizes.units * sizes.steps))
+        self._updates = 0
+        self.size = 0
+        self.averages = False
+
+    def next_epoch(self, rows: int) -> list[int]:
+        """The sizes of an epoch's batches."""
+        if self._grows:
+            wanted = _FIRST * 2 ** int(_POWER * math.log2(1 + self._updates / _DOUBLING))
+            number = _even_split(rows, min(wanted, self._largest))
+            counts = [rows // number + (index < rows % number) for index in range(number)]
+        else:
+            size = self._fixed or rows
+            counts = [min(size, rows - start) for start in range(0, rows, size)]
+        self._updates += len(counts)
+        self.size, self.averages = counts[0], self._grows and len(counts) > 1
+        return counts
+
+
+def _even_split(rows: int, size: int) -> int:
+    """Into how many batches of about `size` to split. Each size of batch has its own buffers."""
+    number = max(1, round(rows / size))
+    nearby = sorted(range(number - number // 8, number + number // 8 + 1), key=lambda n: abs(n - number))
+    return next((n for n in nearby if rows % n == 0), number)
