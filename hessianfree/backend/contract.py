@@ -289,7 +289,12 @@ class Backend(FactorPrimitives):
         """Find the best step in the plane that `state` describes, and note its shares there."""
         scalars = self.download(state)
         u_share, v_share = scalars[PlaneState.U_SHARE :][:2] = best_shares(scalars)
-        self.combine(u_share, u, v_share, v, out)
+        if v_share:
+            self.combine(u_share, u, v_share, v, out)
+        elif u_share:  # a vector without a share may be broken
+            self.combine(u_share, u, 0, u, out)
+        else:
+            self.fill(out, 0)
         self.upload(scalars, state)
 
     # Scans through time, in place on time-major rows of `count` examples. They are optional:

@@ -79,12 +79,23 @@ class Mirror:
         self._lent = self._watched
         return self._device
 
-    def assign(self, backend: Backend, values: Array) -> None:
-        """Overwrite the vector with another that is on the device."""
+    def for_writing(self, backend: Backend) -> Array:
+        """Return the device array, which the caller is about to change."""
         device = self.device(backend)
         self._device_is_newer = True  # first, so that an interrupt cannot leave the host stale
         self.version += 1
-        backend.copy(values, device)
+        return device
+
+    def assign(self, backend: Backend, values: Array) -> None:
+        """Overwrite the vector with another that is on the device."""
+        backend.copy(values, self.for_writing(backend))
+        if self._watched:
+            self.host()
+
+    def add(self, backend: Backend, values: Array) -> None:
+        """Add a vector that is on the device."""
+        device = self.for_writing(backend)
+        backend.combine(1, device, 1, values, device)
         if self._watched:
             self.host()
 

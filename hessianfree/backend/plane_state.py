@@ -1,5 +1,6 @@
 """The best step in the plane of two vectors. ``cuda_src/plane.cu`` is the twin."""
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -15,29 +16,35 @@ class PlaneState(IntEnum):
     """
 
     SHIFT = 0
-    U_SLOPE = 1  # its product with the gradient
-    V_SLOPE = 2
-    UU = 3
-    UV = 4
-    VV = 5
-    UGU = 6
-    UGV = 7
-    VGV = 8
-    U_SHARE = 9  # how much of it the best step has
-    V_SHARE = 10
+    RATE = 1  # the share of the best step to take
+    MOST_GAIN = 2  # a step of which the model promises more is shortened
+    U_SLOPE = 3  # its product with the gradient
+    V_SLOPE = 4
+    UU = 5
+    UV = 6
+    VV = 7
+    UGU = 8
+    UGV = 9
+    VGV = 10
+    U_SHARE = 11  # how much of it the step has
+    V_SHARE = 12
 
 
 def best_shares(state: np.ndarray) -> tuple[float, float]:
-    """How much of each vector minimises the model; none of either if the model is broken."""
-    u_slope, v_slope = state[PlaneState.U_SLOPE : PlaneState.UU]
-    uu, uv, vv = (
-        state[PlaneState.UGU : PlaneState.U_SHARE]
-        + state[PlaneState.SHIFT] * state[PlaneState.UU : PlaneState.UGU]
-    )
-    if not (0 < uu < np.inf and np.isfinite(u_slope)):
+    """How much of each vector the step has; none of one whose products are not finite."""
+    shift, rate, most_gain, u_slope, v_slope, *squares = state[: PlaneState.U_SHARE].tolist()
+    uu, uv, vv = (curved + shift * plain for plain, curved in zip(squares[:3], squares[3:], strict=True))
+    if not (0 < uu < math.inf and math.isfinite(u_slope)):
         return 0.0, 0.0
+    u_share, v_share = -u_slope / uu, 0.0
+    gain = -u_share * u_slope / 2
     # Eliminating U leaves the part of V that is conjugate to it.
     overlap = uv / uu
-    rest = vv - overlap * uv
-    v_share = (overlap * u_slope - v_slope) / rest if rest > LEAST_SQUARED_SINE * abs(vv) else 0.0
-    return -u_slope / uu - overlap * v_share, v_share
+    rest, rest_slope = vv - overlap * uv, v_slope - overlap * u_slope
+    if rest > LEAST_SQUARED_SINE * abs(vv):
+        v_share = -rest_slope / rest
+        u_share -= overlap * v_share
+        gain -= v_share * rest_slope / 2
+    if gain > most_gain:
+        rate *= math.sqrt(most_gain / gain)
+    return rate * u_share, rate * v_share

@@ -162,6 +162,9 @@ class HookedObjective:
     def gradient(self) -> Array:
         return self.backend.to_device(self._checked("calc_grad", self._net.calc_grad()))
 
+    def gradient_after_trial(self) -> None:
+        return None
+
     def curvature(self, precision: Precision) -> Curvature:
         if self._overrides_product():
             return Curvature(self._product, recordable=False)

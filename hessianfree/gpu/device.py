@@ -15,7 +15,7 @@ from hessianfree.gpu.kernels import PACK, WARP, Kernels
 from hessianfree.gpu.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
 from hessianfree.support.cache import RecentlyUsed
 
-_SIDE_LANES = 2
+_SIDE_LANES = 4
 _BACKGROUND_LANES = 9
 _GUEST_LANES = 8
 _BLOCKS_PER_MULTIPROCESSOR = 8

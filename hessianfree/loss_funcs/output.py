@@ -87,8 +87,8 @@ def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) 
 def check_targets(loss: LossFunction, targets: np.ndarray) -> None:
     """Refuse targets for which the loss has no minimum."""
     if any(type(single) is BinaryCrossEntropy for single in members(loss)):
-        outside = (targets < 0) | (targets > 1)
-        if outside.any():
-            raise ValueError(
-                f"targets must lie from 0 to 1 for BinaryCrossEntropy, not {targets[outside][0]}"
-            )
+        for extreme in (np.fmin.reduce(targets, None), np.fmax.reduce(targets, None)):
+            if extreme < 0 or extreme > 1:
+                raise ValueError(
+                    f"targets must lie from 0 to 1 for BinaryCrossEntropy, not {extreme}"
+                )

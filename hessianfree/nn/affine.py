@@ -111,8 +111,8 @@ class _DirectProducts:
 class _StackedProduct:
     """The same map as a single product, for tensor cores, which need copies of operands anyway.
 
-    The sources stand side by side, each followed by a column of ones for its bias. Every operand
-    is kept with its summed axis contiguous, which tensor cores read fastest.
+    The sources stand side by side, each followed by a column of ones for its bias. In TF32
+    every operand is kept with its summed axis contiguous, which tensor cores read fastest.
     """
 
     def __init__(self, scratch: Scratch, feeds: Sequence[Feed], rows: int, cols: int) -> None:
@@ -121,13 +121,16 @@ class _StackedProduct:
         self._places = places([feed.block for feed in feeds])
         width = self._places[-1][1].stop
         self._sources = backend.matrix(rows, width, scratch.precision)
-        self._sources_t = backend.matrix(width, rows, scratch.precision)
+        self._sources_t = self._sources.T
+        if is_tf32 := scratch.precision is Precision.TF32:
+            self._sources_t = backend.matrix(width, rows, scratch.precision)
         for feed, (_, span) in zip(feeds, self._places, strict=True):
             units, ones = slice(span.start, span.stop - 1), slice(span.stop - 1, span.stop)
             scratch.keep_copy(feed.source, self._sources[feed.product_rows, units])
-            scratch.keep_copy(feed.source.T, self._sources_t[units, feed.product_rows])
             backend.fill(self._sources[feed.bias_rows, ones], 1)
-            backend.fill(self._sources_t[ones, feed.bias_rows], 1)
+            if is_tf32:
+                scratch.keep_copy(feed.source.T, self._sources_t[units, feed.product_rows])
+                backend.fill(self._sources_t[ones, feed.bias_rows], 1)
         self._weights_t = scratch.matrix(cols, width)
         self._result = scratch.matrix(width, cols, Precision.FULL)
 

@@ -123,15 +123,14 @@ class BatchObjective:
             if self._may_miss_targets:
                 targets = self.forward.batch.rows.examples.targets
                 self._may_miss_targets = not warn_of_unreached_targets(targets, self._windows)
-            self._slopes.clear()
-            for term in self._criterion.terms:
-                term.add_slopes(self.forward, self._scale, self._slopes)
-            jacobian = self._jacobian(self._precision, self._slopes.arrays)
-            if jacobian not in self._gradient_sweeps:
-                sweep = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
-                self._gradient_sweeps[jacobian] = self.backend.record(sweep)
-            self._gradient_sweeps[jacobian]()
+            self._pull_back_slopes(self.forward)
             self._current.add("gradient")
+        return self._gradient
+
+    def gradient_after_trial(self) -> Array:
+        assert self._trial is not None
+        self._current.discard("gradient")
+        self._pull_back_slopes(self._trial)
         return self._gradient
 
     def curvature(self, precision: Precision) -> Curvature:
@@ -168,6 +167,16 @@ class BatchObjective:
         if self._criterion.reads_targets:
             _ = batch.targets  # gathered now, because a replay would not
         return self, self._criterion.without_damping, frozenset(self._current - {"value"})
+
+    def _pull_back_slopes(self, forward: ForwardPass) -> None:
+        self._slopes.clear()
+        for term in self._criterion.terms:
+            term.add_slopes(forward, self._scale, self._slopes)
+        jacobian = self._jacobian(self._precision, self._slopes.arrays)
+        if jacobian not in self._gradient_sweeps:
+            sweep = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
+            self._gradient_sweeps[jacobian] = self.backend.record(sweep)
+        self._gradient_sweeps[jacobian]()
 
     def _curved_jacobian(self, precision: Precision) -> WindowedJacobian:
         """The Jacobian of the sites that have curvature, once that is computed."""

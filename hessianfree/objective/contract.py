@@ -45,6 +45,12 @@ class Objective(Protocol):
     def gradient(self) -> Array:
         """The gradient at the current weights, for reading only."""
 
+    def gradient_after_trial(self) -> Array | None:
+        """The loss's slope at the weights last tried, pulled back through the current Jacobian.
+
+        It takes the place of `gradient`'s result. None if the objective cannot split the two.
+        """
+
     def curvature(self, precision: Precision) -> Curvature:
         """The curvature at the current weights."""
 

@@ -16,7 +16,7 @@ from hessianfree.objective.truncation import Truncation
 from hessianfree.support.cache import RecentlyUsed
 
 #: Evaluation takes as many examples at a time as have this many activations between them.
-CHUNK_VALUES = 2**24
+CHUNK_VALUES = 2**26
 
 
 class Engine:

@@ -61,6 +61,11 @@ class DeviceOptimizer(Optimizer, ABC):
             print(self.describe_update())
         return update
 
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether an update runs a user's code."""
+        return False
+
     def prepare(self, sizes: Sizes, backend: Backend) -> Precision:
         """Get ready for an update, and return the precision that its gradient needs."""
         return Precision.FULL

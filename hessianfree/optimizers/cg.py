@@ -12,7 +12,6 @@ from hessianfree.objective import Curvature
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed
 
-WARM = 0
 _FIRST_SNAPSHOT = 5
 _SNAPSHOT_SPACING = 1.3
 
@@ -85,44 +84,38 @@ class ConjugateGradient:
         return self._iterates(kept)
 
     def arm(self, shift: float, tolerance: float = 0) -> None:
-        """Set the scalars for a solve that starts from zero."""
+        """Set the scalars for a new solve. Without a tolerance there is no test of progress."""
         scalars = np.zeros(CGState.MODEL + 1)
         scalars[CGState.SHIFT] = shift
         scalars[CGState.TOLERANCE] = tolerance or -math.inf
         self.backend.upload(scalars, self._state[: len(scalars)])
 
-    def few_iterations(self, system: LinearSystem, count: int, last=None) -> Array:
-        """Return a multiple of the solution after `count` iterations from zero, which `arm` starts.
+    def first_direction(self, system: LinearSystem) -> Array:
+        """The preconditioned residual at zero, which one iteration only scales."""
+        self.backend.combine(-1, system.gradient, 0, system.gradient, self._residual)
+        return _precondition(self.backend, system, self._vectors(system))
 
-        It calls nothing but primitives, unless the system's operators do.
-        """
-        backend, vectors = self.backend, self._vectors(system)
+    def solve_from_zero(self, system: LinearSystem, iterations: int) -> Array:
+        """The solution after some iterations, once armed. It never waits for the device."""
+        backend = self.backend
         backend.combine(-1, system.gradient, 0, system.gradient, self._residual)
-        if count == 1:  # a product would only scale the direction
-            return _precondition(backend, system, vectors)
         backend.fill(self._solution, 0)
-        if WARM:
-            self._warm(system, last)
         self._aim(system)
-        for _ in range(count):
+        for remaining in reversed(range(iterations)):
             if backend.is_known_set(self._state[CGState.STOP :]):
                 break
-            _iterate(backend, system, vectors, self._state)
+            work = _iterate if remaining else _advance
+            work(backend, system, self._vectors(system), self._state)
         return self._solution
 
-    def _warm(self, system, last):
-        backend = self.backend
-        backend.combine(WARM, last, 0, last, self._solution)
-        system.curvature.apply(self._solution, self._product)
-        backend.combine(1, self._residual, -1, self._product, self._residual)
-        backend.combine(1, self._residual, -system.shift, self._solution, self._residual)
+    def curvature_along(self, system: LinearSystem, x: Array) -> float:
+        """``x·(G + shift I)x``, from one product."""
+        system.curvature.apply(x, self._product)
+        return self.backend.inner(x, self._product) + system.shift * self.backend.inner(x, x)
 
     def model_value(self, system: LinearSystem, x: Array) -> float:
         """The model's value at `x`, from one product."""
-        backend = self.backend
-        system.curvature.apply(x, self._product)
-        curvature = backend.inner(x, self._product) + system.shift * backend.inner(x, x)
-        return backend.inner(x, system.gradient) + curvature / 2
+        return self.backend.inner(x, system.gradient) + self.curvature_along(system, x) / 2
 
     def _begin(self, system: LinearSystem, start: Array, tolerance: float) -> None:
         self.backend.copy(start, self._solution)
@@ -200,9 +193,13 @@ def _multiply(backend: Backend, system: LinearSystem, vectors: CGVectors, state:
     system.curvature.apply(vectors.solution, vectors.product)
 
 
-def _iterate(backend: Backend, system: LinearSystem, vectors: CGVectors, state: Array) -> None:
+def _advance(backend: Backend, system: LinearSystem, vectors: CGVectors, state: Array) -> None:
     system.curvature.apply(vectors.direction, vectors.product)
     backend.cg_advance(vectors, state)
+
+
+def _iterate(backend: Backend, system: LinearSystem, vectors: CGVectors, state: Array) -> None:
+    _advance(backend, system, vectors, state)
     preconditioned = _precondition(backend, system, vectors)
     if system.preconditioner is not None:
         backend.dot(vectors.residual, preconditioned, state[CGState.ALIGNMENT :][:1])

@@ -1,6 +1,7 @@
 """Choosing the precision of the curvature products."""
 
 from hessianfree.backend import Backend, Precision
+from hessianfree.objective.sizes import Sizes
 
 # Below this much arithmetic a product waits on launches, and rounding would buy no time.
 _WORTHWHILE_FLOPS = 1e9
@@ -55,9 +56,9 @@ class AutoPrecision:
         """Whether the fit is so precise that rounding in the forward sweep would show."""
         return self._loss is not None and self._loss < _FORWARD_REACH * (self._first_loss or 0)
 
-    def choose(self, product_flops: float, backend: Backend) -> Precision:
+    def choose(self, sizes: Sizes, backend: Backend) -> Precision:
         """The precision for the next solve."""
-        if product_flops < _WORTHWHILE_FLOPS:
+        if sizes.foreign or sizes.product_flops < _WORTHWHILE_FLOPS:
             return Precision.FULL
         return available(self._least, backend)
 

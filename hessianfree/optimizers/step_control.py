@@ -56,13 +56,6 @@ class Schedule(NamedTuple):
         return bounded(damping, dtype)
 
 
-SCHEDULES = {
-    None: Schedule(1.5, 0.66, 1e4),
-    "kronecker": Schedule(1.5, 0.9, 30),
-    "exact": Schedule(3, 1 / 3, 100),
-}
-
-
 def bounded(damping: float, dtype: np.dtype) -> float:
     """`damping` within bounds beyond which it makes no difference."""
     smallest = float(np.finfo(dtype).eps) ** 2

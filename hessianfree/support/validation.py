@@ -77,6 +77,8 @@ def flat_vector(name: str, values: Any, size: int, dtype: DTypeLike) -> np.ndarr
 
 def require_finite(name: str, array: np.ndarray, allow_nan: bool = False) -> None:
     """Raise an error that gives the position of the first entry that is not finite."""
+    if math.isfinite(np.vdot(array, array)):  # one quick pass settles the usual case
+        return
     bad = np.isinf(array) if allow_nan else ~np.isfinite(array)
     if bad.any():
         position = np.unravel_index(bad.argmax(), array.shape)

@@ -7,7 +7,7 @@ from hessianfree.objective.data import Dataset, Source
 from hessianfree.training.learner import Learner
 
 # The average reaches back over about the last 1 / _RECENCY of the updates.
-_RECENCY = 10
+_RECENCY = 20
 _LEAST = 0.0
 _SAMPLE_ROWS = 4096
 

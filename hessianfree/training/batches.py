@@ -5,8 +5,8 @@ import math
 from hessianfree.objective.sizes import Sizes
 from hessianfree.support import validation
 
-_FIRST = 1000
-_DOUBLING = 100
+_FIRST = 2500
+_DOUBLING = 250
 _POWER = 1.0
 _MOST_VALUES = 2**27
 

@@ -22,7 +22,7 @@ from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
-from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.optimizers import Optimizer
 from hessianfree.optimizers.base import stays_on_device
 from hessianfree.support import validation
 
@@ -39,6 +39,8 @@ class Learner:
     #: During an epoch, its data and batch size, and the precision of its current gradient.
     epoch_sizes: Sizes | None = None
     precision = Precision.FULL
+    #: Whether no code of a user's can change the net now, so that there is no need to look.
+    is_undisturbed = False
 
     def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
         self.model = model
@@ -75,6 +77,8 @@ class Learner:
     def engine(self) -> Engine:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
+        if self.is_undisturbed and device.engine is not None:
+            return device.engine
         self.model = self.model.with_activations(self.activations)
         if not isinstance(self.activations, list):
             self.activations = list(self.activations)
@@ -160,11 +164,7 @@ class Learner:
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return (
-            self.has_replaced_methods()
-            or not stays_on_device(optimizer)
-            or (isinstance(optimizer, HessianFree) and optimizer.calls_user_code)
-        )
+        return self.has_replaced_methods() or not stays_on_device(optimizer) or optimizer.calls_user_code
 
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""

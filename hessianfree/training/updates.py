@@ -40,6 +40,7 @@ class Updater:
         learner = self._learner
         counts = self.schedule.next_epoch(len(self._data))
         learner.epoch_sizes = sizes = learner.sizes_of(self._data, counts[0])
+        learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
         try:
             for rows in self._batches(counts, optimizer):
                 if stays_on_device(optimizer):
@@ -48,6 +49,7 @@ class Updater:
                 yield
         finally:
             learner.epoch_sizes, learner.precision = None, Precision.FULL
+            learner.is_undisturbed = False
 
     def require_finite(self, loss: float) -> None:
         """Note the weights as good if `loss` is finite; else go back to the last good ones."""
@@ -76,28 +78,29 @@ class Updater:
 
     def _update(self, rows: Rows | Rollout, optimizer: Optimizer, printing: bool) -> None:
         learner = self._learner
-        # Checks wait for the device, so they are left to an optimizer that makes them anyway.
+        # Checks wait for the device, so after the first they are left to an optimizer that has them.
         is_guarded = stays_on_device(optimizer) and optimizer.guards_itself
         try:
             learner.select(rows)
-            loss = 0.0 if is_guarded else learner.objective().value()
+            loss = None if is_guarded and self._last_good else learner.objective().value()
         except OverflowError:
             loss = math.inf
-        if not is_guarded or loss:
+        if loss is not None:
             self.require_finite(loss)
         learner.inspect_batch()
         try:
-            update = self._ask(optimizer, printing)
+            self.last_update = self._ask(optimizer, printing)
         except LossNotFiniteError:
             self.require_finite(math.inf)
-        if is_guarded:
-            self.require_finite(loss)
-        self._apply(update, is_guarded)
+        if not is_guarded:
+            self._check_last_update()
+        with np.errstate(all="ignore"):
+            learner.weights.add(learner.backend, self.last_update)
 
     def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner
         if stays_on_device(optimizer):
-            with np.errstate(all="ignore"):  # `_apply` reports overflow
+            with np.errstate(all="ignore"):  # overflow is looked for in the results
                 return optimizer.device_update(*learner.problem())
         name = f"the result of {type(optimizer).__name__}.compute_update"
         result = optimizer.compute_update(printing)
@@ -107,18 +110,16 @@ class Updater:
             backend.multiply(update, free, update)
         return update
 
-    def _apply(self, update: Array, is_finite: bool) -> None:
+    def _check_last_update(self) -> None:
         learner, backend = self._learner, self._learner.backend
         moved = backend.vector(learner.model.size)
         with np.errstate(all="ignore"):
-            backend.combine(1, learner.device_weights(), 1, update, moved)
-            if not is_finite and not math.isfinite(backend.inner(moved, moved)):
+            backend.combine(1, learner.device_weights(), 1, self.last_update, moved)
+            if not math.isfinite(backend.inner(moved, moved)):
                 raise OverflowError(
                     "training diverged: an update is not finite. W holds the weights from before "
                     "it; try a smaller learning rate"
                 )
-        learner.weights.assign(backend, moved)
-        self.last_update = update
 
 
 class StartingLossError(ValueError, OverflowError):

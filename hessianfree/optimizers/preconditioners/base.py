@@ -22,8 +22,8 @@ class Point(NamedTuple):
 class Preconditioner(ABC):
     """A symmetric positive approximation of ``(G + shift I)⁻¹``, for vectors of one size."""
 
-    #: Whether `fit` is dear and `damp` cheap, so that a failed step is worth solving for again.
-    redamps_cheaply = False
+    #: Whether it is the inverse itself. Then `fit` is dear, and further solves with it are cheap.
+    is_exact = False
 
     def __init__(self, backend: Backend, size: int) -> None:
         self.backend = backend

@@ -13,7 +13,6 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.taps import places
 from hessianfree.objective.root import CurvatureRoot, Residual
-from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 
 #: The largest matrix that is factored has this many rows.
@@ -25,14 +24,13 @@ _CHUNK_VALUES = 2**20
 _MARGIN_ROUNDINGS = 8
 
 
-def require_room(sizes: Sizes, dtype: np.dtype) -> None:
+def require_room(weights: int, residuals: int, dtype: np.dtype) -> None:
     """Refuse a problem whose matrix is too large."""
-    residuals = sizes.residuals * sizes.batch
-    side = min(sizes.weights, residuals)
+    side = min(weights, residuals)
     if side > LARGEST_SIDE:
         raise ValueError(
             f'preconditioner="exact" would factor a matrix of {side:,} by {side:,}, which needs '
-            f"{_SQUARES * side**2 * dtype.itemsize / 2**30:,.1f} GiB: there are {sizes.weights:,} "
+            f"{_SQUARES * side**2 * dtype.itemsize / 2**30:,.1f} GiB: there are {weights:,} "
             f"weights and {residuals:,} residuals, and one of the two must be at most "
             f'{LARGEST_SIDE:,}. Use "auto", a smaller net, or a smaller batch or curvature_batch'
         )
@@ -41,7 +39,7 @@ def require_room(sizes: Sizes, dtype: np.dtype) -> None:
 class Exact(Preconditioner):
     """The factor of the damped G, or of its twin in residual space."""
 
-    redamps_cheaply = True
+    is_exact = True
 
     def __init__(self, backend: Backend, size: int) -> None:
         super().__init__(backend, size)

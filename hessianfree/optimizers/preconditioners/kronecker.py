@@ -22,10 +22,12 @@ from hessianfree.support.cache import RecentlyUsed
 
 #: A wider factor keeps only blocks along its diagonal, so that memory is linear in the width.
 LARGEST_SIDE = 1280
-_DECAY = 0.7
+_DECAY = 0.2
+_HALF_LIFE = 2000
 _MEMORY_ROWS = 1000
 _LEAST_SHIFT = 1e-3
 _RAMP = 8
+
 
 
 class Kronecker(Preconditioner):
@@ -40,7 +42,7 @@ class Kronecker(Preconditioner):
         the background of an update, and serve from the next one on.
     """
 
-    def __init__(self, backend: Backend, size: int, period: int) -> None:
+    def __init__(self, backend: Backend, size: int, period: int = 1) -> None:
         super().__init__(backend, size)
         self.period = period
         self._layers: dict[tuple[Block, ...], _Layer] = {}
@@ -90,7 +92,7 @@ class Kronecker(Preconditioner):
     def _sample(self, root: CurvatureRoot, seed: int) -> None:
         if [tap.blocks for tap in root.taps] != list(self._layers) or not self._layers:
             self._allocate(root.taps)
-        decay = _DECAY ** min(1, root.count * root.steps / _MEMORY_ROWS)
+        decay = min(max(0.5 ** (root.count * root.steps / _HALF_LIFE), _DECAY), 0.95)
         scratch = Scratch(self.backend, root.precision)
         work = partial(_sample, root, self._layers, decay, scratch)
         root.draw(seed)

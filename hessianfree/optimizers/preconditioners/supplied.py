@@ -21,6 +21,7 @@ class Supplied(Preconditioner):
                 f"preconditioner must have shape ({size}, {size}), a row for each weight, "
                 f"not {shape}"
             )
+        self.operator = operator
         self._multiply = as_function(operator)
 
     def fit(self, point: Point, shift: float) -> None:

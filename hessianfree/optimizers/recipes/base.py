@@ -1,0 +1,84 @@
+"""What a recipe is given for an update, and what it gives back."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.objective import Objective
+from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.base import LossNotFiniteError
+from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.preconditioners import Point, Preconditioner
+
+
+class UpdateReport(NamedTuple):
+    """What one update did."""
+
+    loss: float
+    rate: float
+    iterations: int
+    backtracked: int
+    precision: Precision
+
+
+class Task(NamedTuple):
+    """The problem and the settings of one update."""
+
+    objective: Objective
+    point: Point
+    sizes: Sizes
+    #: What the last update left to go on from. This one overwrites it.
+    last_solution: Array
+    damping: float
+    weight_decay: float
+    iterations: int
+    tolerance: float
+    #: A user's replacement for `ConjugateGradient.solve`, given a system and a start.
+    solve: Callable[[LinearSystem, Array], list[Iterate]] | None
+
+
+class Outcome(NamedTuple):
+    """An update, and what was learnt from making it."""
+
+    update: Array
+    damping: float
+    #: None, like the rest, if the update was made on trust.
+    report: UpdateReport | None = None
+    ratio: float | None = None
+    #: A system, a vector, and the value that the model was believed to have there.
+    claim: tuple[LinearSystem, Array, float] | None = None
+
+
+class Recipe(ABC):
+    """Makes updates on one backend, for weights of one size."""
+
+    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner | None) -> None:
+        self.backend: Backend = solver.backend
+        self.solver = solver
+        self.preconditioner = preconditioner
+
+    @abstractmethod
+    def update(self, task: Task) -> Outcome:
+        """Compute an update, which is finite and lasts until the next."""
+
+
+def weight_penalty(backend: Backend, weights: Array, decay: float) -> float:
+    """``decay / 2 * |weights|²``."""
+    if not decay:
+        return 0.0
+    squared_norm = backend.inner(weights, weights)
+    return decay / 2 * squared_norm if math.isfinite(squared_norm) else math.inf
+
+
+def require_finite_loss(loss: float) -> None:
+    """Refuse to start an update from where the loss has overflowed."""
+    if not math.isfinite(loss):
+        raise LossNotFiniteError("the loss is not finite at the current weights")
+
+
+def require_finite_gradient(backend: Backend, gradient: Array) -> None:
+    """Refuse to go on from where the gradient has overflowed."""
+    if not math.isfinite(backend.inner(gradient, gradient)):
+        raise OverflowError("the gradient is not finite, although the loss is")

@@ -1,0 +1,84 @@
+"""The recipe of Martens (2010), for CG with a weak preconditioner or none."""
+
+import math
+
+from hessianfree.backend import Array
+from hessianfree.optimizers import step_control
+from hessianfree.optimizers.cg import Iterate, LinearSystem
+from hessianfree.optimizers.recipes import base
+from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
+
+_WARM_START = 0.95
+# The reach is wide, so that only damping that is far astray leaves Martens' rule.
+_SCHEDULE = step_control.Schedule(rise=1.5, fall=0.66, reach=1e4)
+
+
+class LongSolves(Recipe):
+    """Solves from a shrunken copy of the last solution, and walks back through CG's iterates."""
+
+    def update(self, task: Task) -> Outcome:
+        backend, objective, decay = self.backend, task.objective, task.weight_decay
+        before = objective.value() + base.weight_penalty(backend, objective.weights, decay)
+        base.require_finite_loss(before)
+        system = self._system(task)
+        iterates = self._solve(task, system)
+        trial = backend.vector(self.solver.size)
+
+        def loss_after(iterate: Iterate, rate: float = 1) -> float:
+            backend.combine(1, objective.weights, rate, iterate.vector, trial)
+            return objective.value_at(trial) + base.weight_penalty(backend, trial, decay)
+
+        index, after = step_control.backtrack(len(iterates), lambda i: loss_after(iterates[i]))
+        chosen, final = iterates[index], iterates[-1]
+        ratio = step_control.reduction_ratio(before, after, chosen.model_value, backend.dtype)
+        slope = backend.inner(system.gradient, chosen.vector)
+        length = backend.inner(chosen.vector, chosen.vector)
+        curvature = self._curvature_along(task, system, chosen, slope, length)
+        damping = _SCHEDULE.adapt(task.damping, ratio, curvature, backend.dtype)
+
+        rate, after = step_control.line_search(
+            before, after, slope, lambda rate: loss_after(chosen, rate)
+        )
+        update = backend.vector(self.solver.size)
+        if rate and math.isfinite(length):
+            backend.combine(rate, chosen.vector, 0, update, update)
+        backtracked = len({iterate.iteration for iterate in iterates[index:]}) - 1
+        report = UpdateReport(after, rate, final.iteration + 1, backtracked, task.point.precision)
+        return Outcome(update, damping, report, ratio, (system, final.vector, final.model_value))
+
+    def _system(self, task: Task) -> LinearSystem:
+        backend, objective, point = self.backend, task.objective, task.point
+        gradient = backend.vector(self.solver.size)
+        backend.combine(1, objective.gradient(), task.weight_decay, objective.weights, gradient)
+        base.require_finite_gradient(backend, gradient)
+        shift = task.damping + task.weight_decay
+        if self.preconditioner is not None:
+            self.preconditioner.fit(point, step_control.bounded(shift, backend.dtype))
+        curvature = point.objective.curvature(point.precision)
+        return LinearSystem(curvature, gradient, shift, point.free, self.preconditioner)
+
+    def _solve(self, task: Task, system: LinearSystem) -> list[Iterate]:
+        backend = self.backend
+        start: Array = backend.vector(self.solver.size)
+        backend.combine(_WARM_START, task.last_solution, 0, start, start)
+        if task.solve is None:
+            iterates = self.solver.solve(system, start, task.iterations, task.tolerance)
+        else:
+            iterates = task.solve(system, start)
+        backend.copy(iterates[-1].vector, task.last_solution)
+        if not math.isfinite(backend.inner(task.last_solution, task.last_solution)):
+            backend.fill(task.last_solution, 0)
+        return iterates
+
+    def _curvature_along(
+        self, task: Task, system: LinearSystem, step: Iterate, slope: float, length: float
+    ) -> float:
+        """The undamped curvature along a step, per squared length."""
+        if not 0 < length < math.inf:
+            return math.nan
+        found = 2 * (step.model_value - slope) / length - task.damping
+        if found > task.damping / 100:
+            return found
+        # Damping swamps it, and the difference is mostly rounding.
+        undamped = system._replace(shift=task.weight_decay)
+        return self.solver.curvature_along(undamped, step.vector) / length
