@@ -19,7 +19,7 @@ setup(
     packages=[*find_packages(include=["hessianfree*"]), "hessianfree.cuda_src"],
     package_dir={"hessianfree.cuda_src": "cuda_src"},
     package_data={"hessianfree": ["py.typed"], "hessianfree.cuda_src": ["*.cu", "*.cuh"]},
-    install_requires=["numpy>=2", "platformdirs>=3"],
+    install_requires=["numpy>=2", "platformdirs>=3", "scipy>=1.13"],
     extras_require={
         "gpu": [
             "pycuda>=2025.1",
@@ -34,7 +34,6 @@ setup(
             "nvtx>=0.2",
             "pytest>=8",
             "pytest-xdist>=3",
-            "scipy>=1.13",
             "torch==2.13.0",
         ],
         "lint": ["ruff>=0.14", "mypy>=1.18"],

@@ -138,7 +138,7 @@ class FFNet(BatchInterface):
         targets: Any,
         optimizer: Optimizer | None = None,
         max_epochs: int = 100,
-        minibatch_size: int | None = None,
+        minibatch_size: int | str | None = None,
         test: tuple[Any, Any] | None = None,
         test_err: LossFunction | None = None,
         target_err: float | None = 1e-6,
@@ -159,8 +159,9 @@ class FFNet(BatchInterface):
             By default the net's last one, or else a new `HessianFree`.
         max_epochs : int
             The most passes over the data.
-        minibatch_size : int, optional
-            The rows per update. None, 0 or more than there are means all.
+        minibatch_size : int or "auto", optional
+            The rows per update. None, 0 or more than there are means all. "auto" starts with a few
+            thousand and grows, and ends each epoch with averaged weights if they are better.
         test : (inputs, targets), optional
             Data to measure the test error on, instead of the training rows. From the twelfth
             epoch on, the run stops if that error is above the one of nine epochs before.

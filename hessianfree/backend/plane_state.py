@@ -33,7 +33,9 @@ class PlaneState(IntEnum):
 def best_shares(state: np.ndarray) -> tuple[float, float]:
     """How much of each vector the step has; none of one whose products are not finite."""
     shift, rate, most_gain, u_slope, v_slope, *squares = state[: PlaneState.U_SHARE].tolist()
-    uu, uv, vv = (curved + shift * plain for plain, curved in zip(squares[:3], squares[3:], strict=True))
+    uu, uv, vv = (
+        curved + shift * plain for plain, curved in zip(squares[:3], squares[3:], strict=True)
+    )
     if not (0 < uu < math.inf and math.isfinite(u_slope)):
         return 0.0, 0.0
     u_share, v_share = -u_slope / uu, 0.0

@@ -12,6 +12,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.compat.shown_arrays import ShownArrays, WithCurvature
 from hessianfree.loss_funcs import LossFunction
+from hessianfree.nn.taps import Tap
 from hessianfree.objective import Curvature, Objective
 from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.criterion import accepts_any_targets, read_loss
@@ -164,6 +165,9 @@ class HookedObjective:
 
     def gradient_after_trial(self) -> None:
         return None
+
+    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
+        self._learner.own_objective().sweep_slopes(visit)
 
     def curvature(self, precision: Precision) -> Curvature:
         if self._overrides_product():

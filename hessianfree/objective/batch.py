@@ -7,6 +7,7 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.model import Model, Site
+from hessianfree.nn.taps import Tap
 from hessianfree.objective.contract import Curvature
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Batch, Extent, Rollout, Rows
@@ -133,6 +134,9 @@ class BatchObjective:
         self._pull_back_slopes(self._trial)
         return self._gradient
 
+    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
+        self._jacobian_of_slopes(self.forward).sweep(self._slopes.arrays, visit)
+
     def curvature(self, precision: Precision) -> Curvature:
         jacobian = self._curved_jacobian(precision)
         if jacobian not in self._products:
@@ -168,11 +172,15 @@ class BatchObjective:
             _ = batch.targets  # gathered now, because a replay would not
         return self, self._criterion.without_damping, frozenset(self._current - {"value"})
 
-    def _pull_back_slopes(self, forward: ForwardPass) -> None:
+    def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
+        """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""
         self._slopes.clear()
         for term in self._criterion.terms:
             term.add_slopes(forward, self._scale, self._slopes)
-        jacobian = self._jacobian(self._precision, self._slopes.arrays)
+        return self._jacobian(self._precision, self._slopes.arrays)
+
+    def _pull_back_slopes(self, forward: ForwardPass) -> None:
+        jacobian = self._jacobian_of_slopes(forward)
         if jacobian not in self._gradient_sweeps:
             sweep = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
             self._gradient_sweeps[jacobian] = self.backend.record(sweep)

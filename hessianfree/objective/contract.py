@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.taps import Tap
 from hessianfree.objective.root import CurvatureRoot
 
 
@@ -50,6 +51,9 @@ class Objective(Protocol):
 
         It takes the place of `gradient`'s result. None if the objective cannot split the two.
         """
+
+    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
+        """Visit the taps of the gradient's backward sweep, a window of steps at a time."""
 
     def curvature(self, precision: Precision) -> Curvature:
         """The curvature at the current weights."""

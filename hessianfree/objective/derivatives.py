@@ -8,6 +8,7 @@ from hessianfree.nn.jacobians import Jacobian
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.taps import Tap
 from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.truncation import Window
 
@@ -59,6 +60,13 @@ class WindowedJacobian:
     def gradient(self, slopes: Mapping[Site, Array], out: Array) -> None:
         """``out = Jᵀ slopes``."""
         self.pull_back(lambda index: self.pieces[index].seed(self.scratch.backend, slopes), out)
+
+    def sweep(self, cotangents: Mapping[Site, Array], visit: Callable[[list[Tap]], None]) -> None:
+        """Sweep back without summing into weights, and visit the taps of each window."""
+        for piece in self.pieces:
+            piece.seed(self.scratch.backend, cotangents)
+            piece.jacobian.vjp(None)
+            visit(piece.jacobian.taps)
 
     def _piece(self, forward: ForwardPass, window: Window, sites: Sequence[Site]) -> _Piece:
         self.scratch.rewind()  # the windows take turns

@@ -54,7 +54,9 @@ class ForwardPass:
         else:
             outputs = (backend.matrix(batch.extent.rows, layer.size) for layer in model.layers)
             self.states = [State(output, output, count, differentiate) for output in outputs]
-        self._operands = Scratch(backend, Precision.TF32 if precision is Precision.BF16 else precision)
+        self._operands = Scratch(
+            backend, Precision.TF32 if precision is Precision.BF16 else precision
+        )
         self._wirings = [
             model.wiring(index, weights, self.states, {}, self._operands)
             for index in range(len(self.states))

@@ -56,11 +56,7 @@ class CurvatureRoot:
 
     def sweep_sample(self, visit: Callable[[list[Tap]], None]) -> None:
         """Sweep back a cotangent whose covariance is the loss's curvature; visit each window."""
-        values = self._times_root()
-        for piece in self._jacobian.pieces:
-            piece.seed(self.backend, values)
-            piece.jacobian.vjp(None)
-            visit(piece.jacobian.taps)
+        self._jacobian.sweep(self._times_root(), visit)
 
     def residuals(self) -> list[Residual]:
         """Those whose rows of R are not all zero. It waits for the device."""

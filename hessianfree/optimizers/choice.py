@@ -1,28 +1,45 @@
 """Choosing a preconditioner, and how to use it, from the sizes of a problem."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from hessianfree.backend import Backend
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import preconditioners
 from hessianfree.optimizers.cg import ConjugateGradient
-from hessianfree.optimizers.preconditioners import exact
+from hessianfree.optimizers.preconditioners import Preconditioner, exact
 from hessianfree.optimizers.preconditioners.supplied import as_function
 from hessianfree.optimizers.recipes import LongSolves, Recipe, ShortSolves
 from hessianfree.support import validation
 
 NAMES = "auto", "diagonal", "kronecker", "exact"
 
+# "auto" takes the exact factor if it has at most this many rows, and costs at most so many products.
+# In float32, rounding ends a fit before the Kronecker factors have fallen far behind.
 _EXACT_SIDE = 4096
-_EXACT_PRODUCTS = 500
-_SWEEP_FLOPS = 1e6
-_FF_MINI, _FF_FULL, _RNN = 1, 5, 15
-_PERIOD = 10
-_CURVATURE_ROWS = 1000
-_FF_ROWS = 2500
-_EXACT32 = 4
+_EXACT_PRODUCTS = {np.dtype(np.float32): 60, np.dtype(np.float64): 300}
+# Residual space loses more to rounding, so float32 takes it only where it is tiny.
+_ROUNDED_RESIDUAL_SIDE = 256
+# What a step of a sweep costs beside its arithmetic, in operations.
+_STEP_OVERHEAD = 1e6
+# These make up for rounding in a float32 factor.
+_ROUNDED_EXACT_ITERATIONS = 4
+
+# With Kronecker factors: fresh rows are worth more than a better solve for the old ones, except in a
+# recurrence, whose dependence between steps the factors miss.
+_MINIBATCH_ITERATIONS, _FULL_BATCH_ITERATIONS, _RECURRENT_ITERATIONS = 1, 5, 15
+# So many examples measure the curvature well enough, in a batch that has at least so many.
+_SAMPLE, _RECURRENT_SAMPLE = (2500, 7500), (1000, 2000)
+# Updates of one iteration are so quick that an inversion serves this many.
+_INVERSION_PERIOD = 10
+
+_KINDS: dict[str, Callable[[Backend, int], Preconditioner]] = {
+    "diagonal": preconditioners.Diagonal,
+    "kronecker": preconditioners.Kronecker,
+    "exact": preconditioners.Exact,
+}
 
 
 class Wishes(NamedTuple):
@@ -71,48 +88,69 @@ def choose(wishes: Wishes, sizes: Sizes, dtype: np.dtype) -> Choice:
     """Settle whatever the user has left open."""
     name, iterations = wishes.name, wishes.iterations
     count = min(sizes.batch, wishes.curvature_batch or sizes.batch)
-    if name == "auto":
-        name = None if sizes.foreign else "exact" if _suits_exact(sizes, count) else "kronecker"
+    if name == "auto" and sizes.foreign:
+        name = None  # our factors may not be those of the user's curvature
+    elif name == "auto":
+        name = "exact" if _suits_exact(sizes, count, dtype) else "kronecker"
+
     if name == "exact":
         exact.require_room(sizes.weights, sizes.residuals * count, dtype)
-        iterations = 1 if dtype == np.float64 else _EXACT32
+        iterations = 1 if dtype == np.float64 else _ROUNDED_EXACT_ITERATIONS
     elif name == "kronecker":
-        iterations = _RNN if sizes.remembers else _FF_FULL if sizes.is_full_batch else _FF_MINI
-        enough = _CURVATURE_ROWS if sizes.remembers else _FF_ROWS
-        pays = count >= (2 if sizes.remembers else 3) * enough
-        if wishes.curvature_batch is None and pays and not sizes.is_full_batch and not sizes.foreign:
-            count = enough
+        iterations = _FULL_BATCH_ITERATIONS if sizes.is_full_batch else _MINIBATCH_ITERATIONS
+        iterations = _RECURRENT_ITERATIONS if sizes.remembers else iterations
+        sample, least_batch = _RECURRENT_SAMPLE if sizes.remembers else _SAMPLE
+        may_sample = not (wishes.curvature_batch or sizes.is_full_batch or sizes.foreign)
+        count = sample if may_sample and count >= least_batch else count
     return Choice(name, min(iterations, wishes.iterations), count)
 
 
 def recipe_for(
-    choice: Choice, operator: Any, solver: ConjugateGradient, last: Recipe | None
+    choice: Choice, setting: Any, solver: ConjugateGradient, last: Recipe | None
 ) -> Recipe:
-    """The recipe that carries out a choice: `last`, with all that it has learnt, if that does."""
-    kind = _KINDS.get(choice.preconditioner)
-    arguments = solver.backend, solver.size, *([operator] if choice.preconditioner == "user" else [])
-    if last is None or last.solver is not solver or type(last.preconditioner) is not (kind or type(None)) or choice.preconditioner == "user" and last.preconditioner.operator is not operator:
-        recipe = ShortSolves if choice.has_short_solves else LongSolves
-        last = recipe(solver, kind and kind(*arguments))
-    if isinstance(last.preconditioner, preconditioners.Kronecker):
-        last.preconditioner.period = _PERIOD if choice.iterations == 1 else 1
-    return last
+    """The recipe that carries out a choice: `last`, with all that it has learnt, if that does.
+
+    `setting` is the optimizer's ``preconditioner``.
+    """
+    name, recipe = choice.preconditioner, last
+    if (
+        recipe is None
+        or recipe.solver is not solver
+        or not _is(recipe.preconditioner, name, setting)
+    ):
+        shape = solver.backend, solver.size
+        if name is None:
+            recipe = LongSolves(solver, None)
+        elif name == "user":
+            recipe = LongSolves(solver, preconditioners.Supplied(*shape, setting))
+        else:
+            kind = ShortSolves if choice.has_short_solves else LongSolves
+            recipe = kind(solver, _KINDS[name](*shape))
+    if isinstance(recipe.preconditioner, preconditioners.Kronecker):
+        recipe.preconditioner.period = _INVERSION_PERIOD if choice.iterations == 1 else 1
+    return recipe
 
 
-_KINDS = {"diagonal": preconditioners.Diagonal, "kronecker": preconditioners.Kronecker, "exact": preconditioners.Exact, "user": preconditioners.Supplied}
+def _is(preconditioner: Preconditioner | None, name: str | None, setting: Any) -> bool:
+    if isinstance(preconditioner, preconditioners.Supplied):
+        return preconditioner.operator is setting
+    return (
+        name is None if preconditioner is None else type(preconditioner) is _KINDS.get(name or "")
+    )
 
 
-def _suits_exact(sizes: Sizes, count: int) -> bool:
+def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:
     residuals = sizes.residuals * count
-    side = min(sizes.weights, residuals)
+    side, in_weight_space = min(sizes.weights, residuals), residuals >= sizes.weights
+    largest = _EXACT_SIDE if in_weight_space or dtype == np.float64 else _ROUNDED_RESIDUAL_SIDE
     # An exact step fits its own examples as well as it can, so they must stand for all.
-    if side > _EXACT_SIDE or not (count == sizes.examples or residuals >= 4 * sizes.weights):
+    if side > largest or not (count == sizes.examples or residuals >= 4 * sizes.weights):
         return False
-    product = sizes._replace(batch=count).product_flops + _SWEEP_FLOPS * sizes.steps
-    if residuals >= sizes.weights:
+    product = sizes._replace(batch=count).product_flops + _STEP_OVERHEAD * sizes.steps
+    if in_weight_space:
         forming = sizes.residuals * product / 2 + residuals * side**2
     elif sizes.steps == 1:
         forming = sizes.residuals * product / 2 + 2 * sizes.units * side**2
     else:
         forming = residuals * product
-    return forming + side**3 <= _EXACT_PRODUCTS * product
+    return forming + side**3 <= _EXACT_PRODUCTS[dtype] * product

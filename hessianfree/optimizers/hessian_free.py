@@ -19,7 +19,6 @@ from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
 _MOST_ITERATIONS = 250
-TRACE = None
 
 
 class _Unnamed:
@@ -101,6 +100,8 @@ class HessianFree(DeviceOptimizer):
         self.last_update: UpdateReport | None = None
         self._last_solution: Mirror | None = None
         self._auto_precision = AutoPrecision()
+        self._precision = Precision.FULL
+        self._sizes: Sizes | None = None
         self._updates = 0
         self._cg: ConjugateGradient | None = None
         self._recipe: Recipe | None = None
@@ -183,7 +184,7 @@ class HessianFree(DeviceOptimizer):
         return self._precision if may_round else Precision.FULL
 
     def device_update(self, objective: Objective, free: Array | None) -> Array:
-        assert self.choice is not None
+        assert self.choice is not None and self._sizes is not None
         backend, solver = objective.backend, self._solver(objective)
         self._recipe = choice.recipe_for(self.choice, self.preconditioner, solver, self._recipe)
         if self._last_solution is None or self._last_solution.size != solver.size:
@@ -203,7 +204,6 @@ class HessianFree(DeviceOptimizer):
         self._updates += 1
         outcome = self._recipe.update(task)
         self.damping = outcome.damping
-        if TRACE is not None: TRACE.append((self.damping, 1 if outcome.ratio is None else outcome.ratio, outcome.report.loss if outcome.report else 0))
         if outcome.report is not None:
             self._review_precision(task, outcome)
             self._record(outcome.report)
@@ -235,7 +235,9 @@ class HessianFree(DeviceOptimizer):
         solver, backend = self._cg, self._cg.backend
         arguments = backend.download(start), backend.download(system.gradient)
         iterates = []
-        for iteration, delta in self.conjugate_gradient(*arguments, iters=self.CG_iter, printing=False):
+        for iteration, delta in self.conjugate_gradient(
+            *arguments, iters=self.CG_iter, printing=False
+        ):
             values = validation.flat_vector("a solution of CG", delta, solver.size, backend.dtype)
             vector = backend.to_device(values.copy())
             if system.free is not None:

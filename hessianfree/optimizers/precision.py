@@ -36,6 +36,7 @@ class AutoPrecision:
     is not the value that CG believes it reached. A very precise fit moves up regardless.
     """
 
+    # Defaults for pickles that lack them.
     _loss: float | None = None
     _checks = 0
 

@@ -8,7 +8,6 @@ from hessianfree.training.learner import Learner
 
 # The average reaches back over about the last 1 / _RECENCY of the updates.
 _RECENCY = 20
-_LEAST = 0.0
 _SAMPLE_ROWS = 4096
 
 
@@ -30,7 +29,7 @@ class WeightAverage:
         backend, weights = self._learner.backend, self._learner.device_weights()
         if not self._count:
             self._mean, self._latest = (backend.vector(weights.shape[0]) for _ in range(2))
-        share = max(_RECENCY / (_RECENCY + self._count), _LEAST)
+        share = _RECENCY / (_RECENCY + self._count)
         # A difference, so that weights that have not moved stay exactly as they are.
         backend.combine(1, weights, -1, self._mean, self._latest)
         backend.combine(1, self._mean, share, self._latest, self._mean)
@@ -63,4 +62,6 @@ class WeightAverage:
 def _sample_of(data: Source) -> Source:
     if not isinstance(data, Dataset) or len(data) <= _SAMPLE_ROWS:
         return data
-    return data.rows(np.random.default_rng(0).choice(len(data), _SAMPLE_ROWS, replace=False)).examples
+    return data.rows(
+        np.random.default_rng(0).choice(len(data), _SAMPLE_ROWS, replace=False)
+    ).examples

@@ -5,9 +5,10 @@ import math
 from hessianfree.objective.sizes import Sizes
 from hessianfree.support import validation
 
-_FIRST = 2500
-_DOUBLING = 250
-_POWER = 1.0
+# "auto" starts with this many rows, and doubles them after this many updates, then after twice as
+# many, and so on: as the fit improves, the gradient sinks into the sampling noise.
+_FIRST, _DOUBLING = 2500, 250
+# It stops before a batch's activations exceed this many values.
 _MOST_VALUES = 2**27
 
 
@@ -39,7 +40,7 @@ class BatchSchedule:
     def next_epoch(self, rows: int) -> list[int]:
         """The sizes of an epoch's batches."""
         if self._grows:
-            wanted = _FIRST * 2 ** int(_POWER * math.log2(1 + self._updates / _DOUBLING))
+            wanted = _FIRST * 2 ** int(math.log2(1 + self._updates / _DOUBLING))
             number = _even_split(rows, min(wanted, self._largest))
             counts = [rows // number + (index < rows % number) for index in range(number)]
         else:
@@ -53,5 +54,7 @@ class BatchSchedule:
 def _even_split(rows: int, size: int) -> int:
     """Into how many batches of about `size` to split. Each size of batch has its own buffers."""
     number = max(1, round(rows / size))
-    nearby = sorted(range(number - number // 8, number + number // 8 + 1), key=lambda n: abs(n - number))
+    nearby = sorted(
+        range(number - number // 8, number + number // 8 + 1), key=lambda n: abs(n - number)
+    )
     return next((n for n in nearby if rows % n == 0), number)

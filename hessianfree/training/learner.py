@@ -164,7 +164,11 @@ class Learner:
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return self.has_replaced_methods() or not stays_on_device(optimizer) or optimizer.calls_user_code
+        return (
+            self.has_replaced_methods()
+            or not stays_on_device(optimizer)
+            or optimizer.calls_user_code
+        )
 
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""

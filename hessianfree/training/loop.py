@@ -10,6 +10,7 @@ from hessianfree.backend import Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective.data import Source
+from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.support import validation
 from hessianfree.training import stopping
@@ -53,6 +54,7 @@ class Run:
         self._average = WeightAverage(self.learner, self.data)
         self._history = History()
         self._objectives: list[float] = []
+        self._scored_version: int | None = None
 
     def train(self) -> History:
         """Run epochs until there is a reason to stop."""
@@ -69,6 +71,7 @@ class Run:
                 history.stop_reason = self._stop_reason(self._called_off())
                 if history.stop_reason:
                     break
+            self._score_last_exactly()
         history.stop_reason = history.stop_reason or "max_epochs"
         self.outputs.after_run(history)
         return history
@@ -85,19 +88,19 @@ class Run:
                     self._average.add()
                 if self._elapsed() >= self._time_limit:
                     break
-        self._history.minibatch_size.append(schedule.size)
-        self._history.averaged.append(
+        history, optimizer = self._history, self.optimizer
+        history.minibatch_size.append(schedule.size)
+        history.averaged.append(
             schedule.averages and self._average.step_in_if_better(self._updater.precision)
         )
+        choice = optimizer.choice if isinstance(optimizer, HessianFree) else None
+        history.preconditioner.append(choice.preconditioner if choice else None)
+        history.CG_iter.append(choice.iterations if choice else None)
+        history.curvature_batch.append(choice.curvature_batch if choice else None)
 
     def _score(self) -> None:
-        learner, history, precision = self.learner, self._history, self._updater.precision
-        measures = [None, self.test_err] if self.test is None and self.test_err else [None]
-        errors = learner.scores(self.data, measures, precision)
-        train_error, test_error = errors[0], errors[-1]
-        self._updater.require_finite(train_error)
-        if self.test is not None:
-            (test_error,) = learner.scores(self.test, [self.test_err])
+        learner, history = self.learner, self._history
+        train_error, test_error = self._errors(self._updater.precision)
         if learner.best_error is None or test_error < learner.best_error:
             learner.best_error = test_error
             learner.best_weights = Snapshot.of(learner.backend, learner.device_weights())
@@ -109,6 +112,30 @@ class Run:
         history.train_error.append(train_error)
         history.test_error.append(test_error)
         history.seconds.append(self._elapsed())
+        self._scored_version = learner.weights.version
+
+    def _score_last_exactly(self) -> None:
+        """Replace the last errors, if tensor cores have rounded them, with what `error` gives."""
+        learner, history = self.learner, self._history
+        learner.device_weights()  # finds a callback's edits
+        if (
+            self._updater.precision is Precision.FULL
+            or self._scored_version != learner.weights.version
+        ):
+            return
+        is_best = learner.best_error == history.test_error[-1]
+        history.train_error[-1], history.test_error[-1] = self._errors(Precision.FULL)
+        if is_best:
+            learner.best_error = history.test_error[-1]
+
+    def _errors(self, precision: Precision) -> tuple[float, float]:
+        """The training error and the test error. Test data is always at full precision."""
+        measures = [None, self.test_err] if self.test is None and self.test_err else [None]
+        errors = self.learner.scores(self.data, measures, precision)
+        self._updater.require_finite(errors[0])
+        if self.test is not None:
+            errors += self.learner.scores(self.test, [self.test_err])
+        return errors[0], errors[-1]
 
     def _called_off(self) -> bool:
         if self.callback is None:

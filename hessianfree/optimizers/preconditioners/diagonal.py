@@ -1,23 +1,26 @@
-"""A diagonal preconditioner."""
+"""The diagonal preconditioner of Martens (2010)."""
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.taps import Tap, places
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 
-# Martens (2010): less than the whole inverse, because the estimate's extremes are unreliable.
+# Less than the whole inverse, because the estimate's extremes are unreliable.
 _EXPONENT = -0.75
 
 
 class Diagonal(Preconditioner):
-    """A power of the damped diagonal of G, which is estimated from one random backward sweep."""
+    """A power of the damped mean of the examples' squared gradients.
+
+    In a sequence, each step's share of the gradient is squared on its own.
+    """
 
     def __init__(self, backend: Backend, size: int) -> None:
         super().__init__(backend, size)
         self._scales = backend.vector(size)
 
     def fit(self, point: Point, shift: float) -> None:
-        backend, root = self.backend, point.objective.root(Precision.FULL)
+        backend, objective = self.backend, point.objective
         scratch = Scratch(backend, Precision.FULL)
 
         def add_squares(taps: list[Tap]) -> None:
@@ -32,8 +35,9 @@ class Diagonal(Preconditioner):
                     backend.matmul(sources[:, span].T, cotangent, block.whole(self._scales), True)
 
         backend.fill(self._scales, 0)
-        root.draw(point.number)
-        root.sweep_sample(add_squares)
+        objective.sweep_slopes(add_squares)
+        # The slopes are those of a mean, so their squares have been divided by the count twice.
+        backend.combine(objective.count, self._scales, 0, self._scales, self._scales)
         backend.power(self._scales, shift, _EXPONENT, self._scales)
 
     def apply(self, residual: Array, out: Array) -> None:

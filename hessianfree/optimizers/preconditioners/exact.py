@@ -61,7 +61,9 @@ class Exact(Preconditioner):
             else:
                 self._gram_by_columns(self._residual_product)
         elif len(residuals) > 2 * self.size:  # a sweep per residual would take longer
-            self._gram_by_columns(partial(_on_columns, point.objective.curvature(Precision.FULL).apply))
+            self._gram_by_columns(
+                partial(_on_columns, point.objective.curvature(Precision.FULL).apply)
+            )
         else:
             self._gram_of_rows(root, residuals)
         if self._in_weight_space and point.free is not None:
@@ -139,11 +141,15 @@ class Exact(Preconditioner):
 
     def _gram_of_taps(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
         """RRᵀ without R: a row of it is an outer product in each layer, and ``(a⊗d)·(b⊗e)`` is
-        ``(a·b)(d·e)``."""
+        ``(a·b)(d·e)``.
+        """
         backend = self.backend
         self._scratch.rewind()
         sides = [
-            [self._scratch.matrix(self._side, shape[1]) for shape in (tap.sources_shape, tap.cotangent.shape)]
+            [
+                self._scratch.matrix(self._side, shape[1])
+                for shape in (tap.sources_shape, tap.cotangent.shape)
+            ]
             for tap in root.taps
         ]
         for index, residual in enumerate(residuals):

@@ -22,29 +22,29 @@ from hessianfree.support.cache import RecentlyUsed
 
 #: A wider factor keeps only blocks along its diagonal, so that memory is linear in the width.
 LARGEST_SIDE = 1280
-_DECAY = 0.2
-_HALF_LIFE = 2000
-_MEMORY_ROWS = 1000
+# A sample's weight in the averages halves with each so many later rows, within bounds per sample.
+_HALF_LIFE, _LEAST_DECAY, _MOST_DECAY = 2000, 0.2, 0.95
+# A factor's damping is at least this share of its mean diagonal: the estimate is no better.
 _LEAST_SHIFT = 1e-3
+# Rounding moves each entry of a factor by up to this many roundings of its diagonal.
+_MARGIN_ROUNDINGS = 64
+# The curvature changes fastest at the start, so the period grows by one with each so many updates.
 _RAMP = 8
-
 
 
 class Kronecker(Preconditioner):
     """Running averages of the factors, and their damped inverses.
 
-    Parameters
+    Attributes
     ----------
-    backend : Backend
-    size : int
     period : int
         The most updates from one inversion to the next. With more than 1, the inversions run in
         the background of an update, and serve from the next one on.
     """
 
-    def __init__(self, backend: Backend, size: int, period: int = 1) -> None:
+    def __init__(self, backend: Backend, size: int) -> None:
         super().__init__(backend, size)
-        self.period = period
+        self.period = 1
         self._layers: dict[tuple[Block, ...], _Layer] = {}
         self._precision = Precision.FULL
         self._samplers: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
@@ -53,12 +53,14 @@ class Kronecker(Preconditioner):
         self._updates = 0  # since the averages began
         self._age = 0  # of the inverses, in updates
         self._is_inverting = False
+        self._others: Array = None  # scales the weights that reach no loss
+        self._invert: Callable[[], None]
+        self._publish: Callable[[], None]
 
     def fit(self, point: Point, shift: float) -> None:
-        root = None
-        if not self._layers or not self._weight or self.period == 1:
-            root = point.objective.root(point.precision)
-            self._sample(root, point.number)
+        if not self._weight or self.period == 1:
+            self._finish_inverting()
+            self._sample(point.objective.root(point.precision), point.number)
             self._start_inverting(shift)
             self._finish_inverting()
         self._precision = Precision.FULL if point.precision is Precision.FULL else Precision.TF32
@@ -70,7 +72,8 @@ class Kronecker(Preconditioner):
             return
         self._finish_inverting()
         due = self._age >= min(self.period, 1 + self._updates // _RAMP) or not succeeded
-        if due or point.objective.count * self.period <= _MEMORY_ROWS:
+        is_scarce = point.objective.count * self.period <= _HALF_LIFE / 2
+        if due or is_scarce:
             self._sample(point.objective.root(point.precision), point.number)
         if due:
             self._start_inverting(shift)
@@ -92,7 +95,7 @@ class Kronecker(Preconditioner):
     def _sample(self, root: CurvatureRoot, seed: int) -> None:
         if [tap.blocks for tap in root.taps] != list(self._layers) or not self._layers:
             self._allocate(root.taps)
-        decay = min(max(0.5 ** (root.count * root.steps / _HALF_LIFE), _DECAY), 0.95)
+        decay = min(max(0.5 ** (root.count * root.steps / _HALF_LIFE), _LEAST_DECAY), _MOST_DECAY)
         scratch = Scratch(self.backend, root.precision)
         work = partial(_sample, root, self._layers, decay, scratch)
         root.draw(seed)
@@ -105,7 +108,9 @@ class Kronecker(Preconditioner):
         covered = sum(block.stop - block.start for blocks in self._layers for block in blocks)
         self._others = backend.vector(self.size) if covered < self.size else None
         layers = list(self._layers.values())
-        self._invert = backend.record_in_background(partial(_invert, backend, layers, self._numbers))
+        self._invert = backend.record_in_background(
+            partial(_invert, backend, layers, self._numbers)
+        )
         self._publish = backend.record(partial(_publish, layers))
         self._samplers = RecentlyUsed(2)
         self._weight = 0.0
@@ -144,7 +149,8 @@ class _Factor:
 
     def invert(self, numbers: Array) -> None:
         backend = self.backend
-        backend.damp(self.sum, numbers, 64 * float(np.finfo(backend.dtype).eps), self.damped)
+        margin = _MARGIN_ROUNDINGS * float(np.finfo(backend.dtype).eps)
+        backend.damp(self.sum, numbers, margin, self.damped)
         pairs = zip(self.squares(self.damped), self.squares(self.next_root), strict=True)
         for (_, damped), (_, root) in pairs:
             backend.inverse_root(damped, root)

@@ -4,17 +4,25 @@ import math
 
 from hessianfree.backend import Array
 from hessianfree.optimizers import step_control
-from hessianfree.optimizers.cg import Iterate, LinearSystem
+from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.recipes import base
 from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
+from hessianfree.optimizers.recipes.caution import DampingFloor, share_of_step
 
 _WARM_START = 0.95
 # The reach is wide, so that only damping that is far astray leaves Martens' rule.
 _SCHEDULE = step_control.Schedule(rise=1.5, fall=0.66, reach=1e4)
+# A long solve fits its batch far more closely than a short one, so it needs a higher floor.
+_FLOOR_STRENGTH = 0.3
 
 
 class LongSolves(Recipe):
     """Solves from a shrunken copy of the last solution, and walks back through CG's iterates."""
+
+    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner | None) -> None:
+        super().__init__(solver, preconditioner)
+        self._floor = DampingFloor(_FLOOR_STRENGTH)
 
     def update(self, task: Task) -> Outcome:
         backend, objective, decay = self.backend, task.objective, task.weight_decay
@@ -36,9 +44,16 @@ class LongSolves(Recipe):
         curvature = self._curvature_along(task, system, chosen, slope, length)
         damping = _SCHEDULE.adapt(task.damping, ratio, curvature, backend.dtype)
 
+        share = 1.0
+        if self.preconditioner is not None:  # plain CG stays as programs for 0.4.0 have tuned it
+            share = share_of_step(task)
+            damping = max(damping, self._floor.after(task, system.gradient))
+        if share < 1:
+            after = loss_after(chosen, share)
         rate, after = step_control.line_search(
-            before, after, slope, lambda rate: loss_after(chosen, rate)
+            before, after, share * slope, lambda rate: loss_after(chosen, share * rate)
         )
+        rate *= share
         update = backend.vector(self.solver.size)
         if rate and math.isfinite(length):
             backend.combine(rate, chosen.vector, 0, update, update)

@@ -55,7 +55,9 @@ class PlaneSearch:
         # With and without a trial, for each of an epoch's two sizes of batch.
         self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
 
-    def step_on_trust(self, task: Task, system: LinearSystem, rate: float, most_gain: float) -> None:
+    def step_on_trust(
+        self, task: Task, system: LinearSystem, rate: float, most_gain: float
+    ) -> None:
         """Replace the last step with the next, shortened if the model promises too much of it."""
         self._run(task, system, rate, most_gain, tries=False)
 

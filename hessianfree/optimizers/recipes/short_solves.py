@@ -8,20 +8,25 @@ from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.recipes import base
 from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
+from hessianfree.optimizers.recipes.caution import DampingFloor, share_of_step
 from hessianfree.optimizers.recipes.plane_search import PlaneSearch, Trial
 from hessianfree.optimizers.step_control import Schedule
 
 # The more an update costs, the quicker damping has to find its level.
 _AFTER_ONE_ITERATION = Schedule(rise=1.5, fall=0.9, reach=30)
 _AFTER_SEVERAL = Schedule(rise=1.5, fall=0.66, reach=30)
+_AFTER_FULL_BATCH = Schedule(rise=2, fall=0.4, reach=30)
 _AFTER_EXACT = Schedule(rise=3, fall=1 / 3, reach=100)
+_FLOOR_STRENGTH = 0.03
 
-#: A batch of fewer rows than this says too little of the others to take its whole step.
-_TRUSTED_ROWS = 256
+# A trial costs a forward sweep and a wait for the device. This many steps in a row may go without,
 _MOST_ON_TRUST = 7
+# each promising at most this many times the gain of the last one that was tried.
 _TRUSTED_GAIN = 2
-_SOLVES = 8
-_CORRECTIONS = 3
+
+# With an exact factor, solves are cheap beside forming G. So a failed step is solved for again with
+# more damping, and a step is corrected until it gains this share of what the model expects.
+_SOLVES, _CORRECTIONS, _GOOD_ENOUGH = 8, 8, 0.9
 _SHRINK, _SHRINKINGS = 0.4, 5
 
 
@@ -34,6 +39,7 @@ class ShortSolves(Recipe):
         super().__init__(solver, preconditioner)
         self._search = PlaneSearch(solver)
         self._trust = _Trust()
+        self._floor = DampingFloor(_FLOOR_STRENGTH)
         self._trial_weights, self._candidate = (self.backend.vector(solver.size) for _ in range(2))
 
     def update(self, task: Task) -> Outcome:
@@ -45,7 +51,8 @@ class ShortSolves(Recipe):
         system = LinearSystem(curvature, self._search.gradient, shift, point.free, preconditioner)
         if self._may_trust(task) and self._trust.spend():
             self._search.step_on_trust(task, system, 1, self._trust.most_gain)
-            outcome = Outcome(task.last_solution, damping * self._schedule(task).fall)
+            fallen = step_control.bounded(damping * self._schedule(task).fall, self.backend.dtype)
+            outcome = Outcome(task.last_solution, fallen)
         else:
             outcome = self._tried(task._replace(damping=damping), system)
         succeeded = outcome.ratio is None or outcome.ratio > 0
@@ -55,7 +62,7 @@ class ShortSolves(Recipe):
     def _tried(self, task: Task, system: LinearSystem) -> Outcome:
         """An update that does not raise the loss on its batch."""
         backend, damping, step = self.backend, task.damping, task.last_solution
-        rate, is_exact = _rate(task), self.preconditioner.is_exact
+        rate, is_exact = share_of_step(task), self.preconditioner.is_exact
         for solves in range(1, 1 + (_SOLVES if is_exact else 1)):
             if solves > 1:
                 system = system._replace(shift=damping + task.weight_decay)
@@ -72,6 +79,7 @@ class ShortSolves(Recipe):
             damping = self._schedule(task).adapt(damping, ratio, along, backend.dtype)
             if ratio > 0:
                 break
+        damping = max(damping, self._floor.after(task, system.gradient))
         self._trust.review(ratio, -expected)
 
         share = 1.0
@@ -87,10 +95,15 @@ class ShortSolves(Recipe):
         The same system is solved again for what is left of the loss's slope after the step. This is
         geodesic acceleration (Transtrum and Sethna 2012), and far cheaper than a new factor.
         """
-        backend, step, candidate, best = self.backend, task.last_solution, self._candidate, trial.after
+        backend, step, candidate, best = (
+            self.backend,
+            task.last_solution,
+            self._candidate,
+            trial.after,
+        )
         expected = trial.model_value(system.shift)
         for _ in range(_CORRECTIONS):
-            if not math.isfinite(best) or best - trial.before < GOOD * expected:
+            if not math.isfinite(best) or best - trial.before < _GOOD_ENOUGH * expected:
                 break
             slope = task.objective.gradient_after_trial()
             if slope is None:
@@ -129,15 +142,18 @@ class ShortSolves(Recipe):
     def _schedule(self, task: Task) -> Schedule:
         if self.preconditioner.is_exact:
             return _AFTER_EXACT
-        return _AFTER_ONE_ITERATION if task.iterations == 1 else _AFTER_SEVERAL
+        if task.iterations == 1:
+            return _AFTER_ONE_ITERATION
+        return _AFTER_FULL_BATCH if task.sizes.is_full_batch else _AFTER_SEVERAL
 
     def _may_trust(self, task: Task) -> bool:
         """Whether a trial would be a large part of an update that is one of many alike."""
         sizes = task.sizes
         is_cheap = task.iterations == 1 and not self.preconditioner.is_exact
-        return is_cheap and not sizes.is_full_batch and not sizes.foreign and _rate(task) == 1
+        return (
+            is_cheap and not sizes.is_full_batch and not sizes.foreign and share_of_step(task) == 1
+        )
 
-GOOD = 0.9
 
 class _Trust:
     """How many steps to take untried. It builds up while the model keeps being right."""
@@ -155,9 +171,3 @@ class _Trust:
     def spend(self) -> bool:
         self._left -= 1
         return self._left >= 0
-
-
-def _rate(task: Task) -> float:
-    """The share of the best step to take."""
-    enough = min(task.sizes.examples * task.sizes.steps, _TRUSTED_ROWS)
-    return min(1.0, math.sqrt(task.objective.count * task.sizes.steps / enough))
