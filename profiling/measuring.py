@@ -23,12 +23,17 @@ def median_ms(run: Callable[[], object], repeats: int = 7) -> float:
     return statistics.median(times)
 
 
+def spread(values: list[float]) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
 def report(rows: list[dict[str, Any]], use_gpu: bool, path: Path) -> None:
-    """Print a Markdown table, and write the same as JSON."""
+    """Print a Markdown table, and write it as JSON, with the columns whose names start with _."""
     device = current_device().name if use_gpu else f"{platform.machine()} CPU"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"device": device, "results": rows}, indent=1))
-    columns = list(dict.fromkeys(column for row in rows for column in row))
+    columns = list(dict.fromkeys(column for row in rows for column in row if column[0] != "_"))
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
     print(f"\n{device}; also in {path}\n")
     for line in lines:

@@ -152,7 +152,7 @@ def test_overflow_in_a_trial_step_backs_off(use_gpu):
             return a
 
     net = hf.FFNet([1, 1], Exp(), load_weights=np.float32([-3, -3]), use_gpu=use_gpu)
-    optimizer = hf.opt.HessianFree(init_damping=1e-9)
+    optimizer = hf.opt.HessianFree(init_damping=1e-9, preconditioner=None)
     history = net.run_epochs([1], [5], optimizer, 12, **QUIET)
     assert optimizer.plots["learning rate"][0] < 0.01 and history.stop_reason == "target_err"
 
@@ -166,5 +166,5 @@ def test_diverging_descent_keeps_the_last_finite_weights(use_gpu):
 
 def test_damping_is_bounded():
     float32 = np.dtype(np.float32)
-    assert 0 < step_control.adapt_damping(0, ratio=1, dtype=float32) < 1e-13
-    assert 1e13 < step_control.adapt_damping(1e300, ratio=0, dtype=float32) < 1e14
+    assert 0 < step_control.bounded(0, float32) < 1e-13
+    assert 1e13 < step_control.bounded(1e300, float32) < 1e14

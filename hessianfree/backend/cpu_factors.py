@@ -54,7 +54,7 @@ class NumpyFactors(FactorPrimitives):
     def inverse_root(self, matrix: np.ndarray, out: np.ndarray) -> None:
         from scipy.linalg import get_lapack_funcs  # slow to import, and predicting never needs it
 
-        factor, invert = get_lapack_funcs(("potrf", "trtri"), (matrix,))
+        factor, invert = (get_lapack_funcs(name, (matrix,)) for name in ("potrf", "trtri"))
         growth = float(np.finfo(matrix.dtype).eps)
         while growth < 1:
             # LAPACK works by columns, so its upper triangle is our lower one.

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-#: Two vectors span a plane if the squared sine of their angle, in the model's metric, is above this.
+#: Two vectors span a plane if the squared sine of their angle, under the model, is above this.
 LEAST_SQUARED_SINE = 1e-3
 
 

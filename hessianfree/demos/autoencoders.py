@@ -19,15 +19,24 @@ class Task(NamedTuple):
 
     load: Callable[[], tuple[datasets.Images, datasets.Images]]
     encoder: tuple[int, ...]
-    minibatch_size: int | None
-    init_damping: float
     weight_decay: float
     seconds: float
 
+    def new_net(self, use_gpu: bool, seed: int) -> FFNet:
+        """The encoder and its mirror image, with logistic units and a linear code."""
+        half = ["linear", *["logistic"] * (len(self.encoder) - 2)]
+        return FFNet(
+            [*self.encoder, *self.encoder[-2::-1]],
+            layers=[*half, *half, "logistic"],
+            loss_type=BinaryCrossEntropy(),
+            use_gpu=use_gpu,
+            rng=seed,
+        )
+
 
 TASKS = {
-    "digits": Task(datasets.digits, (64, 128, 64, 32, 8), None, 1, 3e-4, 30),
-    "mnist": Task(datasets.mnist, (784, 1000, 500, 250, 30), 7500, 45, 1e-5, 30),
+    "digits": Task(datasets.digits, (64, 128, 64, 32, 8), 3e-4, 10),
+    "mnist": Task(datasets.mnist, (784, 1000, 500, 250, 30), 1e-5, 10),
 }
 
 
@@ -55,7 +64,7 @@ def autoencoder(
     data : {"digits", "mnist"}
     use_gpu : bool
     seconds : float, optional
-        How long to train; 30 by default.
+        How long to train; 10 by default.
     precision : str
         As for `HessianFree`.
     seed : int
@@ -71,14 +80,7 @@ def autoencoder(
         raise ValueError(f"data must be one of {', '.join(TASKS)}, not {data!r}")
     task = TASKS[data]
     train, test = (part.pixels for part in task.load())
-    half = ["linear", *["logistic"] * (len(task.encoder) - 2)]
-    net = FFNet(
-        [*task.encoder, *task.encoder[-2::-1]],
-        layers=[*half, *half, "logistic"],
-        loss_type=BinaryCrossEntropy(),
-        use_gpu=use_gpu,
-        rng=seed,
-    )
+    net = task.new_net(use_gpu, seed)
     result = Result(net, [], [], [])
 
     def measure(net: FFNet, history: History) -> None:
@@ -86,17 +88,15 @@ def autoencoder(
         result.train_error.append(2 * history.test_error[-1])  # SquaredError has a factor 1/2
         result.test_error.append(float(np.square(net.predict(test) - test).sum() / len(test)))
         epochs = len(result.seconds)
-        if epochs % (1 if task.minibatch_size else 10) == 0:
+        if epochs % 10 == 0:
             print(f"epoch {epochs:3}  {_summary(result)}  {net.optimizer.describe_update()}")
 
     net.run_epochs(
         train,
         train,
-        HessianFree(
-            init_damping=task.init_damping, weight_decay=task.weight_decay, precision=precision
-        ),
+        HessianFree(weight_decay=task.weight_decay, precision=precision),
         max_epochs=10**6,
-        minibatch_size=task.minibatch_size,
+        minibatch_size="auto",
         test_err=SquaredError(),
         print_period=None,
         max_time=task.seconds if seconds is None else seconds,

@@ -72,8 +72,8 @@ def mnist(
     net = FFNet(**defaults | dict(model_args or {}))
     optimizer, options = split_run_args(
         run_args,
-        {"CG_iter": 10, "init_damping": 1, "weight_decay": 1e-4},
-        {"max_epochs": 10, "minibatch_size": 20_000, "print_period": 1},
+        {"weight_decay": 1e-4},
+        {"max_epochs": 10, "minibatch_size": "auto", "print_period": 1},
     )
     scoring: dict[str, Any] = {
         "test": (test.pixels, one_hot[test.labels]),

@@ -150,7 +150,7 @@ def tanks(
         use_gpu=use_gpu,
         rng=seed,
     )
-    optimizer = HessianFree(CG_iter=50, init_damping=10, weight_decay=0.02)
+    optimizer = HessianFree(weight_decay=0.02)
     net.run_epochs(*examples(train, 256), optimizer, max_epochs, print_period=20)
 
     def simulated(record: np.ndarray) -> np.ndarray:

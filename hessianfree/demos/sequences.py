@@ -44,7 +44,7 @@ def integrator(
     targets = np.cumsum(inputs, axis=1) / sig_len
     defaults: dict[str, Any] = {"shape": [1, 10, 1], "rng": 0}
     net = RNNet(**defaults | dict(model_args or {}))
-    optimizer, options = split_run_args(run_args, {"CG_iter": 100}, {"print_period": 20})
+    optimizer, options = split_run_args(run_args, {}, {"print_period": 20})
     net.run_epochs(inputs, targets, optimizer, **options)
     if plots:
         figure = pictures.new_figure(7, 4.5)
@@ -102,7 +102,7 @@ def adding(
     rng, steps = np.random.default_rng(seed), validation.whole_number("T", T, 2)
     inputs, targets = addition_task(rng, 5000, steps)
     fresh, answers = addition_task(rng, 1000, steps)
-    optimizer = HessianFree(CG_iter=60, init_damping=0.01)
+    optimizer = HessianFree()
     net = RNNet(
         [nn.Input(2), nn.Recurrent(32), nn.Dense(1)],
         loss_type=[SquaredError(), StructuralDamping(1 / 30, optimizer=optimizer)],

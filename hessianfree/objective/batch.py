@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,9 @@ class BatchObjective:
         self.weights = weights
         self.count = extent.count
         self.rows: Rows | None = None
-        self._options = keep_logits, truncation, precision, replacement
+        self._of_extent = lambda extent: BatchObjective(
+            backend, model, weights, extent, keep_logits, truncation, precision, replacement
+        )
         self._new_pass = partial(
             ForwardPass,
             *(backend, model, Batch(backend, model, extent)),
@@ -158,8 +161,7 @@ class BatchObjective:
         assert self.rows is not None and self._version is not None
         chosen = np.random.default_rng(seed).choice(self.count, count, replace=False)
         rows = self.rows.data.rows(self.rows.indices[chosen])
-        common = self.backend, self.forward.model, self.weights
-        part = self._parts.get(count, lambda: BatchObjective(*common, rows.extent, *self._options))
+        part = self._parts.get(count, lambda: self._of_extent(rows.extent))
         part.move_to(rows, self._criterion, self._version)
         return part
 
@@ -170,7 +172,8 @@ class BatchObjective:
             return None
         if self._criterion.reads_targets:
             _ = batch.targets  # gathered now, because a replay would not
-        return self, self._criterion.without_damping, frozenset(self._current - {"value"})
+        terms: Any = self._criterion.without_damping
+        return self, terms, frozenset(self._current - {"value"})
 
     def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""

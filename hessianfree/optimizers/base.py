@@ -46,7 +46,7 @@ class Optimizer:
 class DeviceOptimizer(Optimizer, ABC):
     """An optimizer that works on the net's device, where training leaves its updates."""
 
-    #: Whether it raises `LossNotFiniteError` itself, and never proposes weights that are not finite.
+    #: Whether it raises `LossNotFiniteError` itself, and proposes only finite weights.
     guards_itself = False
 
     def __init__(self, plotting: bool) -> None:

@@ -16,7 +16,7 @@ from hessianfree.support import validation
 
 NAMES = "auto", "diagonal", "kronecker", "exact"
 
-# "auto" takes the exact factor if it has at most this many rows, and costs at most so many products.
+# "auto" takes the exact factor if it has at most this many rows and costs at most so many products.
 # In float32, rounding ends a fit before the Kronecker factors have fallen far behind.
 _EXACT_SIDE = 4096
 _EXACT_PRODUCTS = {np.dtype(np.float32): 60, np.dtype(np.float64): 300}
@@ -27,8 +27,8 @@ _STEP_OVERHEAD = 1e6
 # These make up for rounding in a float32 factor.
 _ROUNDED_EXACT_ITERATIONS = 4
 
-# With Kronecker factors: fresh rows are worth more than a better solve for the old ones, except in a
-# recurrence, whose dependence between steps the factors miss.
+# With Kronecker factors: fresh rows are worth more than a better solve for the old ones, except in
+# a recurrence, whose dependence between steps the factors miss.
 _MINIBATCH_ITERATIONS, _FULL_BATCH_ITERATIONS, _RECURRENT_ITERATIONS = 1, 5, 15
 # So many examples measure the curvature well enough, in a batch that has at least so many.
 _SAMPLE, _RECURRENT_SAMPLE = (2500, 7500), (1000, 2000)
@@ -51,7 +51,7 @@ class Wishes(NamedTuple):
     curvature_batch: int | None
 
     @classmethod
-    def of(cls, preconditioner: Any, iterations: Any, curvature_batch: Any) -> Self:
+    def of(cls, preconditioner: Any, iterations: int, curvature_batch: Any) -> Self:
         """Check the arguments of `HessianFree`."""
         if isinstance(preconditioner, str):
             if preconditioner not in NAMES:
@@ -64,7 +64,6 @@ class Wishes(NamedTuple):
             preconditioner = "user"
         if curvature_batch is not None:
             curvature_batch = validation.whole_number("curvature_batch", curvature_batch, 1)
-        iterations = validation.whole_number("CG_iter", iterations, 1)
         return cls(preconditioner, iterations, curvature_batch)
 
 

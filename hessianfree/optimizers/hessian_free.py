@@ -85,17 +85,15 @@ class HessianFree(DeviceOptimizer):
         precision: str = "auto",
     ) -> None:
         super().__init__(plotting)
-        if preconditioner is _UNNAMED:
-            preconditioner = "auto" if CG_iter is None else None
         parse_precision(precision)
-        self.CG_iter = _MOST_ITERATIONS if CG_iter is None else CG_iter
+        self.CG_iter = CG_iter
         self.damping = validation.non_negative("init_damping", init_damping)
         self.preconditioner = preconditioner
         self.curvature_batch = curvature_batch
         self.weight_decay = validation.non_negative("weight_decay", weight_decay)
         self.CG_tol = validation.non_negative("CG_tol", CG_tol)
         self.precision = precision
-        self.CG_iter = self._wishes().iterations
+        self._wishes()
         self.choice: choice.Choice | None = None
         self.last_update: UpdateReport | None = None
         self._last_solution: Mirror | None = None
@@ -105,6 +103,27 @@ class HessianFree(DeviceOptimizer):
         self._updates = 0
         self._cg: ConjugateGradient | None = None
         self._recipe: Recipe | None = None
+        self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
+
+    @property
+    def CG_iter(self) -> Any:
+        """The most CG iterations per update."""
+        return _MOST_ITERATIONS if self._CG_iter is None else self._CG_iter
+
+    @CG_iter.setter
+    def CG_iter(self, value: int | None) -> None:
+        self._CG_iter = None if value is None else validation.whole_number("CG_iter", value, 1)
+
+    @property
+    def preconditioner(self) -> Any:
+        """As it was named; or else "auto", or None once `CG_iter` has been given or set."""
+        if isinstance(self._preconditioner, _Unnamed):
+            return "auto" if self._CG_iter is None else None
+        return self._preconditioner
+
+    @preconditioner.setter
+    def preconditioner(self, value: Any) -> None:
+        self._preconditioner = value
 
     @property
     def init_delta(self) -> np.ndarray | None:
@@ -187,6 +206,9 @@ class HessianFree(DeviceOptimizer):
         assert self.choice is not None and self._sizes is not None
         backend, solver = objective.backend, self._solver(objective)
         self._recipe = choice.recipe_for(self.choice, self.preconditioner, solver, self._recipe)
+        learnt, self._learnt = self._learnt, None
+        if learnt and learnt["for"] == [self.choice.preconditioner, solver.size]:
+            self._recipe.recall(learnt)
         if self._last_solution is None or self._last_solution.size != solver.size:
             self._last_solution = Mirror(np.zeros(solver.size, backend.dtype), watched=False)
         curved = objective.part(self.choice.curvature_batch, self._updates)
@@ -266,9 +288,18 @@ class HessianFree(DeviceOptimizer):
             self.plots["backtracked steps"].append(report.backtracked)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cg": None, "_recipe": None}
+        learnt = self._learnt
+        if self._recipe is not None and self.choice is not None:
+            self._recipe.backend.enter()
+            purpose = [self.choice.preconditioner, self._recipe.solver.size]
+            learnt = self._recipe.learnt() | {"for": purpose}
+        return vars(self) | {"_cg": None, "_recipe": None, "_learnt": learnt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from before there were preconditioners lack these.
-        added = {"curvature_batch": None, "choice": None, "_updates": 0, "_recipe": None}
-        vars(self).update(added | state)
+        # Pickles from before there were preconditioners lack some names, and spell two without _.
+        renamed = {
+            f"_{name}": state[name] for name in ("CG_iter", "preconditioner") if name in state
+        }
+        vars(self).update(vars(HessianFree()) | state | renamed)
+        for name in renamed:
+            del vars(self)[name[1:]]

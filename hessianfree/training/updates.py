@@ -1,7 +1,7 @@
 """One pass over the data: batches, and the updates made on them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -35,7 +35,7 @@ class Updater:
         self._all_rows = data.rows() if isinstance(data, Dataset) else None
         self._last_good: Snapshot | None = None
 
-    def epoch(self, optimizer: Optimizer, printing: bool) -> Iterator[None]:
+    def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[None, None, None]:
         """Update the weights once per batch, yielding after each."""
         learner = self._learner
         counts = self.schedule.next_epoch(len(self._data))
@@ -78,7 +78,7 @@ class Updater:
 
     def _update(self, rows: Rows | Rollout, optimizer: Optimizer, printing: bool) -> None:
         learner = self._learner
-        # Checks wait for the device, so after the first they are left to an optimizer that has them.
+        # Checks wait for the device, so after the first an optimizer's own have to do.
         is_guarded = stays_on_device(optimizer) and optimizer.guards_itself
         try:
             learner.select(rows)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.objective import Objective
@@ -46,3 +46,10 @@ class Preconditioner(ABC):
 
     def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:  # noqa: B027
         """Learn from an update that has just ended, before the weights move."""
+
+    def learnt(self) -> dict[str, Any]:
+        """What it carries from one update to the next, as numbers and arrays on the host."""
+        return {}
+
+    def recall(self, learnt: dict[str, Any]) -> None:  # noqa: B027
+        """Go on from what `learnt` returned, on any backend."""

@@ -140,9 +140,7 @@ class Exact(Preconditioner):
             backend.matmul(self._rows[:filled].T, self._rows[:filled], self._gram, increment=True)
 
     def _gram_of_taps(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
-        """RRᵀ without R: a row of it is an outer product in each layer, and ``(a⊗d)·(b⊗e)`` is
-        ``(a·b)(d·e)``.
-        """
+        """RRᵀ without R. A row is an outer product in each layer, and (a⊗d)·(b⊗e) = (a·b)(d·e)."""
         backend = self.backend
         self._scratch.rewind()
         sides = [

@@ -9,6 +9,7 @@ that no loss reaches: padding, and steps without targets.
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -92,9 +93,34 @@ class Kronecker(Preconditioner):
     def recording_key(self) -> Hashable:
         return self._invert, self._precision
 
+    def learnt(self) -> dict[str, Any]:
+        if not self._layers:
+            return {}
+        if self._is_inverting:
+            self.backend.await_background()
+        return {
+            "blocks": [[list(block) for block in blocks] for blocks in self._layers],
+            "counts": [self._weight, self._updates, self._age, self._is_inverting],
+            "arrays": [self.backend.download(array) for array in self._lasting_arrays()],
+        }
+
+    def recall(self, learnt: dict[str, Any]) -> None:
+        if learnt:
+            self._allocate([tuple(Block(*b) for b in blocks) for blocks in learnt["blocks"]])
+            self._weight, self._updates, self._age, self._is_inverting = learnt["counts"]
+            for values, array in zip(learnt["arrays"], self._lasting_arrays(), strict=True):
+                self.backend.upload(values, array)
+
+    def _lasting_arrays(self) -> list[Array]:
+        factors = [factor for layer in self._layers.values() for factor in layer.factors]
+        arrays = [array for factor in factors for array in (factor.sum, factor.root)]
+        arrays += [factor.next_root for factor in factors if self._is_inverting]
+        return arrays if self._others is None else [*arrays, self._others]
+
     def _sample(self, root: CurvatureRoot, seed: int) -> None:
-        if [tap.blocks for tap in root.taps] != list(self._layers) or not self._layers:
-            self._allocate(root.taps)
+        layout = [tap.blocks for tap in root.taps]
+        if layout != list(self._layers) or not self._layers:
+            self._allocate(layout)
         decay = min(max(0.5 ** (root.count * root.steps / _HALF_LIFE), _LEAST_DECAY), _MOST_DECAY)
         scratch = Scratch(self.backend, root.precision)
         work = partial(_sample, root, self._layers, decay, scratch)
@@ -102,9 +128,9 @@ class Kronecker(Preconditioner):
         self._samplers.get(root, lambda: self.backend.record(work))()
         self._weight = decay * self._weight + 1
 
-    def _allocate(self, taps: list[Tap]) -> None:
+    def _allocate(self, layout: list[tuple[Block, ...]]) -> None:
         backend = self.backend
-        self._layers = {tap.blocks: _Layer(backend, tap.blocks) for tap in taps}
+        self._layers = {blocks: _Layer(backend, blocks) for blocks in layout}
         covered = sum(block.stop - block.start for blocks in self._layers for block in blocks)
         self._others = backend.vector(self.size) if covered < self.size else None
         layers = list(self._layers.values())

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.objective import Objective
@@ -62,6 +62,22 @@ class Recipe(ABC):
     @abstractmethod
     def update(self, task: Task) -> Outcome:
         """Compute an update, which is finite and lasts until the next."""
+
+    def learnt(self) -> dict[str, Any]:
+        """What it carries from one update to the next, as numbers and arrays on the host."""
+        own = {name: dict(vars(part)) for name, part in self._bookkeepers().items()}
+        return own | {"preconditioner": self.preconditioner and self.preconditioner.learnt()}
+
+    def recall(self, learnt: dict[str, Any]) -> None:
+        """Go on from what `learnt` returned, on any backend."""
+        for name, part in self._bookkeepers().items():
+            vars(part).update({key: learnt[name][key] for key in vars(part)})
+        if self.preconditioner is not None:
+            self.preconditioner.recall(learnt["preconditioner"])
+
+    @abstractmethod
+    def _bookkeepers(self) -> dict[str, object]:
+        """The parts that hold plain numbers between updates."""
 
 
 def weight_penalty(backend: Backend, weights: Array, decay: float) -> float:

@@ -61,6 +61,9 @@ class LongSolves(Recipe):
         report = UpdateReport(after, rate, final.iteration + 1, backtracked, task.point.precision)
         return Outcome(update, damping, report, ratio, (system, final.vector, final.model_value))
 
+    def _bookkeepers(self) -> dict[str, object]:
+        return {"floor": self._floor}
+
     def _system(self, task: Task) -> LinearSystem:
         backend, objective, point = self.backend, task.objective, task.point
         gradient = backend.vector(self.solver.size)

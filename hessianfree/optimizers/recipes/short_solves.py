@@ -59,6 +59,9 @@ class ShortSolves(Recipe):
         preconditioner.look_ahead(point, outcome.damping + task.weight_decay, succeeded)
         return outcome
 
+    def _bookkeepers(self) -> dict[str, object]:
+        return {"floor": self._floor, "trust": self._trust}
+
     def _tried(self, task: Task, system: LinearSystem) -> Outcome:
         """An update that does not raise the loss on its batch."""
         backend, damping, step = self.backend, task.damping, task.last_solution

@@ -1,0 +1,181 @@
+"""Race a default HessianFree against Adam and Muon on tasks that need a long memory.
+
+The tasks are those of Martens and Sutskever (2011). One is solved when under 1% of fresh sequences
+get a wrong answer.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from first_order import DEVICE, Setting, Trainer
+from measuring import report, spread
+
+import hessianfree as hf
+from hessianfree.demos.sequences import addition_task
+
+Examples = tuple[np.ndarray, np.ndarray]
+UNITS, FRESH, SOLVED = 100, 5000, 0.01
+GRID = [
+    Setting(method, batch, rate)
+    for method in ("Adam", "Muon")
+    for batch, rate in [(256, 3e-4), (256, 1e-3), (1024, 1e-3), (1024, 3e-3)]
+]
+
+
+def multiplication_task(rng: np.random.Generator, count: int, steps: int) -> Examples:
+    """The addition task, with the product of the two marked values."""
+    inputs, targets = addition_task(rng, count, steps)
+    targets[:, -1, 0] = np.where(inputs[..., 1], inputs[..., 0], 1).prod(axis=1)
+    return inputs, targets
+
+
+def temporal_order_task(rng: np.random.Generator, count: int, steps: int) -> Examples:
+    """Four kinds of noise symbol, and twice one of two others. The class is that pair, in order."""
+    symbols, pair = rng.integers(2, 6, (count, steps)), rng.integers(0, 2, (2, count))
+    for tenth, symbol in zip((1, 5), pair, strict=True):
+        when = rng.integers(tenth * steps // 10, (tenth + 1) * steps // 10, count)
+        symbols[np.arange(count), when] = symbol
+    targets = np.full((count, steps, 4), np.nan, np.float32)
+    targets[:, -1] = np.eye(4)[2 * pair[0] + pair[1]]
+    return np.eye(6, dtype=np.float32)[symbols], targets
+
+
+TASKS: dict[str, Callable[[np.random.Generator, int, int], Examples]] = {
+    "addition": addition_task,
+    "multiplication": multiplication_task,
+    "order": temporal_order_task,
+}
+
+
+class Run(NamedTuple):
+    """When the task was solved, or infinity; and the share of wrong answers at the end."""
+
+    seconds: float
+    wrong: float
+
+
+class Race:
+    """One task's data, and the contestants, which start from the same weights."""
+
+    def __init__(self, task: str, steps: int, count: int, seconds: float) -> None:
+        rng = np.random.default_rng(0)
+        self._inputs, self._targets = TASKS[task](rng, count, steps)
+        self._fresh, self._answers = TASKS[task](rng, FRESH, steps)
+        self.seconds = seconds
+
+    def ours(self, seed: int) -> Run:
+        """The clock covers checks, uploads, graph capture, and the test after every epoch."""
+        net, optimizer = self._new_net(seed, DEVICE == "cuda")
+        started = time.perf_counter()
+        history = net.run_epochs(
+            *(self._inputs, self._targets, optimizer),
+            max_epochs=10**6,
+            minibatch_size="auto",
+            target_err=0,
+            print_period=None,
+            max_time=self.seconds,
+            callback=lambda net, _: self._wrong(net.predict(self._fresh)[:, -1]) < SOLVED,
+        )
+        seconds = time.perf_counter() - started if history.stop_reason == "callback" else math.inf
+        return Run(seconds, self._wrong(net.predict(self._fresh)[:, -1]))
+
+    def peer(self, seed: int, setting: Setting) -> Run:
+        """With cuDNN's recurrence and clipping. The clock covers the steps alone."""
+        torch.manual_seed(seed)
+        net, _ = self._new_net(seed, False)
+        rnn = torch.nn.RNN(net.shape[0], UNITS, batch_first=True, device=DEVICE)
+        head = torch.nn.Linear(UNITS, net.shape[2], device=DEVICE)
+        starts = {
+            (0, 1): (rnn.weight_ih_l0, rnn.bias_ih_l0),
+            (1, 1): (rnn.weight_hh_l0, rnn.bias_hh_l0),
+            (1, 2): (head.weight, head.bias),
+        }
+        with torch.no_grad():
+            for link, tensors in starts.items():
+                for tensor, values in zip(tensors, net.get_weights(net.W, link), strict=True):
+                    tensor.copy_(torch.tensor(values.T))
+        inputs, answers, fresh = (
+            torch.tensor(x, device=DEVICE)
+            for x in (self._inputs, self._targets[:, -1], self._fresh)
+        )
+
+        def loss(batch: int) -> torch.Tensor:
+            rows = torch.randint(len(inputs), (batch,), device=DEVICE)
+            return (head(rnn(inputs[rows])[1][0]) - answers[rows]).square().sum(1).mean() / 2
+
+        trainer = Trainer([*rnn.parameters(), *head.parameters()], loss, setting, clip=0.1)
+        for spent in trainer.train(self.seconds, 40):
+            with torch.no_grad():
+                wrong = self._wrong(head(rnn(fresh)[1][0]).cpu().numpy())
+            if wrong < SOLVED:
+                return Run(spent, wrong)
+        return Run(math.inf, wrong)
+
+    def _new_net(self, seed: int, use_gpu: bool) -> tuple[hf.RNNet, hf.opt.HessianFree]:
+        optimizer, losses = hf.opt.HessianFree(), hf.loss_funcs
+        net = hf.RNNet(
+            [self._inputs.shape[2], UNITS, self._targets.shape[2]],
+            layers=["linear", "tanh", "linear"],
+            loss_type=[
+                losses.SquaredError(),
+                losses.StructuralDamping(1 / 30, optimizer=optimizer),
+            ],
+            W_rec_params={"coeff": 15**-0.5},
+            use_gpu=use_gpu,
+            rng=seed,
+        )
+        return net, optimizer
+
+    def _wrong(self, outputs: np.ndarray) -> float:
+        answers = self._answers[:, -1]
+        if answers.shape[1] > 1:
+            return float(np.mean(outputs.argmax(1) != answers.argmax(1)))
+        return float(np.mean(~(abs(outputs - answers) <= 0.04)))
+
+
+def summary(task: str, method: str, setting: object, runs: list[Run]) -> dict[str, Any]:
+    """One row of the table."""
+    print(task, method, setting, runs, flush=True)
+    return {
+        "task": task,
+        "method": method,
+        "setting": str(setting),
+        "solved": f"{sum(math.isfinite(run.seconds) for run in runs)} of {len(runs)}",
+        "seconds": spread([run.seconds for run in runs]),
+        "% wrong": spread([100 * run.wrong for run in runs]),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["addition"])
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--sequences", type=int, default=50_000)
+    parser.add_argument("--seconds", type=float, default=20, help="when we give up")
+    parser.add_argument("--peer-seconds", type=float, default=6, help="the peers' budget")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--peers", nargs="*", choices=["Adam", "Muon"], default=["Adam", "Muon"])
+    parser.add_argument("--json", type=Path, default=Path("results/race_memory.json"))
+    args = parser.parse_args()
+
+    rows = []
+    for task in args.tasks:
+        race, started = Race(task, args.steps, args.sequences, 0), time.perf_counter()
+        race.ours(0)
+        print(f"our first use, with any compiling: {time.perf_counter() - started:.1f} s")
+        race.seconds = args.seconds
+        rows.append(summary(task, "HessianFree", "defaults", [*map(race.ours, range(args.seeds))]))
+        race.seconds = args.peer_seconds
+        for peer in args.peers:
+            trials = {setting: race.peer(0, setting) for setting in GRID if setting.method == peer}
+            print(trials, flush=True)
+            best = min(trials, key=trials.__getitem__)
+            others = [race.peer(seed, best) for seed in range(1, args.seeds)]
+            rows.append(summary(task, peer, best, [trials[best], *others]))
+    report(rows, DEVICE == "cuda", args.json)
