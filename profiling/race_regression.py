@@ -193,7 +193,9 @@ def race(name: str, seed: int) -> dict[str, float]:
     problem = (Filter if name == "rnn" else Surface)(name, seed)
     check_derivatives(problem)
     theirs = levenberg_marquardt(problem)
-    curve = [(p.seconds, problem.test_rmse(p.weights)) for p in ours(problem, theirs[-1].seconds)]
+    curve = [
+        (p.seconds, problem.test_rmse(p.weights)) for p in ours(problem, theirs[-1].seconds / 3)
+    ]
     figures = {}
     for count in EVALUATIONS:
         seconds, weights = theirs[:count][-1]
@@ -201,7 +203,7 @@ def race(name: str, seed: int) -> dict[str, float]:
         needed = min((when for when, rmse in curve if rmse <= goal), default=math.inf)
         figures |= {f"LM {count}: s": seconds, f"LM {count}: RMSE": goal}
         figures[f"our time / LM {count}"] = needed / seconds
-    figures["our RMSE in that time"] = curve[-1][1]
+    figures["our RMSE in a third of that"] = curve[-1][1]
     if name != "rnn":
         ends = [lbfgs(problem, scale) for scale in (1, 30)]
         best = min(ends, key=lambda end: problem.test_rmse(end.weights))

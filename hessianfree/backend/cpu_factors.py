@@ -1,5 +1,7 @@
 """The primitives of preconditioners in NumPy and LAPACK. ``cuda_src/factors.cu`` is the twin."""
 
+from typing import Any
+
 import numpy as np
 
 from hessianfree.backend.factors import FactorPrimitives
@@ -54,7 +56,8 @@ class NumpyFactors(FactorPrimitives):
     def inverse_root(self, matrix: np.ndarray, out: np.ndarray) -> None:
         from scipy.linalg import get_lapack_funcs  # slow to import, and predicting never needs it
 
-        factor, invert = (get_lapack_funcs(name, (matrix,)) for name in ("potrf", "trtri"))
+        routines: Any = get_lapack_funcs(("potrf", "trtri"), (matrix,))
+        factor, invert = routines
         growth = float(np.finfo(matrix.dtype).eps)
         while growth < 1:
             # LAPACK works by columns, so its upper triangle is our lower one.
