@@ -167,3 +167,78 @@ def test_cg_iterations(dtype, masked, sign, tolerance, stop):
     assert results[0][-1][CGState.STOP] == stop
     for expected, found in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@every_shape
+def test_what_factors_are_sampled_with(agree, shape):
+    agree(
+        lambda b, x, out: b.power(x, 0.5, -0.75, out), *[np.round(x) for x in normal(shape, shape)]
+    )
+    agree(lambda b, out: b.random_signs(2**32 - 5, out), *normal(shape))
+    agree(lambda b, a, by: b.weigh_rows(a, by), *normal(shape, (shape[0], 5)))
+
+
+@pytest.mark.parametrize(("steps", "examples"), [(1, 6), (1, 4), (3, 6), (3, 1)])
+def test_outer_rows(agree, steps, examples):
+    arrays = normal((6 * steps, 5), (6 * steps, 7), (examples, 35))
+    agree(lambda b, x, y, out: b.outer_rows(x, y, 6, out), *arrays)
+
+
+def positive_definite(side):
+    (rows,) = normal((2 * side + 3, side))
+    return rows.T @ rows / len(rows)
+
+
+@pytest.mark.parametrize("scale", [1, 0, np.inf])
+def test_balancing_and_damping_factors(agree, scale):
+    def call(backend, left, right, out):
+        numbers, shares = backend.vector(3, np.float64), backend.vector(4, np.float64)
+        backend.upload(np.array([1.5, 0.01, 1e-3]), numbers)
+        backend.balance(left, right, numbers, shares)
+        backend.damp(left, shares[:2], 1e-3, out)
+
+    stack = np.vstack([positive_definite(5)] * 2)[:9]
+    agree(call, stack, np.eye(3) + np.diag([scale] * 3) - np.eye(3), 0 * stack)
+
+
+@pytest.mark.parametrize("side", [1, 7, 64, 65, 150])
+def test_inverse_root(gpu, dtype, side):
+    backend, matrix = GpuBackend(dtype), positive_definite(side)
+    placed, root = backend.matrix(side, side), backend.matrix(side, side)
+    backend.upload(matrix, placed)
+    backend.inverse_root(placed, root)
+    expected = np.linalg.inv(np.linalg.cholesky(matrix))
+    np.testing.assert_allclose(backend.download(root), expected, atol=500 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("backend_type", [NumpyBackend, GpuBackend])
+@pytest.mark.parametrize("side", [5, 70])
+def test_the_root_of_a_singular_matrix_is_finite(gpu, dtype, backend_type, side):
+    backend = backend_type(dtype)
+    placed, root = backend.matrix(side, side), backend.matrix(side, side)
+    backend.fill(placed, 1)
+    backend.inverse_root(placed, root)
+    assert np.isfinite(backend.download(root)).all()
+
+
+@pytest.mark.parametrize("backend_type", [NumpyBackend, GpuBackend])
+@pytest.mark.parametrize("last", ["other", "parallel", "zero", "broken"])
+def test_the_step_in_a_plane(gpu, backend_type, last):
+    backend, matrix, (gradient, u, v) = (
+        backend_type(np.float64),
+        positive_definite(9),
+        normal(9, 9, 9),
+    )
+    v = {"other": v, "parallel": 2 * u, "zero": 0 * v, "broken": v * np.nan}[last]
+    pairs = [(u, u), (u, v), (v, v)]
+    scalars = [0.1, 0.5, np.inf, u @ gradient, v @ gradient, *(a @ b for a, b in pairs)]
+    scalars += [*(a @ matrix @ b for a, b in pairs), 0, 0]
+    state, step = backend.vector(len(scalars), np.float64), backend.to_device(v.copy())
+    backend.upload(np.array(scalars), state)
+    backend.plane_step(backend.to_device(u), step, state, step)
+
+    basis = np.column_stack([u, v] if last == "other" else [u])
+    best = basis @ np.linalg.solve(
+        basis.T @ (matrix + 0.1 * np.eye(9)) @ basis, -basis.T @ gradient
+    )
+    np.testing.assert_allclose(backend.download(step), 0.5 * best, atol=1e-12)

@@ -33,7 +33,7 @@ _MINIBATCH_ITERATIONS, _FULL_BATCH_ITERATIONS, _RECURRENT_ITERATIONS = 1, 5, 15
 # So many examples measure the curvature well enough, in a batch that has at least so many.
 _SAMPLE, _RECURRENT_SAMPLE = (2500, 7500), (1000, 2000)
 # Updates of one iteration are so quick that an inversion serves this many.
-_INVERSION_PERIOD = 10
+_INVERSION_PERIOD = 20
 
 _KINDS: dict[str, Callable[[Backend, int], Preconditioner]] = {
     "diagonal": preconditioners.Diagonal,

@@ -15,10 +15,13 @@ from hessianfree.optimizers.precision import AutoPrecision, available, parse_pre
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport
 from hessianfree.optimizers.recipes.base import weight_penalty
+from hessianfree.optimizers.step_control import bounded
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
 _MOST_ITERATIONS = 250
+# Less damping than this at the start is as good as none. Plain CG keeps more of what 0.4.0 did.
+_UNDAMPED, _PLAIN_UNDAMPED = 1e-5, 1e-9
 
 
 class _Unnamed:
@@ -101,6 +104,7 @@ class HessianFree(DeviceOptimizer):
         self._precision = Precision.FULL
         self._sizes: Sizes | None = None
         self._updates = 0
+        self._is_undamped = False
         self._cg: ConjugateGradient | None = None
         self._recipe: Recipe | None = None
         self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
@@ -223,8 +227,8 @@ class HessianFree(DeviceOptimizer):
             self.CG_tol,
             self._solve_with_override if is_overridden(self, "conjugate_gradient") else None,
         )
+        outcome = self._update(self._recipe, task)
         self._updates += 1
-        outcome = self._recipe.update(task)
         self.damping = outcome.damping
         if outcome.report is not None:
             self._review_precision(task, outcome)
@@ -242,6 +246,22 @@ class HessianFree(DeviceOptimizer):
 
     def weight_penalty(self, backend: Backend, weights: Array) -> float:
         return weight_penalty(backend, weights, self.weight_decay)
+
+    def _update(self, recipe: Recipe, task: Task) -> Outcome:
+        """Undamped steps go on while the model holds. The first that it gets wrong is made again.
+
+        Such a step may lower the loss and still saturate units for good.
+        """
+        if not self._updates:
+            self._is_undamped = task.damping < (
+                _UNDAMPED if recipe.preconditioner else _PLAIN_UNDAMPED
+            )
+        outcome = recipe.update(task)
+        if self._is_undamped and outcome.damping > bounded(task.damping, recipe.backend.dtype):
+            self._is_undamped = False
+            recipe.backend.fill(task.last_solution, 0)
+            outcome = recipe.update(task._replace(damping=1.0))
+        return outcome
 
     def _wishes(self) -> choice.Wishes:
         """The settings as they are now, checked."""
@@ -300,6 +320,6 @@ class HessianFree(DeviceOptimizer):
         renamed = {
             f"_{name}": state[name] for name in ("CG_iter", "preconditioner") if name in state
         }
-        vars(self).update(vars(HessianFree()) | state | renamed)
+        vars(self).update(vars(HessianFree()) | {"_updates": 1} | state | renamed)
         for name in renamed:
             del vars(self)[name[1:]]

@@ -8,6 +8,7 @@ from hessianfree.training.learner import Learner
 
 # The average reaches back over about the last 1 / _RECENCY of the updates.
 _RECENCY = 20
+# It is compared with the latest weights on so many rows, whenever it has been renewed.
 _SAMPLE_ROWS = 4096
 
 
@@ -20,7 +21,7 @@ class WeightAverage:
         self._sample: Source | None = None
         self._mean: Array = None
         self._latest: Array = None
-        self._count = 0
+        self._count = self._compared_at = 0
         self._shown: tuple[object, int] | None = None
         self._stands_in = False
 
@@ -38,13 +39,13 @@ class WeightAverage:
     def step_in_if_better(self, precision: Precision) -> bool:
         """Make the average the weights, if it has the lower loss on a sample of the rows."""
         learner, backend = self._learner, self._learner.backend
-        self._sample = self._sample or _sample_of(self._data)
         backend.copy(learner.device_weights(), self._latest)
-        (latest,) = learner.scores(self._sample, [None], precision)
-        learner.weights.assign(backend, self._mean)
-        self._stands_in = learner.scores(self._sample, [None], precision)[0] < latest
-        if not self._stands_in:
-            learner.weights.assign(backend, self._latest)
+        if _RECENCY * (self._count - self._compared_at) >= self._count:
+            self._stands_in = self._loss_of(self._mean, precision) < self._loss_of(
+                self._latest, precision
+            )
+            self._compared_at = self._count
+        learner.weights.assign(backend, self._mean if self._stands_in else self._latest)
         self._shown = backend, learner.weights.version
         return self._stands_in
 
@@ -53,10 +54,15 @@ class WeightAverage:
         learner = self._learner
         learner.device_weights()
         if self._shown != (learner.backend, learner.weights.version):
-            self._count = 0
+            self._count = self._compared_at = 0
         elif self._stands_in:
             learner.weights.assign(learner.backend, self._latest)
         self._shown = None
+
+    def _loss_of(self, weights: Array, precision: Precision) -> float:
+        self._sample = self._sample or _sample_of(self._data)
+        self._learner.weights.assign(self._learner.backend, weights)
+        return self._learner.scores(self._sample, [None], precision)[0]
 
 
 def _sample_of(data: Source) -> Source:

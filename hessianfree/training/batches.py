@@ -7,7 +7,7 @@ from hessianfree.support import validation
 
 # "auto" starts with this many rows, and doubles them after this many updates, then after twice as
 # many, and so on: as the fit improves, the gradient sinks into the sampling noise.
-_FIRST, _DOUBLING = 2500, 250
+_FIRST, _DOUBLING = 2500, 350
 # It stops before a batch's activations exceed this many values.
 _MOST_VALUES = 2**27
 

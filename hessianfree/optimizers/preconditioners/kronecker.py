@@ -24,7 +24,9 @@ from hessianfree.support.cache import RecentlyUsed
 #: A wider factor keeps only blocks along its diagonal, so that memory is linear in the width.
 LARGEST_SIDE = 1280
 # A sample's weight in the averages halves with each so many later rows, within bounds per sample.
-_HALF_LIFE, _LEAST_DECAY, _MOST_DECAY = 2000, 0.2, 0.95
+# Inverses that serve several updates are worth a steadier estimate.
+_HALF_LIFE, _STEADY_HALF_LIFE = 2000, 4000
+_LEAST_DECAY, _MOST_DECAY = 0.2, 0.95
 # A factor's damping is at least this share of its mean diagonal: the estimate is no better.
 _LEAST_SHIFT = 1e-3
 # Rounding moves each entry of a factor by up to this many roundings of its diagonal.
@@ -73,7 +75,7 @@ class Kronecker(Preconditioner):
             return
         self._finish_inverting()
         due = self._age >= min(self.period, 1 + self._updates // _RAMP) or not succeeded
-        is_scarce = point.objective.count * self.period <= _HALF_LIFE / 2
+        is_scarce = point.objective.count * self.period <= _STEADY_HALF_LIFE / 2
         if due or is_scarce:
             self._sample(point.objective.root(point.precision), point.number)
         if due:
@@ -121,11 +123,12 @@ class Kronecker(Preconditioner):
         layout = [tap.blocks for tap in root.taps]
         if layout != list(self._layers) or not self._layers:
             self._allocate(layout)
-        decay = min(max(0.5 ** (root.count * root.steps / _HALF_LIFE), _LEAST_DECAY), _MOST_DECAY)
+        half_life = _HALF_LIFE if self.period == 1 else _STEADY_HALF_LIFE
+        decay = min(max(0.5 ** (root.count * root.steps / half_life), _LEAST_DECAY), _MOST_DECAY)
         scratch = Scratch(self.backend, root.precision)
         work = partial(_sample, root, self._layers, decay, scratch)
         root.draw(seed)
-        self._samplers.get(root, lambda: self.backend.record(work))()
+        self._samplers.get((root, decay), lambda: self.backend.record(work))()
         self._weight = decay * self._weight + 1
 
     def _allocate(self, layout: list[tuple[Block, ...]]) -> None:

@@ -20,7 +20,7 @@ _AFTER_EXACT = Schedule(rise=3, fall=1 / 3, reach=100)
 _FLOOR_STRENGTH = 0.03
 
 # A trial costs a forward sweep and a wait for the device. This many steps in a row may go without,
-_MOST_ON_TRUST = 7
+_MOST_ON_TRUST = 15
 # each promising at most this many times the gain of the last one that was tried.
 _TRUSTED_GAIN = 2
 
