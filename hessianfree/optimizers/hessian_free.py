@@ -15,7 +15,7 @@ from hessianfree.optimizers.precision import AutoPrecision, available, parse_pre
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport
 from hessianfree.optimizers.recipes.base import weight_penalty
-from hessianfree.optimizers.step_control import bounded
+from hessianfree.optimizers.step_control import GOOD_RATIO, bounded
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
@@ -257,7 +257,9 @@ class HessianFree(DeviceOptimizer):
                 _UNDAMPED if recipe.preconditioner else _PLAIN_UNDAMPED
             )
         outcome = recipe.update(task)
-        if self._is_undamped and outcome.damping > bounded(task.damping, recipe.backend.dtype):
+        has_risen = outcome.damping > bounded(task.damping, recipe.backend.dtype)
+        is_off = outcome.ratio is not None and outcome.ratio <= GOOD_RATIO
+        if self._is_undamped and (has_risen or is_off):
             self._is_undamped = False
             recipe.backend.fill(task.last_solution, 0)
             outcome = recipe.update(task._replace(damping=1.0))

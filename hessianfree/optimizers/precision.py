@@ -2,6 +2,7 @@
 
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.step_control import POOR_RATIO
 
 # Below this much arithmetic a product waits on launches, and rounding would buy no time.
 _WORTHWHILE_FLOPS = 1e9
@@ -72,7 +73,7 @@ class AutoPrecision:
         if is_short:
             due = self._solves == _CHECK_EVERY * 4**self._checks
         else:
-            due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < 0.25
+            due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < POOR_RATIO
         self._checks += due and is_short
         return due and used is not Precision.FULL
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: Bounds on a step's gain as a share of the model's, beyond which the damping moves.
+POOR_RATIO, GOOD_RATIO = 0.25, 0.75
 _SUFFICIENT_DECREASE = 0.01
 _SHRINK = 0.8
 _LINE_SEARCH_TRIES = 60
@@ -49,9 +51,9 @@ class Schedule(NamedTuple):
     def adapt(self, damping: float, ratio: float, curvature: float, dtype: np.dtype) -> float:
         """The next damping. `curvature` is that along the step, per squared length."""
         is_known = 0 < curvature < math.inf
-        if ratio < 0.25:
+        if ratio < POOR_RATIO:
             damping = max(damping * self.rise, curvature / self.reach if is_known else 0)
-        elif ratio > 0.75:
+        elif ratio > GOOD_RATIO:
             damping = min(damping * self.fall, curvature * self.reach if is_known else math.inf)
         return bounded(damping, dtype)
 

@@ -167,7 +167,7 @@ class _Trust:
         self._streak = self._left = 0
 
     def review(self, ratio: float, gain: float) -> None:
-        self._streak = self._streak + 1 if ratio > 0.75 else 0
+        self._streak = self._streak + 1 if ratio > step_control.GOOD_RATIO else 0
         self._left = min(self._streak // 2, _MOST_ON_TRUST)
         self.most_gain = _TRUSTED_GAIN * gain
 
