@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-DEMOS = ["matplotlib>=3.8", "scikit-learn>=1.5"]
+DEMOS = ["matplotlib>=3.8", "scikit-learn>=1.6"]
 
 setup(
     name="hessianfree",
@@ -19,7 +19,7 @@ setup(
     packages=[*find_packages(include=["hessianfree*"]), "hessianfree.cuda_src"],
     package_dir={"hessianfree.cuda_src": "cuda_src"},
     package_data={"hessianfree": ["py.typed"], "hessianfree.cuda_src": ["*.cu", "*.cuh"]},
-    install_requires=["numpy>=2", "platformdirs>=3", "scipy>=1.13"],
+    install_requires=["numpy>=2", "platformdirs>=3", "scipy>=1.13", "tqdm>=4.66"],
     extras_require={
         "gpu": [
             "pycuda>=2025.1",
@@ -29,9 +29,12 @@ setup(
             "nvtx>=0.2",
         ],
         "demos": DEMOS,
+        "sklearn": ["scikit-learn>=1.6"],
         "test": [
             *DEMOS,
+            "hypothesis>=6",
             "nvtx>=0.2",
+            "pandas>=2.2",
             "pytest>=8",
             "pytest-xdist>=3",
             "torch==2.13.0",

@@ -43,29 +43,33 @@ inline __device__ Pack<Real> load_targets(View<const Real> targets, Real target,
     return {{t, t, t, t}};
 }
 
-// In both kernels, `least` is the least probability.
+inline __device__ Real weight_of(View<const Real> weights, Index row) { return weights.data ? weights(row, 0) : 1; }
+
+// In both kernels, `least` is the least probability, and the column `weights` is optional.
 KERNEL penalty_sum(Penalty kind, View<const Real> x, View<const Real> targets, double target,
-                   double least, View<double> partials) {
+                   double least, View<const Real> weights, View<double> partials) {
     double sum = 0;
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col);
         const auto ts = load_targets(targets, target, row, col);
+        const Real weight = weight_of(weights, row);
 #pragma unroll
         for (int i = 0; i < PACK; ++i)
-            if (col + i < x.cols) sum += expand(kind, xs[i], ts[i], least).value;
+            if (col + i < x.cols) sum += weight * expand(kind, xs[i], ts[i], least).value;
     });
     write_partial(sum, partials);
 }
 
 KERNEL add_penalty_derivative(Penalty kind, View<const Real> x, View<const Real> targets,
                               double target, double least, Index order, double scale,
-                              View<Real> out) {
+                              View<const Real> weights, View<Real> out) {
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col), base = load(out, row, col);
         const auto ts = load_targets(targets, target, row, col);
+        const Real factor = Real(scale) * weight_of(weights, row);
         store(out, row, col, [&](int i) {
             const Expansion terms = expand(kind, xs[i], ts[i], least);
-            return base[i] + Real(scale) * (order == 1 ? terms.slope : terms.curvature);
+            return base[i] + factor * (order == 1 ? terms.slope : terms.curvature);
         });
     });
 }

@@ -8,6 +8,7 @@ from hessianfree.backend import Precision
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
+from hessianfree.objective.formats import Weighted
 from tests.cases import CASES, direction
 from tests.torch_oracle import oracle
 
@@ -101,3 +102,19 @@ def test_products_at_reduced_precision(case, precision, tolerance, gpu):
         net.W *= 0.9
         net._learner.objective().curvature(precision).apply(backend.to_device(v), product)
         assert relative_error(backend.download(product), net.calc_G(v)) < tolerance
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_weight_is_a_repetition(name, use_gpu):
+    net, inputs, targets = CASES[name].build(hf, use_gpu=use_gpu)
+    counts = np.arange(len(inputs)) % 3
+    repeated = np.repeat(np.arange(len(inputs)), counts)
+    loss, gradient, matrix = oracle(net, inputs[repeated], targets[repeated])[:3]
+    net.cache_minibatch(inputs, Weighted(targets, counts / counts.mean()))
+    if net._learner.own_objective()._criterion.calls_user_loss:
+        with pytest.raises(ValueError, match="weighted examples"):
+            net.calc_grad()
+        return
+    assert net.error() == pytest.approx(loss)
+    np.testing.assert_allclose(net.calc_grad(), gradient, atol=1e-10)
+    np.testing.assert_allclose(net.calc_G(gradient), matrix @ gradient, atol=1e-10)

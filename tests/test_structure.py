@@ -21,7 +21,8 @@ FLOORS = [
     ["compat"],
     ["ffnet"],
     ["rnnet"],
-    ["demos", "dataplotter", "gpu.profiling"],
+    ["saving", "checking"],
+    ["demos", "dataplotter", "gpu.profiling", "estimators"],
     ["__init__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(FLOORS) for name in names}

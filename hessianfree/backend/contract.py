@@ -206,19 +206,40 @@ class Backend(FactorPrimitives):
 
     @abstractmethod
     def add_penalty(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, total: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        total: Array,
+        weights: Array = None,
     ) -> None:
-        """Add the sum of a pointwise loss to the float64 ``total[0]``."""
+        """Add the sum of a pointwise loss to the float64 ``total[0]``.
+
+        In all three of these, the column `weights` has a factor for each row.
+        """
 
     @abstractmethod
     def add_penalty_slope(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
         """Add the derivative of a pointwise loss."""
 
     @abstractmethod
     def add_penalty_curvature(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
         """Add the curvature of a pointwise loss."""
 

@@ -110,19 +110,39 @@ class NumpyBackend(NumpyFactors, Backend):
             out *= scale
 
     def add_penalty(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, total: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        total: Array,
+        weights: Array = None,
     ) -> None:
-        total += scale * where_known(penalty.value(x, targets), targets).sum(dtype=np.float64)
+        total += scale * _weighted(penalty.value(x, targets), targets, weights).sum(
+            dtype=np.float64
+        )
 
     def add_penalty_slope(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
-        out += scale * where_known(penalty.slope(x, targets), targets)
+        out += scale * _weighted(penalty.slope(x, targets), targets, weights)
 
     def add_penalty_curvature(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
-        out += scale * where_known(penalty.curvature(x, targets), targets)
+        out += scale * _weighted(penalty.curvature(x, targets), targets, weights)
 
     def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
         total -= scale * (rowwise.known(targets) * rowwise.log_softmax(logits)).sum(dtype=float)
@@ -147,3 +167,8 @@ def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:
         out += result
     else:
         out[...] = result
+
+
+def _weighted(values: Array, targets: Array | float, weights: Array) -> Array:
+    known = where_known(values, targets)
+    return known if weights is None else known * weights

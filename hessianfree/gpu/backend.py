@@ -126,21 +126,39 @@ class GpuBackend(GpuScans, GpuFactors):
     # Losses
 
     def add_penalty(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, total: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        total: Array,
+        weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets)
+        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
         self._sum("penalty_sum", self._filling(x), scale, total, increment=True, **arguments)
 
     def add_penalty_slope(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets)
+        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
         self._pointwise("add_penalty_derivative", x, order=1, scale=scale, out=out, **arguments)
 
     def add_penalty_curvature(
-        self, penalty: Penalty, x: Array, targets: Array | float, scale: float, out: Array
+        self,
+        penalty: Penalty,
+        x: Array,
+        targets: Array | float,
+        scale: float,
+        out: Array,
+        weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets)
+        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
         self._pointwise("add_penalty_derivative", x, order=2, scale=scale, out=out, **arguments)
 
     def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:

@@ -173,7 +173,7 @@ class BatchObjective:
         if self._criterion.reads_targets:
             _ = batch.targets  # gathered now, because a replay would not
         terms: Any = self._criterion.without_damping
-        return self, terms, frozenset(self._current - {"value"})
+        return self, terms, batch.weights is None, frozenset(self._current - {"value"})
 
     def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""

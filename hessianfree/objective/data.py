@@ -50,14 +50,21 @@ class Dataset:
     targets : ndarray or None
     lengths : ndarray or None
         For sequences of different lengths, which are padded with zero inputs and NaN targets.
+    weights : ndarray or None
+        A factor on the loss of each example and step, shaped like targets of one unit.
     """
 
     def __init__(
-        self, inputs: np.ndarray, targets: np.ndarray | None, lengths: np.ndarray | None = None
+        self,
+        inputs: np.ndarray,
+        targets: np.ndarray | None,
+        lengths: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> None:
         self.inputs = inputs
         self.targets: Any = targets
         self.lengths = lengths
+        self.weights = weights
         self.steps = inputs.shape[1] if inputs.ndim == 3 else None
         self._uploads: dict[tuple[Backend, int], Array] = {}
 
@@ -104,10 +111,10 @@ class Rows:
     @cached_property
     def examples(self) -> Dataset:
         """A copy of these examples, with no hold on the rest of the data or its device copy."""
-        arrays = self.data.inputs, self.data.targets, self.data.lengths
-        inputs, targets, lengths = (None if x is None else x[self.indices] for x in arrays)
+        arrays = self.data.inputs, self.data.targets, self.data.lengths, self.data.weights
+        inputs, *others = (None if x is None else x[self.indices] for x in arrays)
         assert inputs is not None
-        return Dataset(inputs, targets, lengths)
+        return Dataset(inputs, *others)
 
     def detached(self) -> "Rows":
         """The same batch, taken from `examples`, so that edits of the data set cannot reach it."""
@@ -168,6 +175,10 @@ class Batch:
         self._indices = backend.vector(extent.count, np.int64)
         self._targets: Array = None
         self._has_targets = False
+        #: None, or a column with a factor on the loss of each row.
+        self.weights: Array = None
+        self._weights: Array = None
+        self._weighted_targets: Array = None
 
     def load(self, rows: Rows) -> None:
         """Gather the examples, on the device."""
@@ -175,6 +186,12 @@ class Batch:
         self._has_targets = False
         self._backend.upload(rows.indices, self._indices)
         self._gather(rows.data.inputs, self.inputs)
+        self.weights = None
+        if rows.data.weights is not None:
+            if self._weights is None:
+                self._weights = self._backend.matrix(self.extent.rows, 1)
+            self._gather(rows.data.weights, self._weights)
+            self.weights = self._weights
 
     def unload(self) -> None:
         """Let go of the data set."""
@@ -194,6 +211,21 @@ class Batch:
             self._gather(self.rows.data.targets, self._targets)
             self._has_targets = True
         return self._targets
+
+    def weighted_targets(self) -> Array:
+        """The targets times `weights`."""
+        if self.weights is None:
+            return self.targets
+        if self._weighted_targets is None:
+            self._weighted_targets = self._backend.matrix(*self.targets.shape)
+        self._backend.copy(self.targets, self._weighted_targets)
+        self._backend.weigh_rows(self._weighted_targets, self.weights)
+        return self._weighted_targets
+
+    def require_unweighted(self, loss: str) -> None:
+        """Refuse a loss that would ignore `weights`."""
+        if self.weights is not None:
+            raise ValueError(f"{loss} cannot be measured on weighted examples")
 
     def same_target(self, value: float) -> Array | float:
         """One target for every unit; with padded sequences, a column that is NaN on the padding."""

@@ -11,6 +11,13 @@ from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.support import validation
 
 
+class Weighted(NamedTuple):
+    """Takes the place of targets, with a factor on the loss of each example."""
+
+    targets: Any
+    weights: Any
+
+
 class DataFormat(NamedTuple):
     """What a net expects of its data."""
 
@@ -36,7 +43,17 @@ class DataFormat(NamedTuple):
             return self._plant(
                 inputs, partial(self._dataset, any_targets=any_targets, prefix=origin)
             )
-        return self._dataset(inputs, targets, any_targets, prefix)
+        if not isinstance(targets, Weighted):
+            return self._dataset(inputs, targets, any_targets, prefix)
+        data = self._dataset(inputs, targets.targets, any_targets, prefix)
+        weights = validation.non_negative_each("sample_weight", targets.weights)
+        if np.shape(weights) != (len(data),):
+            raise ValueError(
+                f"sample_weight must have shape ({len(data)},), not {np.shape(weights)}"
+            )
+        by_step = np.repeat(weights.astype(self.dtype), data.steps or 1)
+        data.weights = by_step.reshape(*data.inputs.shape[:-1], 1)
+        return data
 
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
         checked, lengths = self._inputs(f"{prefix}inputs", inputs)

@@ -70,15 +70,16 @@ class PenaltyTerm:
     target: float | None = None
 
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
-        forward.backend.add_penalty(*self._arguments(forward, scale), total)
+        forward.backend.add_penalty(*self._arguments(forward, scale), total, forward.batch.weights)
 
     def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        forward.backend.add_penalty_slope(*self._arguments(forward, scale), slopes.at(self.site))
+        out, weights = slopes.at(self.site), forward.batch.weights
+        forward.backend.add_penalty_slope(*self._arguments(forward, scale), out, weights)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         if self.penalty is not ABSOLUTE:
-            out = curvatures.at(self.site)
-            forward.backend.add_penalty_curvature(*self._arguments(forward, scale), out)
+            out, weights = curvatures.at(self.site), forward.batch.weights
+            forward.backend.add_penalty_curvature(*self._arguments(forward, scale), out, weights)
 
     def _arguments(self, forward: ForwardPass, scale: float) -> tuple[Penalty, Array, Any, float]:
         batch = forward.batch
@@ -101,21 +102,21 @@ class DampingTerm(PenaltyTerm):
 
 @dataclass(frozen=True)
 class SoftmaxCrossEntropyTerm:
-    """Cross-entropy after softmax, as a function of the logits."""
+    """Cross-entropy after softmax, as a function of the logits. It is linear in the targets."""
 
     site: Site
 
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         logits = _read(forward, self.site)
-        forward.backend.add_cross_entropy(logits, forward.batch.targets, scale, total)
+        forward.backend.add_cross_entropy(logits, forward.batch.weighted_targets(), scale, total)
 
     def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
         p, out = forward.states[self.site.layer].output, slopes.at(self.site)
-        forward.backend.add_cross_entropy_slope(p, forward.batch.targets, scale, out)
+        forward.backend.add_cross_entropy_slope(p, forward.batch.weighted_targets(), scale, out)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         out = curvatures.softmax_scale(self.site)
-        forward.backend.add_target_mass(forward.batch.targets, scale, out)
+        forward.backend.add_target_mass(forward.batch.weighted_targets(), scale, out)
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class MisclassifiedTerm:
     site: Site
 
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        forward.batch.require_unweighted("ClassificationError")
         output = _read(forward, self.site)
         forward.backend.add_misclassified(output, forward.batch.targets, scale, total)
 
