@@ -6,7 +6,9 @@ from typing import Any
 from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
 from hessianfree import nonlinearities as nl
 from hessianfree import optimizers as opt
+from hessianfree.checking import check_derivatives
 from hessianfree.ffnet import FFNet
+from hessianfree.loading import load
 from hessianfree.rnnet import RNNet
 from hessianfree.training import History
 from hessianfree.version import __version__
@@ -16,10 +18,12 @@ __all__ = [
     "History",
     "RNNet",
     "__version__",
+    "check_derivatives",
     "dataplotter",
     "demos",
     "gpu",
     "gpu_enabled",
+    "load",
     "loss_funcs",
     "nl",
     "nn",
@@ -32,6 +36,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("dataplotter", "demos"):  # they also run as programs, and most users need neither
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("HFClassifier", "HFRegressor"):  # they need scikit-learn
+        return getattr(importlib.import_module(f"{__name__}.estimators"), name)
     if name == "gpu_enabled":  # finding out starts the GPU
         return gpu.device.is_available()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.compat.batch_interface import BatchInterface
+from hessianfree.compat.batch_interface import BatchInterface, in_turn
 from hessianfree.compat.hooks import HookedLearner, warn_of_bypassed_overrides
 from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
@@ -20,16 +21,20 @@ from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.output import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers
 from hessianfree.nn.model import Model
+from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
-from hessianfree.support import validation
+from hessianfree.saving import nets
+from hessianfree.saving.checkpoints import CheckpointFile
+from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History
 from hessianfree.training.loop import Run
 from hessianfree.training.outputs import Outputs
+from hessianfree.training.stopping import Limits
 
 
 def from_learner(name: str, doc: str) -> Any:
@@ -130,8 +135,9 @@ class FFNet(BatchInterface):
         weights = self._learner.checked_vector("W", weights)
         validation.require_finite("the initial W", weights)
         self._learner.weights = Mirror(weights)
-        self._learner.device_weights()  # so that a missing GPU is reported here
+        self._learner.place_weights()
 
+    @in_turn
     def run_epochs(
         self,
         inputs: Any,
@@ -148,6 +154,9 @@ class FFNet(BatchInterface):
         *,
         max_time: float | None = None,
         callback: Callable[[Any, History], object] | None = None,
+        patience: int | None = None,
+        restore_best: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> History:
         """Train the net. `W` ends as the last weights, and `best_W` as the best.
 
@@ -175,11 +184,20 @@ class FFNet(BatchInterface):
             PREFIX, which is otherwise "HF". If given, `W` is written to ``PREFIX_weights.npy``
             after each epoch.
         print_period : int or None
-            The epochs from one printed report to the next; None prints nothing.
+            The epochs from one printed line to the next. A terminal or a notebook gets a bar
+            instead. None shows nothing.
         max_time : float, optional
             Seconds, counted from this call and checked between updates.
         callback : callable, optional
             ``callback(net, history)`` runs after each epoch; a true result stops the run.
+        patience : int, optional
+            The run stops after this many epochs without a lower test error. It replaces the rule
+            under `test`.
+        restore_best : bool
+            Whether `W` ends as `best_W`.
+        checkpoint : str or path, optional
+            A file that the run is saved to as it goes, and that it goes on from if it exists.
+            `max_epochs` then counts from the very start.
 
         Returns
         -------
@@ -202,15 +220,16 @@ class FFNet(BatchInterface):
             data=data,
             test=None if test is None else self._checked_test_data(test, measure),
             test_err=measure,
-            max_epochs=max_epochs,
             minibatch_size=minibatch_size,
-            target_err=target_err,
-            max_time=max_time,
+            limits=Limits(max_epochs, target_err, max_time, patience, test is not None),
             callback=None if callback is None else partial(callback, self),
+            restore_best=restore_best,
+            checkpoint=None if checkpoint is None else CheckpointFile(self, checkpoint),
             outputs=Outputs(print_period, plotting, file_output),
             started=started,
         ).train()
 
+    @in_turn
     def predict(self, x: Any) -> np.ndarray:
         """Compute the output layer, a chunk of rows at a time so that memory stays bounded.
 
@@ -234,6 +253,7 @@ class FFNet(BatchInterface):
             chunks = [self.forward(part, self.W)[-1] for part in parts]
         return joined(data, chunks, self.n_layers - 1)
 
+    @in_turn
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
         """Compute every layer's output.
 
@@ -259,6 +279,7 @@ class FFNet(BatchInterface):
         weights = self._weights_on_device(params, "params")
         return collected(data, self._learner.engine().sweep(data, weights, deriv), deriv)
 
+    @in_turn
     def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
         """Compute the loss, which is infinite if anything overflows.
 
@@ -285,6 +306,64 @@ class FFNet(BatchInterface):
         data = self._checked_data(self.inputs if inputs is None else inputs, targets)
         (loss,) = self._learner.engine().losses(data, [self.loss], self._weights_on_device(W))
         return np.float64(loss)
+
+    def gauss_newton(self, x: Any, y: Any, damping: float = 0) -> Any:
+        """The Gauss-Newton matrix of the loss on some examples, at the weights as they are now.
+
+        Parameters
+        ----------
+        x, y : array_like
+            Inputs and targets. All their activations are kept, on the net's device.
+        damping : float
+            A multiple of the identity to add.
+
+        Returns
+        -------
+        scipy.sparse.linalg.LinearOperator
+            Symmetric and semi-definite. Later training does not change it.
+        """
+        from scipy.sparse.linalg import LinearOperator
+
+        damping, twin = validation.non_negative("damping", damping), copy.copy(self)
+        twin.W, twin._optimizer = self.W.copy(), None
+        twin.cache_minibatch(x, y)
+
+        def multiply(v: np.ndarray) -> np.ndarray:
+            return twin.calc_G(np.ravel(v), damping)
+
+        return LinearOperator((self.W.size,) * 2, multiply, rmatvec=multiply, dtype=self.dtype)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the architecture, the loss and the weights to one ``.npz`` file, for `hf.load`.
+
+        Parameters
+        ----------
+        path : str or path
+            It is used as it is, and replaced only once the new file is complete.
+        """
+        content, unsaved = nets.describe(self)
+        archive.write(path, content)
+        if unsaved:
+            warnings.warn(
+                f"{path} holds only numbers, arrays and containers of them, so it lacks "
+                f"{', '.join(unsaved)}: hf.load will need an instance that has the same",
+                stacklevel=2,
+            )
+
+    def summary(self) -> str:
+        """A table of the layers and their sizes, to print."""
+        model = self._learner.current_model()
+        return summarise(model, f"{self._totals()}, loss {self.loss!r}")
+
+    def __repr__(self) -> str:
+        if "weights" not in getattr(vars(self).get("_learner"), "__dict__", {}):  # half built
+            return object.__repr__(self)
+        layers = ", ".join(map(repr, self._learner.current_model().layers))
+        return f"<{type(self).__name__} [{layers}]: {self._totals()}>"
+
+    def _totals(self) -> str:
+        device = "GPU" if self.use_gpu else "CPU"
+        return f"{self._learner.model.size:,} weights, {self.dtype.__name__} on the {device}"
 
     @property
     def W(self) -> np.ndarray:

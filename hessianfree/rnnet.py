@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array
+from hessianfree.compat.batch_interface import in_turn
 from hessianfree.ffnet import FFNet, from_learner
 from hessianfree.nn import Layer, blueprint, stability
 from hessianfree.nn.model import Model
@@ -63,6 +64,7 @@ class RNNet(FFNet):
         super().__init__(shape, **kwargs)
         self.truncation = truncation
 
+    @in_turn
     def forward(
         self,
         inputs: Any,
@@ -108,6 +110,7 @@ class RNNet(FFNet):
         self._show_states(data, weights, start, forward.memories())
         return result
 
+    @in_turn
     def step(self, x: ArrayLike, state: SequenceState | None = None) -> tuple[np.ndarray, Any]:
         """Advance by one time step, for use in a live loop.
 
@@ -124,7 +127,7 @@ class RNNet(FFNet):
         state
             For the next call.
         """
-        given = validation.real_array("x", x, self.dtype)
+        given = np.asarray(self._learner.format.array("x", x))
         if given.ndim > 2 or np.atleast_1d(given).shape[-1] != self.shape[0]:
             size = self.shape[0]
             raise ValueError(

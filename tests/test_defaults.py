@@ -258,3 +258,55 @@ def test_minibatch_updates_are_replayed_and_seldom_waited_for(machine):
     epoch = counts[2] - counts[1]
     assert epoch["synchronizations"] <= 10 and epoch["downloaded bytes"] < 1000
     assert epoch["launches"] + epoch["graph launches"] <= 30 * 8
+
+
+def test_a_first_step_that_the_model_gets_wrong_is_made_again():
+    (x, y), net = surface(300), small_net(8)
+    net.run_epochs(x, 1000 * y, None, 1, **QUIET)
+    assert net.optimizer.damping > 10 and abs(net.W).max() < 3
+
+
+def test_an_optimizer_starts_carefully_on_another_net():
+    (x, y), optimizer = surface(300), HessianFree()
+    for seed in range(8):
+        net = hf.FFNet([nn.Input(2), nn.Dense(8, "tanh"), nn.Dense(1)], rng=seed)
+        assert net.run_epochs(x, 3 * y, optimizer, 50, **QUIET).train_error[-1] < 3e-5
+
+
+def test_a_batch_is_small_if_it_has_few_targets():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((200, 40, 1)), np.full((200, 40, 1), np.nan)
+    y[:, -1] = x[:, -3] / 2 + 0.3 * rng.standard_normal((200, 1))
+    net = hf.RNNet([nn.Input(1), nn.Recurrent(12), nn.Dense(1)], rng=0)
+    assert net.run_epochs(x, y, None, 4, 8, **QUIET).train_error[-1] < 1.5 * 0.3**2 / 2
+
+    x, y = surface(6000, 0.1)
+    y[rng.random(6000) < 0.98] = np.nan
+    errors = small_net(10).run_epochs(x, y, None, 10, 300, **QUIET).train_error
+    assert max(errors) == errors[0] and errors[-1] < 3 * 0.02 * 0.1**2 / 2
+
+
+@pytest.mark.parametrize("preconditioner", ["diagonal", "kronecker", "exact"])
+def test_a_remainder_of_one_row_does_not_hold_a_fit_back(preconditioner):
+    def error(rows):
+        optimizer = HessianFree(30, preconditioner=preconditioner)
+        return small_net(8).run_epochs(*surface(rows), optimizer, 40, 500, **QUIET).train_error[-1]
+
+    assert error(1001) < 5 * error(1000)
+
+
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_small_batches_by_hand_train_too(subclassed):
+    class Passing(hf.FFNet):
+        def calc_grad(self):
+            return super().calc_grad()
+
+    (x, y), rng = surface(400, 0.05), np.random.default_rng(0)
+    net = (Passing if subclassed else hf.FFNet)(
+        [nn.Input(2), nn.Dense(12, "tanh"), nn.Dense(1)], rng=0
+    )
+    net.optimizer = HessianFree(10, preconditioner="auto")
+    for _ in range(400):
+        net.cache_minibatch(x, y, rng.choice(400, 8))
+        net.W += net.optimizer.compute_update()
+    assert net.error(None, x, y) < 3 * 0.05**2 / 2

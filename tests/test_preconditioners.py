@@ -126,7 +126,8 @@ def test_a_broken_operator_never_reaches_the_weights_or_the_warm_start(result, u
     net = hf.FFNet([1, 3, 1], rng=0, use_gpu=use_gpu)
     before = net.error(None, [0, 1], [1, 0])
     optimizer = hf.opt.HessianFree(5, preconditioner=lambda r: np.where(r, r, 1) * result)
-    history = net.run_epochs([0, 1], [1, 0], optimizer, 3, print_period=None)
+    with pytest.warns(RuntimeWarning, match="positive definite"):
+        history = net.run_epochs([0, 1], [1, 0], optimizer, 3, print_period=None)
     assert history.train_error[-1] <= before and np.isfinite(optimizer.init_delta).all()
 
 

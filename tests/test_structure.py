@@ -18,10 +18,10 @@ FLOORS = [
     ["objective"],
     ["optimizers"],
     ["training"],
-    ["compat"],
+    ["compat", "saving"],
     ["ffnet"],
     ["rnnet"],
-    ["saving", "checking"],
+    ["loading", "checking"],
     ["demos", "dataplotter", "gpu.profiling", "estimators"],
     ["__init__"],
 ]

@@ -108,6 +108,10 @@ class Backend(FactorPrimitives):
     def enter(self) -> None:
         """Make the device usable from the calling thread."""
 
+    def turn(self) -> AbstractContextManager[None]:
+        """Have the device to oneself inside, in any thread."""
+        return nullcontext()
+
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to repeat `work`, which must only call primitives.
 

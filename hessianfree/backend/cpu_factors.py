@@ -1,6 +1,4 @@
-"""The primitives of preconditioners in NumPy and LAPACK. ``cuda_src/factors.cu`` is the twin."""
-
-from typing import Any
+"""The primitives of preconditioners in NumPy. ``cuda_src/factors.cu`` is the twin."""
 
 import numpy as np
 
@@ -54,22 +52,28 @@ class NumpyFactors(FactorPrimitives):
         out[_diagonal(out)] = out[_diagonal(out)] * (1 + margin) + shift
 
     def inverse_root(self, matrix: np.ndarray, out: np.ndarray) -> None:
-        from scipy.linalg import get_lapack_funcs  # slow to import, and predicting never needs it
-
-        routines: Any = get_lapack_funcs(("potrf", "trtri"), (matrix,))
-        factor, invert = routines
         growth = float(np.finfo(matrix.dtype).eps)
         while growth < 1:
-            # LAPACK works by columns, so its upper triangle is our lower one.
-            upper, failed = factor(matrix.T)
-            if not failed:
-                out[...] = invert(upper, overwrite_c=True)[0].T
+            try:
+                _invert_triangle(np.linalg.cholesky(matrix), out)
                 return
-            growth *= 30
-            matrix[_diagonal(matrix)] *= 1 + growth
+            except np.linalg.LinAlgError:
+                growth *= 30
+                matrix[_diagonal(matrix)] *= 1 + growth
         out.fill(0)
 
 
 def _diagonal(stack: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(stack))
     return rows, rows % stack.shape[1]
+
+
+def _invert_triangle(lower: np.ndarray, out: np.ndarray) -> None:
+    """By halves. SciPy's routine brings its own BLAS, whose threads would fight NumPy's."""
+    half = len(lower) // 2
+    if half <= 16:
+        out[...] = np.linalg.inv(lower.T).T  # of an upper triangle, so that no rows are swapped
+        return
+    _invert_triangle(lower[:half, :half], out[:half, :half])
+    _invert_triangle(lower[half:, half:], out[half:, half:])
+    out[half:, :half] = -out[half:, half:] @ (lower[half:, :half] @ out[:half, :half])

@@ -31,8 +31,8 @@ class Mirror:
     def __init__(self, host: np.ndarray, watched: bool = True) -> None:
         self.size = host.size
         self.version = 0
-        self._host = host
-        self._agreed = host.copy()  # what both sides held when they last agreed
+        self._host = np.require(host, requirements="W")  # joblib may have mapped it read-only
+        self._agreed = np.array(host)  # what both sides held when they last agreed
         self._backend: Backend | None = None
         self._device: Array = None
         self._device_is_newer = False
@@ -54,12 +54,19 @@ class Mirror:
     def host(self) -> np.ndarray:
         """Return the NumPy array, up to date, and expect that it will be edited."""
         if self._device_is_newer and self._backend is not None:
-            self._backend.enter()
-            self._agreed = self._backend.download(self._device)
+            with self._backend.turn():
+                self._agreed = self._backend.download(self._device)
             self._host[...] = self._agreed
             self._device_is_newer = False
         self._lent = True
         return self._host
+
+    def copy(self) -> np.ndarray:
+        """Return the values as they are now, in a new array."""
+        if self._device_is_newer and self._backend is not None:
+            with self._backend.turn():
+                return self._backend.download(self._device)
+        return self._host.copy()
 
     def rebind(self, host: np.ndarray) -> None:
         """Show users another array from now on; the previous one keeps its values."""
@@ -120,8 +127,8 @@ class Snapshot:
     def host(self) -> np.ndarray:
         """Return the values as a NumPy array."""
         if self._backend is not None:
-            self._backend.enter()
-            self._values, self._backend = self._backend.download(self._values), None
+            with self._backend.turn():
+                self._values, self._backend = self._backend.download(self._values), None
         return self._values
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """The methods with which users drive a net by hand, one batch at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from hessianfree.backend import Array, NumpyBackend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
 from hessianfree.gpu import interop
+from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.output import check_targets
 from hessianfree.nonlinearities import Plant
@@ -20,6 +22,19 @@ from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
 from hessianfree.training.updates import Updater
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def in_turn(method: Method) -> Method:
+    """Decorate a method of a net that uses the device."""
+
+    @functools.wraps(method)
+    def wrapper(net: Any, *args: Any, **kwargs: Any) -> Any:
+        with net._learner.turn():
+            return method(net, *args, **kwargs)
+
+    return cast(Method, wrapper)
+
 
 def _shown(compute: Callable[[Any, Rows], Any]) -> Any:
     """An attribute that is None without a batch, and whose edits the net follows."""
@@ -27,11 +42,13 @@ def _shown(compute: Callable[[Any, Rows], Any]) -> Any:
 
     def read(net: Any) -> Any:
         rows = net._learner.rows
-        return net._learner.shown().get(name, lambda: rows and compute(net, rows))
+        with net._learner.turn():
+            return net._learner.shown().get(name, lambda: rows and compute(net, rows))
 
     def write(net: Any, value: Any) -> None:
         if "_learner" in vars(net):  # before the constructor, there is nothing to replace
-            net._learner.shown().set(name, value)
+            with net._learner.turn():
+                net._learner.shown().set(name, value)
 
     return property(read, write, doc=compute.__doc__)
 
@@ -43,6 +60,7 @@ class BatchInterface:
     _learner: HookedLearner
     _optimizer: Optimizer | None
 
+    @in_turn
     def cache_minibatch(self, inputs: Any, targets: Any, minibatch: Any = None) -> None:
         """Make some examples the batch that the other methods work on.
 
@@ -52,12 +70,18 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
-        data = self._checked_data(*_take_rows(inputs, targets, minibatch))
+        data = self._checked_data(
+            *_take_rows(inputs, targets, minibatch, self._learner.format.dtype)
+        )
         if isinstance(data, Dataset):
             self._learner.cache(data.rows().detached())
+            self._learner.drawn_from = (
+                len(inputs) if minibatch is not None and hasattr(inputs, "__len__") else 0
+            )
         else:
             self._learner.cache(data.rows(_chosen_rows(len(data), minibatch)))
 
+    @in_turn
     def calc_grad(self) -> np.ndarray:
         """The gradient of the loss on the cached batch.
 
@@ -68,6 +92,7 @@ class BatchInterface:
         """
         return self._learner.backend.download(self._learner.own_objective().gradient())
 
+    @in_turn
     def calc_G(self, v: ArrayLike, damping: float = 0, out: np.ndarray | None = None) -> np.ndarray:
         """Multiply a vector by the Gauss-Newton matrix of the cached batch, at full precision.
 
@@ -94,6 +119,7 @@ class BatchInterface:
         out[...] = product
         return out
 
+    @in_turn
     def GPU_calc_G(self, v: Any, damping: float = 0, out: Any = None) -> Any:
         """`calc_G` for a net on the GPU: a `GPUArray` gives a `GPUArray`, and NumPy gives NumPy."""
         if not self._learner.use_gpu:
@@ -112,15 +138,18 @@ class BatchInterface:
         backend.copy(self._damped_product(vector, damping), interop.view(out, *shape))
         return out if on_device else out.get()
 
+    @in_turn
     def check_grad(self, grad: ArrayLike) -> None:
         """Raise an `AssertionError` unless a gradient agrees with finite differences."""
         gradient = self._learner.checked_vector("grad", grad)
         finite_differences.check_gradient(self, gradient, range(gradient.size))
 
+    @in_turn
     def check_J(self) -> list[np.ndarray]:
         """The derivative of each layer's output by each weight, from finite differences."""
         return finite_differences.jacobians(self)
 
+    @in_turn
     def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
         """Raise an `AssertionError` unless a product agrees with finite differences."""
         vector = self._learner.checked_vector("v", v)
@@ -179,6 +208,7 @@ class BatchInterface:
         outputs = self._learner.own_objective().forward.outputs()
         return self._learner.loss.d2_loss(outputs, self.targets)
 
+    @in_turn
     def _run_epoch(self, inputs: Any, targets: Any, minibatch_size: int | None = None) -> None:
         """Make one pass over the data with ``net.optimizer``, and nothing else."""
         if self._optimizer is None:
@@ -198,7 +228,7 @@ class BatchInterface:
         any_targets = all(map(accepts_any_targets, [learner.loss, measure or learner.loss]))
         data = learner.format.labelled(inputs, targets, any_targets)
         if isinstance(data, Dataset):
-            check_targets(learner.loss, data.targets)
+            check_targets(learner.loss, surveyed(data.targets))
         return data
 
     def _damped_product(self, v: Array, damping: float) -> Array:
@@ -217,10 +247,13 @@ class BatchInterface:
         return product
 
 
-def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
+def _take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Select before checking, which would otherwise read the whole data set for every batch."""
     if minibatch is None or isinstance(inputs, Plant):
         return inputs, targets
+    inputs, targets = (
+        Resident.of("the data", x, dtype) if is_foreign(x) else x for x in (inputs, targets)
+    )
     if targets is not None and len(targets) != len(inputs):
         raise ValueError(
             f"targets must have as many rows as inputs, {len(inputs)}, not {len(targets)}"
@@ -228,6 +261,8 @@ def _take_rows(inputs: Any, targets: Any, minibatch: Any) -> tuple[Any, Any]:
     rows = _chosen_rows(len(inputs), minibatch)
 
     def take(values: Any) -> Any:
+        if isinstance(values, Resident):
+            return values[rows]
         is_list = isinstance(values, list | tuple)
         return [values[row] for row in rows] if is_list else np.asarray(values)[rows]
 

@@ -19,6 +19,7 @@ from hessianfree.objective.criterion import accepts_any_targets, read_loss
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
 from hessianfree.objective.root import CurvatureRoot
+from hessianfree.optimizers import HessianFree
 from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
 
@@ -58,6 +59,11 @@ class HookedLearner(Learner):
         if not self._shown.is_empty and self.shown().new_edits():
             self._take_up(self._shown.edits)
         return super().own_objective()
+
+    def let_go(self) -> None:
+        super().let_go()
+        if isinstance(self.net.optimizer, HessianFree):
+            self.net.optimizer._let_go()
 
     def has_replaced_methods(self) -> bool:
         return is_overridden(self.net, "cache_minibatch", "forward", *_OBJECTIVE_METHODS)

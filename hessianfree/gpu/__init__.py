@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from hessianfree.gpu import kernel_wrappers
-from hessianfree.gpu.device import init_kernels
+from hessianfree.gpu.device import free_memory, init_kernels
 from hessianfree.gpu.kernel_wrappers import (
     J_dot,
     cublas_dot,
@@ -26,6 +26,7 @@ __all__ = [
     "cublas_dot",
     "debug_wrapper",
     "dot",
+    "free_memory",
     "iadd",
     "init_kernels",
     "kernel_wrappers",

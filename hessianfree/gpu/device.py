@@ -13,7 +13,9 @@ from hessianfree.gpu.array import DeviceArray
 from hessianfree.gpu.blas import Cublas
 from hessianfree.gpu.kernels import PACK, WARP, Kernels
 from hessianfree.gpu.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
+from hessianfree.gpu.memory import Pool
 from hessianfree.support.cache import RecentlyUsed
+from hessianfree.support.turns import gpu_turn
 
 _SIDE_LANES = 4
 _BACKGROUND_LANES = 9
@@ -26,6 +28,7 @@ class Lane:
 
     def __init__(self, device: "Device", stream: Any, light: bool = False) -> None:
         self.stream = stream
+        self._pool = device.pool
         self._event = cuda().driver.Event(cuda().driver.event_flags.DISABLE_TIMING)
         self._partials_bytes = 8 * PACK * WARP * device.resident_blocks
         # cuBLAS's documentation recommends 32 MiB from Hopper on, and 4 MiB before.
@@ -34,23 +37,21 @@ class Lane:
     @cached_property
     def partials(self) -> DeviceArray:
         """Room for the first stage of a sum."""
-        return _own_bytes(self._partials_bytes)
+        return self._own_bytes(self._partials_bytes)
 
     @cached_property
     def blas_workspace(self) -> DeviceArray:
         """Room for cuBLAS."""
-        return _own_bytes(self._workspace_bytes)
+        return self._own_bytes(self._workspace_bytes)
 
     def wait_for(self, other: "Lane") -> None:
         """Make this lane's later work wait for all that `other` has been given so far."""
         other._event.record(other.stream)
         self.stream.wait_for_event(other._event)
 
-
-def _own_bytes(count: int) -> DeviceArray:
-    """Memory from the driver, which unlike the pool waits for its users when it is freed."""
-    memory = cuda().driver.mem_alloc(count)
-    return DeviceArray.contiguous(int(memory), (count,), np.dtype(np.uint8), memory)
+    def _own_bytes(self, count: int) -> DeviceArray:
+        memory = self._pool.allocate_alone(count)
+        return DeviceArray.contiguous(int(memory), (count,), np.dtype(np.uint8), memory)
 
 
 class Device:
@@ -77,7 +78,7 @@ class Device:
         self.multiprocessors: int = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
         self.resident_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * self.multiprocessors
         self.kernels = Kernels()
-        self.pool = cuda().tools.DeviceMemoryPool()
+        self.pool = Pool()
         self.main = Lane(self, driver.Stream())
         self.sides = [Lane(self, driver.Stream()) for _ in range(_SIDE_LANES)]
         self._guests: RecentlyUsed[Lane] = RecentlyUsed(_GUEST_LANES)
@@ -124,6 +125,7 @@ _devices: dict[int, Device] = {}
 _thread = threading.local()
 
 
+@gpu_turn
 def current_device() -> Device:
     """The device of the current PyCUDA context; if there is none, of the primary context."""
     driver = cuda().driver
@@ -138,6 +140,7 @@ def current_device() -> Device:
     return _devices[context.handle]
 
 
+@gpu_turn
 def init_kernels() -> None:
     """Get the GPU ready: take a context, and compile the float32 kernels or load them from disk.
 
@@ -150,6 +153,16 @@ def init_kernels() -> None:
         If a GPU, PyCUDA, cuda-bindings or nvcc is missing.
     """
     current_device().kernels.compile(sources.CORE, sources.FLOAT32)
+
+
+@gpu_turn
+def free_memory() -> None:
+    """Give back the device memory that discarded nets held, so that other libraries can have it."""
+    for device in _devices.values():
+        device.enter()
+        device.context.synchronize()
+        device.in_background.clear()
+        device.pool.release()
 
 
 def is_available() -> bool:

@@ -43,7 +43,8 @@ def output(out: Any, shape: tuple[int, ...], dtype: np.dtype, stream: Any = None
     """Return `out`, checked, or else a new array."""
     if out is None:
         # The pool is safe only for work that is ordered with the main stream.
-        allocator = current_device().pool.allocate if stream is None else cuda().driver.mem_alloc
+        pool = current_device().pool
+        allocator = pool.allocate if stream is None else pool.allocate_alone
         return cuda().gpuarray.empty(shape, dtype, allocator=allocator)
     if checked("out", out, dtype).shape != shape:
         raise ValueError(f"out must have shape {shape}, not {out.shape}")

@@ -15,8 +15,10 @@ import numpy as np
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.gpu.device import current_device
 from hessianfree.gpu.interop import checked, is_gpu_array, output, overlap, view
+from hessianfree.support.turns import gpu_turn
 
 
+@gpu_turn
 def cublas_dot(
     a: Any,
     b: Any,
@@ -43,6 +45,7 @@ def cublas_dot(
     return _dot(GpuBackend.matmul, a, b, out, transpose_a, transpose_b, increment, stream)
 
 
+@gpu_turn
 def shared_dot(
     a: Any,
     b: Any,
@@ -56,6 +59,7 @@ def shared_dot(
     return _dot(GpuBackend.shared_dot, a, b, out, transpose_a, transpose_b, increment, stream)
 
 
+@gpu_turn
 def J_dot(
     J: Any,
     v: Any,
@@ -98,6 +102,7 @@ def J_dot(
     return out
 
 
+@gpu_turn
 def sum_cols(a: Any, out: Any = None, increment: bool = False, stream: Any = None) -> Any:
     """Sum a matrix along axis 0.
 
@@ -120,6 +125,7 @@ def sum_cols(a: Any, out: Any = None, increment: bool = False, stream: Any = Non
     return out
 
 
+@gpu_turn
 def iadd(a: Any, b: Any, stream: Any = None) -> Any:
     """Add a row vector to each row of a matrix, in place.
 
@@ -143,6 +149,7 @@ def iadd(a: Any, b: Any, stream: Any = None) -> Any:
     return a
 
 
+@gpu_turn
 def multiply(a: Any, b: Any, out: Any = None, increment: bool = False, stream: Any = None) -> Any:
     """Multiply two arrays of one shape, entry by entry.
 

@@ -13,6 +13,7 @@ from hessianfree.gpu.device import Lane, current_device
 from hessianfree.gpu.graphs import Replay
 from hessianfree.gpu.kernels import NO_LIMIT, Grid, ceil_div
 from hessianfree.gpu.libraries import cuda
+from hessianfree.support.turns import gpu_turn
 
 # Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
 # cache lines.
@@ -87,6 +88,12 @@ class GpuRuntime(Backend):
 
     def enter(self) -> None:
         self.device.enter()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with gpu_turn.taken():
+            self.enter()
+            yield
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return Replay(self.lane.stream, work)

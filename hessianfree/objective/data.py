@@ -1,5 +1,6 @@
 """Data sets, and the device buffers that batches of them are gathered into."""
 
+import zlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -7,8 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hessianfree.backend import Array, Backend
+from hessianfree.gpu.backend import GpuBackend
+from hessianfree.gpu.foreign import Resident, surveyed
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Plant
+
+_SAMPLE = 1024
 
 
 class Extent(NamedTuple):
@@ -44,10 +49,12 @@ class Extent(NamedTuple):
 class Dataset:
     """Examples on the host, with a copy on the device from their first use there.
 
+    Those that a user gave on the GPU stay there, until a user's code asks for them.
+
     Attributes
     ----------
-    inputs : ndarray
-    targets : ndarray or None
+    inputs : ndarray or Resident
+    targets : ndarray, Resident or None
     lengths : ndarray or None
         For sequences of different lengths, which are padded with zero inputs and NaN targets.
     weights : ndarray or None
@@ -56,8 +63,8 @@ class Dataset:
 
     def __init__(
         self,
-        inputs: np.ndarray,
-        targets: np.ndarray | None,
+        inputs: Any,
+        targets: Any,
         lengths: np.ndarray | None = None,
         weights: np.ndarray | None = None,
     ) -> None:
@@ -80,11 +87,29 @@ class Dataset:
         """At how many steps any example has a target."""
         if self.steps is None or np.ndim(self.targets) != 3 or self.targets.dtype.kind != "f":
             return self.steps or 1
-        return int((~np.isnan(self.targets).all(axis=(0, 2))).sum())
+        return int((~np.isnan(surveyed(self.targets)).all(axis=(0, 2))).sum())
+
+    @cached_property
+    def targets_per_example(self) -> float:
+        """At how many steps an example has a target, on average over a sample."""
+        if np.ndim(self.targets) != self.inputs.ndim or self.targets.dtype.kind != "f":
+            return self.steps or 1
+        if isinstance(self.targets, Resident) and not np.isnan(self.targets.survey).any():
+            return self.steps or 1
+        chosen = np.random.default_rng(0).permutation(len(self))[:_SAMPLE]
+        return float((~np.isnan(self.targets[chosen]).all(axis=-1)).sum() / len(chosen))
+
+    def fingerprint(self) -> list[int]:
+        """The shape, and a hash of a few examples."""
+        sample = self.rows(np.linspace(0, len(self) - 1, 16).astype(int)).examples
+        numeric = (
+            x for x in (sample.inputs, sample.targets) if x is not None and x.dtype != object
+        )
+        return [*self.inputs.shape, *(zlib.crc32(array.tobytes()) for array in numeric)]
 
     def as_given(self) -> tuple[Any, Any]:
         """The inputs and targets in a form that a net's methods take."""
-        return self.trimmed(self.inputs), self.trimmed(self.targets)
+        return self.trimmed(_on_host(self.inputs)), self.trimmed(_on_host(self.targets))
 
     def trimmed(self, padded: Any) -> Any:
         """An array with an entry per example, or a list of sequences if they differ in length."""
@@ -92,11 +117,13 @@ class Dataset:
             return padded
         return [sequence[:length] for sequence, length in zip(padded, self.lengths, strict=True)]
 
-    def on_device(self, backend: Backend, array: np.ndarray) -> Array:
+    def on_device(self, backend: Backend, array: Any) -> Array:
         """The inputs or the targets, an example per row. An autoencoder's are uploaded once."""
+        if isinstance(array, Resident) and isinstance(backend, GpuBackend):
+            return array.by_example
         key = backend, id(array)
         if key not in self._uploads:
-            self._uploads[key] = backend.to_device(array.reshape(len(array), -1))
+            self._uploads[key] = backend.to_device(_on_host(array).reshape(len(array), -1))
         return self._uploads[key]
 
 
@@ -110,15 +137,24 @@ class Rows:
 
     @cached_property
     def examples(self) -> Dataset:
+        """A copy of these examples on the host."""
+        subset = self.subset()
+        subset.inputs, subset.targets = _on_host(subset.inputs), _on_host(subset.targets)
+        return subset
+
+    def subset(self) -> Dataset:
         """A copy of these examples, with no hold on the rest of the data or its device copy."""
         arrays = self.data.inputs, self.data.targets, self.data.lengths, self.data.weights
-        inputs, *others = (None if x is None else x[self.indices] for x in arrays)
-        assert inputs is not None
-        return Dataset(inputs, *others)
+        return Dataset(*(None if x is None else x[self.indices] for x in arrays))
 
     def detached(self) -> "Rows":
-        """The same batch, taken from `examples`, so that edits of the data set cannot reach it."""
-        return self.examples.rows()
+        """The same batch, which edits of the data set cannot reach."""
+        # Users may hold the arrays of `examples`, and edit those.
+        return (vars(self).get("examples") or self.subset()).rows()
+
+
+def _on_host(array: Any) -> Any:
+    return np.asarray(array) if isinstance(array, Resident) else array
 
 
 class PlantSource:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.support import validation
@@ -55,6 +56,16 @@ class DataFormat(NamedTuple):
         data.weights = by_step.reshape(*data.inputs.shape[:-1], 1)
         return data
 
+    def array(self, name: str, values: Any) -> Any:
+        """Return `values` in the net's dtype: a NumPy array, or a `Resident` if on the GPU."""
+        if is_foreign(values):
+            return Resident.of(name, values, self.dtype)
+        if isinstance(values, list | tuple) and values and is_foreign(values[0]):
+            values = [np.asarray(self.array(name, each)) for each in values]
+        if isinstance(values, Resident):
+            return values
+        return validation.real_array(name, values, self.dtype)
+
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
         checked, lengths = self._inputs(f"{prefix}inputs", inputs)
         name = f"{prefix}targets"
@@ -66,10 +77,10 @@ class DataFormat(NamedTuple):
             return Dataset(checked, checked)
         if self.sequential and _is_ragged(targets):  # raises, naming the odd sequence
             self._padded_targets(name, targets, np.full(len(checked), checked.shape[1]))
-        array = validation.real_array(name, targets, self.dtype)
+        array = self.array(name, targets)
         given, expected = array.shape, (*checked.shape[:-1], self.output_size)
         if given == expected or given in (_without(expected, -1), _without(expected, 0)):
-            validation.require_finite(name, array, allow_nan=True)
+            _require_finite(name, array, allow_nan=True)
             return Dataset(checked, array.reshape(expected))
         if given[:1] != expected[:1]:
             raise ValueError(
@@ -77,7 +88,7 @@ class DataFormat(NamedTuple):
                 f"not shape {given}"
             )
         if any_targets:
-            return Dataset(checked, np.asarray(targets))
+            return Dataset(checked, np.asarray(array if isinstance(array, Resident) else targets))
         hint = "; give class labels one-hot" if given == expected[:-1] else ""
         if self.sequential and not hint:
             hint = "; give NaN at the steps that have no target"
@@ -87,27 +98,27 @@ class DataFormat(NamedTuple):
         if self.sequential and _is_ragged(values):
             sequences = self._sequences(name, values, self.input_size, allow_nan=False)
             return _padded(sequences, 0), np.array([len(each) for each in sequences])
-        array = validation.real_array(name, values, self.dtype)
+        array = self.array(name, values)
         given = array.shape
         is_list_of_arrays = isinstance(values, list) and all(hasattr(x, "ndim") for x in values)
         if array.ndim == 2 and self.sequential and self.input_size == 1 and is_list_of_arrays:
-            array = array[..., None]  # as it would be if the lengths differed
+            array = array.reshape((*given, 1))  # as it would be if the lengths differed
         if array.ndim == 1 and not self.sequential:
-            array = array[:, None] if self.input_size == 1 else array[None]
+            array = array.reshape((*given, 1) if self.input_size == 1 else (1, *given))
         axes = "sequences, steps" if self.sequential else "rows"
         if array.size == 0:
             unit = "sequence of one step" if self.sequential else "row"
             raise ValueError(f"{name} must have at least one {unit}, not shape {given}")
         if array.ndim != 2 + self.sequential or array.shape[-1] != self.input_size:
             raise ValueError(f"{name} must have shape ({axes}, {self.input_size}), not {given}")
-        validation.require_finite(name, array.reshape(given))
+        _require_finite(name, array.reshape(given))
         return array, None
 
     def _sequences(self, name: str, values: Any, size: int, allow_nan: bool) -> list[np.ndarray]:
         sequences = []
         for index, sequence in enumerate(values):
             label = f"{name}[{index}]"
-            array = validation.real_array(label, sequence, self.dtype)
+            array = np.asarray(self.array(label, sequence))
             validation.require_finite(label, array, allow_nan)
             if array.ndim == 1 and size == 1:
                 array = array[:, None]
@@ -134,6 +145,17 @@ class DataFormat(NamedTuple):
         if len(shape) < 1 + self.sequential or min(shape[: 1 + self.sequential]) < 1:
             raise ValueError(f"{name}.shape must be [batch, steps, features], not {shape}")
         return PlantSource(plant, self.sequential, check)
+
+
+def _require_finite(name: str, array: Any, allow_nan: bool = False) -> None:
+    try:
+        validation.require_finite(name, surveyed(array), allow_nan)
+    except ValueError:
+        if not isinstance(array, Resident):
+            raise
+    else:
+        return
+    validation.require_finite(name, np.asarray(array), allow_nan)  # to find the position
 
 
 def _is_ragged(values: Any) -> bool:

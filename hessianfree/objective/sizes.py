@@ -23,6 +23,8 @@ class Sizes(NamedTuple):
     remembers: bool
     #: Whether a plant, or a user's replacement of a method, takes part.
     foreign: bool
+    #: At how many steps an example has a target, on average.
+    targets: float = 1.0
 
     @classmethod
     def of(
@@ -47,6 +49,7 @@ class Sizes(NamedTuple):
             residuals=sum(model.layers[site.layer].size * n for site, n in steps_at.items()),
             remembers=any(layer.remembers for layer in model.layers),
             foreign=foreign or not isinstance(data, Dataset),
+            targets=data.targets_per_example if isinstance(data, Dataset) else steps,
         )
 
     @property

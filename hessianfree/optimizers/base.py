@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -54,9 +56,9 @@ class DeviceOptimizer(Optimizer, ABC):
         self.plots: defaultdict[str, list[Any]] = defaultdict(list)
 
     def compute_update(self, printing: bool = False) -> np.ndarray:
-        objective, free = self._problem()
-        self.prepare(self.net._learner.sizes(), objective.backend)
-        update = objective.backend.download(self.device_update(objective, free))
+        with self._problem() as (objective, free):
+            self.prepare(self.net._learner.sizes(), objective.backend)
+            update = objective.backend.download(self.device_update(objective, free))
         if printing:
             print(self.describe_update())
         return update
@@ -82,10 +84,13 @@ class DeviceOptimizer(Optimizer, ABC):
         """What this optimizer adds to the loss that it minimises."""
         return 0.0
 
-    def _problem(self) -> tuple[Objective, Array | None]:
+    @contextmanager
+    def _problem(self) -> Iterator[tuple[Objective, Array | None]]:
+        """The objective and the free weights of the net, with a turn at its device."""
         if self.net is None:
             raise RuntimeError("the optimizer has no net: set net.optimizer, or call run_epochs")
-        return self.net._learner.problem()
+        with self.net._learner.turn():
+            yield self.net._learner.problem()
 
 
 def stays_on_device(optimizer: Optimizer) -> TypeGuard[DeviceOptimizer]:

@@ -143,7 +143,9 @@ def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:
     side, in_weight_space = min(sizes.weights, residuals), residuals >= sizes.weights
     largest = _EXACT_SIDE if in_weight_space or dtype == np.float64 else _ROUNDED_RESIDUAL_SIDE
     # An exact step fits its own examples as well as it can, so they must stand for all.
-    if side > largest or not (count == sizes.examples or residuals >= 4 * sizes.weights):
+    if side > largest or not (
+        count == sizes.examples or residuals * min(sizes.targets, 1) >= 4 * sizes.weights
+    ):
         return False
     product = sizes._replace(batch=count).product_flops + _STEP_OVERHEAD * sizes.steps
     if in_weight_space:

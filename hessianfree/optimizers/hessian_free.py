@@ -1,5 +1,6 @@
 """The Hessian-free optimizer."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,11 @@ from hessianfree.optimizers.precision import AutoPrecision, available, parse_pre
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport
 from hessianfree.optimizers.recipes.base import weight_penalty
-from hessianfree.optimizers.step_control import GOOD_RATIO, bounded
+from hessianfree.optimizers.safeguards import Safeguards
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
 _MOST_ITERATIONS = 250
-# Less damping than this at the start is as good as none. Plain CG keeps more of what 0.4.0 did.
-_UNDAMPED, _PLAIN_UNDAMPED = 1e-5, 1e-9
 
 
 class _Unnamed:
@@ -104,7 +103,8 @@ class HessianFree(DeviceOptimizer):
         self._precision = Precision.FULL
         self._sizes: Sizes | None = None
         self._updates = 0
-        self._is_undamped = False
+        self._safeguards = Safeguards()
+        self._last_net: Any = None
         self._cg: ConjugateGradient | None = None
         self._recipe: Recipe | None = None
         self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
@@ -167,22 +167,22 @@ class HessianFree(DeviceOptimizer):
             Iterations, counted from 0, and the solution after each: iteration 5, then each
             1.3 times the last, and always the final one.
         """
-        objective, free = self._problem()
-        self.calc_G = self.net.calc_G  # for subclasses that go on from the result
-        backend, size = objective.backend, objective.weights.shape[0]
-        start, gradient = (
-            backend.to_device(validation.flat_vector(name, vector, size, backend.dtype))
-            for name, vector in [("init_delta", init_delta), ("grad", grad)]
-        )
-        precision = available(parse_precision(self.precision) or Precision.FULL, backend)
-        shift = validation.non_negative("damping", self.damping) + self.weight_decay
-        system = LinearSystem(objective.curvature(precision), gradient, shift, free)
-        iters = validation.whole_number("iters", iters, 1)
-        iterates = self._solver(objective).solve(system, start, iters, self.CG_tol)
-        if printing:
-            for iterate in iterates:
-                print(f"CG iteration {iterate.iteration}: model {iterate.model_value:.6g}")
-        return [(iterate.iteration, backend.download(iterate.vector)) for iterate in iterates]
+        with self._problem() as (objective, free):
+            self.calc_G = self.net.calc_G  # for subclasses that go on from the result
+            backend, size = objective.backend, objective.weights.shape[0]
+            start, gradient = (
+                backend.to_device(validation.flat_vector(name, vector, size, backend.dtype))
+                for name, vector in [("init_delta", init_delta), ("grad", grad)]
+            )
+            precision = available(parse_precision(self.precision) or Precision.FULL, backend)
+            shift = validation.non_negative("damping", self.damping) + self.weight_decay
+            system = LinearSystem(objective.curvature(precision), gradient, shift, free)
+            iters = validation.whole_number("iters", iters, 1)
+            iterates = self._solver(objective).solve(system, start, iters, self.CG_tol)
+            if printing:
+                for iterate in iterates:
+                    print(f"CG iteration {iterate.iteration}: model {iterate.model_value:.6g}")
+            return [(iterate.iteration, backend.download(iterate.vector)) for iterate in iterates]
 
     def prepare(self, sizes: Sizes, backend: Backend) -> Precision:
         wishes = self._wishes()
@@ -227,7 +227,11 @@ class HessianFree(DeviceOptimizer):
             self.CG_tol,
             self._solve_with_override if is_overridden(self, "conjugate_gradient") else None,
         )
-        outcome = self._update(self._recipe, task)
+        is_plain = self.preconditioner is None
+        if self._last_net is not None and self._last_net is not self.net and not is_plain:
+            self._safeguards = Safeguards()  # the damping that it brings was right for another net
+        self._last_net = self.net
+        outcome = self._safeguards.update(self._recipe, task, is_plain)
         self._updates += 1
         self.damping = outcome.damping
         if outcome.report is not None:
@@ -246,24 +250,6 @@ class HessianFree(DeviceOptimizer):
 
     def weight_penalty(self, backend: Backend, weights: Array) -> float:
         return weight_penalty(backend, weights, self.weight_decay)
-
-    def _update(self, recipe: Recipe, task: Task) -> Outcome:
-        """Undamped steps go on while the model holds. The first that it gets wrong is made again.
-
-        Such a step may lower the loss and still saturate units for good.
-        """
-        if not self._updates:
-            self._is_undamped = task.damping < (
-                _UNDAMPED if recipe.preconditioner else _PLAIN_UNDAMPED
-            )
-        outcome = recipe.update(task)
-        has_risen = outcome.damping > bounded(task.damping, recipe.backend.dtype)
-        is_off = outcome.ratio is not None and outcome.ratio <= GOOD_RATIO
-        if self._is_undamped and (has_risen or is_off):
-            self._is_undamped = False
-            recipe.backend.fill(task.last_solution, 0)
-            outcome = recipe.update(task._replace(damping=1.0))
-        return outcome
 
     def _wishes(self) -> choice.Wishes:
         """The settings as they are now, checked."""
@@ -309,19 +295,45 @@ class HessianFree(DeviceOptimizer):
             self.plots["CG iterations"].append(report.iterations - 1)  # counted from 0
             self.plots["backtracked steps"].append(report.backtracked)
 
-    def __getstate__(self) -> dict[str, Any]:
-        learnt = self._learnt
-        if self._recipe is not None and self.choice is not None:
-            self._recipe.backend.enter()
+    def _learnt_so_far(self) -> dict[str, Any]:
+        """All that the next update depends on but the settings, as plain data."""
+        return {
+            "damping": self.damping,
+            "updates": self._updates,
+            "safeguards": dataclasses.asdict(self._safeguards),
+            "last_solution": self._last_solution and self._last_solution.copy(),
+            "precision": self._auto_precision.state(),
+            "recipe": self._learnt_by_recipe(),
+        }
+
+    def _go_on_from(self, learnt: dict[str, Any]) -> None:
+        self.damping = validation.non_negative("damping", learnt["damping"])
+        self._updates, self._last_net = learnt["updates"], None
+        self._safeguards = Safeguards(**learnt["safeguards"])
+        self.init_delta = learnt["last_solution"]
+        self._auto_precision.restore(learnt["precision"])
+        self._recipe, self._learnt = None, learnt["recipe"]
+
+    def _learnt_by_recipe(self) -> dict[str, Any] | None:
+        if self._recipe is None or self.choice is None:
+            return self._learnt
+        with self._recipe.backend.turn():
             purpose = [self.choice.preconditioner, self._recipe.solver.size]
-            learnt = self._recipe.learnt() | {"for": purpose}
-        return vars(self) | {"_cg": None, "_recipe": None, "_learnt": learnt}
+            return self._recipe.learnt() | {"for": purpose}
+
+    def _let_go(self) -> None:
+        """Free the device's memory. The preconditioner then starts afresh."""
+        self._cg = self._recipe = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cg": None, "_recipe": None, "_learnt": self._learnt_by_recipe()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles from before there were preconditioners lack some names, and spell two without _.
         renamed = {
             f"_{name}": state[name] for name in ("CG_iter", "preconditioner") if name in state
         }
-        vars(self).update(vars(HessianFree()) | {"_updates": 1} | state | renamed)
+        under_way = {"_safeguards": Safeguards(has_started=True)}
+        vars(self).update(vars(HessianFree()) | under_way | state | renamed)
         for name in renamed:
             del vars(self)[name[1:]]

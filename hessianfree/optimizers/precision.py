@@ -1,5 +1,7 @@
 """Choosing the precision of the curvature products."""
 
+from typing import Any
+
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.step_control import POOR_RATIO
@@ -45,6 +47,15 @@ class AutoPrecision:
         self._least = Precision.BF16
         self._solves = self._checks = 0
         self._first_loss: float | None = None
+
+    def state(self) -> list[Any]:
+        """All that it has noted."""
+        return [str(self._least), self._solves, self._checks, self._first_loss, self._loss]
+
+    def restore(self, state: list[Any]) -> None:
+        """The inverse of `state`."""
+        least, self._solves, self._checks, self._first_loss, self._loss = state
+        self._least = Precision(least)
 
     def observe(self, loss: float) -> None:
         """Take note of the loss."""

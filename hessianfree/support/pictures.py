@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from hessianfree.support.files import atomic_write
+
 #: Where a picture goes: to a file, to a window (True) or nowhere (False).
 Destination: TypeAlias = bool | str | os.PathLike[str]
 
@@ -27,6 +29,13 @@ def can_show(figure: Any) -> bool:
     return in_notebook or figure.canvas.required_interactive_framework is not None
 
 
+def save(figure: Any, path: str | os.PathLike[str]) -> None:
+    """Write a figure in the format of the path's suffix, and make its folder."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        figure.savefig(file, dpi=130, format=Path(path).suffix[1:] or "png")
+
+
 def present(figure: Any, destination: Destination, name: str) -> None:
     """Save or show a figure. Where no window can open, it is saved as ``name.png``."""
     from matplotlib import pyplot
@@ -36,7 +45,6 @@ def present(figure: Any, destination: Destination, name: str) -> None:
     if isinstance(destination, bool):
         pyplot.show()
     else:
-        Path(destination).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(destination, dpi=130)
+        save(figure, destination)
         print(f"saved {destination}")
     pyplot.close(figure)

@@ -59,6 +59,8 @@ def real_array(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
         if hasattr(values, "mask") and isinstance(values, np.ma.MaskedArray):
             values = np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
+        if array.dtype.kind == "O" and hasattr(values, "isna"):  # pandas has its own NaNs
+            array = np.where(values.isna(), np.nan, array)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {array.dtype}")
         with np.errstate(over="ignore"):  # `require_finite` reports the position

@@ -1,5 +1,7 @@
 """Averaging the weights, which cancels much of the noise that minibatches put in them."""
 
+from typing import Any
+
 import numpy as np
 
 from hessianfree.backend import Array, Precision
@@ -41,23 +43,50 @@ class WeightAverage:
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
         if _RECENCY * (self._count - self._compared_at) >= self._count:
-            self._stands_in = self._loss_of(self._mean, precision) < self._loss_of(
-                self._latest, precision
-            )
-            self._compared_at = self._count
+            mean, latest = (self._loss_of(x, precision) for x in (self._mean, self._latest))
+            self._stands_in, self._compared_at = bool(mean < latest), self._count
         learner.weights.assign(backend, self._mean if self._stands_in else self._latest)
         self._shown = backend, learner.weights.version
         return self._stands_in
 
     def step_back(self) -> None:
         """Go on from the latest weights; or start afresh, if a user has changed the weights."""
-        learner = self._learner
-        learner.device_weights()
-        if self._shown != (learner.backend, learner.weights.version):
+        if self._is_outdated():
             self._count = self._compared_at = 0
         elif self._stands_in:
-            learner.weights.assign(learner.backend, self._latest)
+            self._learner.weights.assign(self._learner.backend, self._latest)
         self._shown = None
+
+    def state(self) -> dict[str, Any] | None:
+        """The average, and the latest weights if it stands in for them; None if there is none."""
+        if not self._count or (self._shown is not None and self._is_outdated()):
+            return None
+        download = self._learner.backend.download
+        return {
+            "counts": [self._count, self._compared_at, self._stands_in, self._shown is not None],
+            "mean": download(self._mean),
+            "latest": download(self._latest) if self._shown and self._stands_in else None,
+        }
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        """The inverse of `state`, once the weights have been restored."""
+        if state is None:
+            return
+        learner, backend = self._learner, self._learner.backend
+        self._count, self._compared_at, self._stands_in, is_shown = state["counts"]
+        self._mean, self._latest = (
+            backend.to_device(learner.checked_vector("an average", values).copy())
+            for values in (
+                state["mean"],
+                state["mean"] if state["latest"] is None else state["latest"],
+            )
+        )
+        learner.device_weights()
+        self._shown = (backend, learner.weights.version) if is_shown else None
+
+    def _is_outdated(self) -> bool:
+        self._learner.device_weights()  # finds a user's edits
+        return self._shown != (self._learner.backend, self._learner.weights.version)
 
     def _loss_of(self, weights: Array, precision: Precision) -> float:
         self._sample = self._sample or _sample_of(self._data)
@@ -68,6 +97,5 @@ class WeightAverage:
 def _sample_of(data: Source) -> Source:
     if not isinstance(data, Dataset) or len(data) <= _SAMPLE_ROWS:
         return data
-    return data.rows(
-        np.random.default_rng(0).choice(len(data), _SAMPLE_ROWS, replace=False)
-    ).examples
+    chosen = np.random.default_rng(0).choice(len(data), _SAMPLE_ROWS, replace=False)
+    return data.rows(chosen).subset()

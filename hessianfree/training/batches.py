@@ -19,6 +19,8 @@ class BatchSchedule:
     ----------
     size : int
         The rows per update in the current epoch. Some of its batches may be smaller.
+    updates : int
+        How many have been planned, those of the current epoch included.
     averages : bool
         Whether averaging the weights of this epoch's updates is called for.
     """
@@ -33,20 +35,20 @@ class BatchSchedule:
         if not self._grows:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, _MOST_VALUES // (sizes.units * sizes.steps))
-        self._updates = 0
+        self.updates = 0
         self.size = 0
         self.averages = False
 
     def next_epoch(self, rows: int) -> list[int]:
         """The sizes of an epoch's batches."""
         if self._grows:
-            wanted = _FIRST * 2 ** int(math.log2(1 + self._updates / _DOUBLING))
+            wanted = _FIRST * 2 ** int(math.log2(1 + self.updates / _DOUBLING))
             number = _even_split(rows, min(wanted, self._largest))
             counts = [rows // number + (index < rows % number) for index in range(number)]
         else:
             size = self._fixed or rows
             counts = [min(size, rows - start) for start in range(0, rows, size)]
-        self._updates += len(counts)
+        self.updates += len(counts)
         self.size, self.averages = counts[0], self._grows and len(counts) > 1
         return counts
 

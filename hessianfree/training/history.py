@@ -1,7 +1,10 @@
 """The record of a run."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
+
+from hessianfree.support import pictures
 
 
 @dataclass
@@ -15,10 +18,10 @@ class History:
     test_error : list of float
         ``test_err``, or else the loss, on the ``test`` data, or else on the training rows.
     seconds : list of float
-        The time from the start of the call to the end of the epoch.
+        The time from the start of the call to the end of the epoch, and that before a checkpoint.
     stop_reason : str or None
-        "target_err", "overfitting", "stalled", "callback", "max_time" or "max_epochs"; None while
-        the run goes on.
+        "target_err", "patience", "overfitting", "stalled", "callback", "max_time" or "max_epochs";
+        None while the run goes on.
     minibatch_size : list of int
         The rows per update. Some of an epoch's batches may be smaller.
     averaged : list of bool
@@ -39,6 +42,44 @@ class History:
     preconditioner: list[str | None] = field(default_factory=list)
     CG_iter: list[int | None] = field(default_factory=list)
     curvature_batch: list[int | None] = field(default_factory=list)
+
+    def plot(self, path: str | os.PathLike[str] | None = None, ax: Any = None) -> Any:
+        """Draw the errors against time, with matplotlib.
+
+        Parameters
+        ----------
+        path : str or path, optional
+            Where to save the picture. Without it, a script calls ``pyplot.show()``.
+        ax : Axes, optional
+            Where to draw, instead of in a new figure.
+
+        Returns
+        -------
+        Axes
+        """
+        ax = ax or pictures.new_figure(7, 4.2).subplots()
+        curves = {"training": self.train_error}
+        if self.test_error != self.train_error:
+            curves["test"] = self.test_error
+        for label, errors in curves.items():
+            ax.plot(self.seconds, errors, label=label, marker="." if len(errors) < 50 else None)
+        is_positive = min(self.train_error + self.test_error, default=0) > 0
+        ax.set(xlabel="seconds", ylabel="error", yscale="log" if is_positive else "linear")
+        ax.set_title(f"{len(self.seconds)} epochs, {self.stop_reason or 'running'}")
+        ax.grid(alpha=0.3)
+        ax.legend()
+        if path is not None:
+            pictures.save(ax.figure, path)
+        return ax
+
+    def __repr__(self) -> str:
+        if not self.seconds:
+            return f"<History of 0 epochs, stop_reason {self.stop_reason!r}>"
+        return (
+            f"<History of {len(self.seconds)} epochs in {self.seconds[-1]:.3g} s: train_error "
+            f"{self.train_error[-1]:.4g}, test_error {self.test_error[-1]:.4g}, "
+            f"stop_reason {self.stop_reason!r}>"
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # What an older pickle did not record is unknown.

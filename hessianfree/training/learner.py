@@ -1,5 +1,6 @@
 """The state of a net: everything that training reads and changes."""
 
+import traceback
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,8 @@ from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer
 from hessianfree.optimizers.base import stays_on_device
-from hessianfree.support import validation
+from hessianfree.support import archive, validation
+from hessianfree.support.turns import gpu_turn
 
 
 class Learner:
@@ -41,6 +43,8 @@ class Learner:
     precision = Precision.FULL
     #: Whether no code of a user's can change the net now, so that there is no need to look.
     is_undisturbed = False
+    #: How many examples a batch that was cached by hand was chosen among.
+    drawn_from = 0
 
     def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
         self.model = model
@@ -66,6 +70,40 @@ class Learner:
         self._device.backend.enter()
         return self._device.backend
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Use the device inside, while other threads wait. An error leaves the net usable."""
+        if not self.use_gpu:
+            yield
+            return
+        with gpu_turn.taken():
+            backend = self.backend
+            try:
+                yield
+            except BaseException as error:
+                backend.join()
+                if isinstance(error, MemoryError):
+                    backend.await_background()
+                    self.let_go()
+                    traceback.clear_frames(error.__traceback__)  # they hold arrays too
+                raise
+
+    def let_go(self) -> None:
+        """Free what can be built again, some of which may be half built."""
+        self._device.engine = None
+
+    def place_weights(self) -> None:
+        """Put the weights on the device now, so that a missing GPU is reported at once."""
+        with self.turn():
+            if isinstance(self.backend, GpuBackend):
+                self.backend.device.pool.reclaim()
+            self.device_weights()
+
+    def current_model(self) -> Model:
+        """The model with the nonlinearities as they are now."""
+        self.model = self.model.with_activations(self.activations)
+        return self.model
+
     def device_weights(self) -> Array:
         """The weights on the device, with any edits that a user has made."""
         return self.weights.device(self.backend)
@@ -79,7 +117,7 @@ class Learner:
         weights, device = self.device_weights(), self._device
         if self.is_undisturbed and device.engine is not None:
             return device.engine
-        self.model = self.model.with_activations(self.activations)
+        self.current_model()
         if not isinstance(self.activations, list):
             self.activations = list(self.activations)
         self.activations[:] = self.model.activations
@@ -124,7 +162,8 @@ class Learner:
         if self.epoch_sizes is not None:
             return self.epoch_sizes
         assert self.rows is not None
-        return self.sizes_of(self.rows.examples, self.rows.extent.count)
+        sizes = self.sizes_of(self.rows.data, self.rows.extent.count)
+        return sizes._replace(examples=max(sizes.examples, self.drawn_from))
 
     def sizes_of(self, data: Source, batch: int) -> Sizes:
         """The sizes of training on `data`."""
@@ -134,10 +173,8 @@ class Learner:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
         return self.objective(), self.free_weights()
 
-    def free_weights(self) -> Array | None:
-        """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
-        if self.mask is None:
-            return None
+    def free_on_host(self) -> np.ndarray:
+        """Whether each weight is free of `mask`, which must not be None."""
         free = np.ones(self.model.size, bool)
         if _looks_like_flags(self.mask, free.size):
             warnings.warn(
@@ -150,11 +187,36 @@ class Learner:
             raise ValueError(
                 f"mask must be {free.size} booleans, or indices into W: {error}"
             ) from None
-        backend, device = self.backend, self._device
+        return free
+
+    def free_weights(self) -> Array | None:
+        """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
+        if self.mask is None:
+            return None
+        backend, device, free = self.backend, self._device, self.free_on_host()
         if device.free_on_host is None or not np.array_equal(free, device.free_on_host):
-            device.free_on_host = free
             backend.upload(free, device.free(free.size))
+            device.free_on_host = free
         return device.free(free.size)
+
+    def state(self) -> dict[str, Any]:
+        """What a run changes beside the weights."""
+        return {
+            "epoch": self.epoch,
+            "best_error": self.best_error,
+            "best_weights": self.best_weights and self.best_weights.host(),
+            "random": archive.random_state(self.rng) if archive.is_plain(self.rng) else None,
+        }
+
+    def restore(self, weights: Any, state: dict[str, Any]) -> None:
+        """The inverse of `state`. The weights change last, so a refusal leaves them alone."""
+        weights, best = self.checked_vector("weights", weights), state["best_weights"]
+        validation.require_finite("weights", weights)
+        self.epoch, self.best_error = state["epoch"], state["best_error"]
+        self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
+        if state["random"] is not None:
+            archive.set_random_state(self.rng, state["random"])
+        self.weights.host()[...] = weights
 
     # What follows is where a subclass lets users' overrides in.
 

@@ -1,24 +1,41 @@
 """The epoch loop."""
 
-import math
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from hessianfree.backend import Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
-from hessianfree.objective.data import Source
+from hessianfree.objective.data import Dataset, Source
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.optimizers.memory import OptimizerMemory
 from hessianfree.support import validation
-from hessianfree.training import stopping
+from hessianfree.support.interrupts import deferred_interrupt
+from hessianfree.support.turns import gpu_turn
 from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.history import History
 from hessianfree.training.learner import Learner
 from hessianfree.training.outputs import Outputs
+from hessianfree.training.stopping import Limits
 from hessianfree.training.updates import Updater
+
+
+class Checkpoint(Protocol):
+    """Where a run keeps its state."""
+
+    def resume(self, restore: Callable[[Any, dict[str, Any]], None]) -> None:
+        """Call ``restore(weights, state)`` if a state has been saved."""
+
+    def is_due(self) -> bool:
+        """Whether enough work has been done to be worth a save."""
+
+    def save(self, state: Callable[[], dict[str, Any]], is_last: bool) -> None:
+        """Save the weights and ``state()``."""
 
 
 @dataclass
@@ -30,73 +47,96 @@ class Run:
     data: Source
     test: Source | None
     test_err: LossFunction | None
-    max_epochs: int
     minibatch_size: int | str | None
-    target_err: float | None
-    max_time: float | None
+    limits: Limits
     callback: Callable[[History], object] | None
+    restore_best: bool
+    checkpoint: Checkpoint | None
     outputs: Outputs
     started: float  # by `time.perf_counter`
 
     def __post_init__(self) -> None:
-        self.max_epochs = validation.whole_number("max_epochs", self.max_epochs, 0)
-        self._target = (
-            -math.inf
-            if self.target_err is None
-            else validation.number("target_err", self.target_err)
-        )
-        self._time_limit = (
-            math.inf if self.max_time is None else validation.number("max_time", self.max_time)
-        )
-        if self._time_limit < 0:
-            raise ValueError(f"max_time must be at least 0 seconds, not {self.max_time!r}")
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._average = WeightAverage(self.learner, self.data)
+        self._memory = OptimizerMemory(self.optimizer)
         self._history = History()
         self._objectives: list[float] = []
         self._scored_version: int | None = None
+        self._earlier_seconds = 0.0  # of the calls that a checkpoint comes from
+        self._is_interrupted: Callable[[], bool] = lambda: False
 
     def train(self) -> History:
         """Run epochs until there is a reason to stop."""
         learner, history = self.learner, self._history
         learner.best_weights = learner.best_error = None
-        with learner.training(self.optimizer):
-            for epoch in range(self.max_epochs):
-                learner.epoch = epoch
-                self._run_epoch(epoch)
-                self._score()
-                self.outputs.after_epoch(
-                    learner, self.optimizer, history, self._updater.last_update
-                )
-                history.stop_reason = self._stop_reason(self._called_off())
-                if history.stop_reason:
-                    break
-            self._score_last_exactly()
-        history.stop_reason = history.stop_reason or "max_epochs"
-        self.outputs.after_run(history)
+        if self.checkpoint is not None:
+            self.checkpoint.resume(self._restore)
+        try:
+            with (
+                deferred_interrupt(self.checkpoint is not None) as self._is_interrupted,
+                learner.training(self.optimizer),
+            ):
+                self._run_epochs()
+                self._score_last_exactly()
+                if self.restore_best and learner.best_weights is not None:
+                    learner.weights.host()[...] = learner.best_weights.host()
+            history.stop_reason = history.stop_reason or "max_epochs"
+        finally:
+            self.outputs.after_run(history)
         return history
 
-    def _elapsed(self) -> float:
-        return time.perf_counter() - self.started
+    def _run_epochs(self) -> None:
+        history = self._history
+        if history.seconds and not self._updater.remaining:
+            history.stop_reason = self._stop_reason(called_off=False, out_of_time=False)
+        while not history.stop_reason and len(history.seconds) < self.limits.max_epochs:
+            self.learner.epoch = epoch = len(history.seconds)
+            self._update_for_an_epoch(epoch)
+            if is_cut_short := bool(self._updater.remaining):
+                self._save(is_last=True)  # before the epoch is closed, so that it can go on
+                if self._is_interrupted():
+                    return
+            self._close_epoch()
+            try:
+                called_off = self._called_off()
+            except KeyboardInterrupt:
+                if not is_cut_short:
+                    self._save(is_last=True)
+                raise
+            history.stop_reason = self._stop_reason(called_off, self._is_out_of_time())
+            is_last = bool(history.stop_reason) or epoch + 1 == self.limits.max_epochs
+            if not is_cut_short:
+                self._save(is_last or (is_last := self._is_interrupted()))
+            if is_last:
+                return
 
-    def _run_epoch(self, epoch: int) -> None:
-        schedule = self._updater.schedule
-        self._average.step_back()
-        with closing(self._updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
-            for _ in updates:
-                if schedule.averages:
+    def _update_for_an_epoch(self, epoch: int) -> None:
+        updater = self._updater
+        if not updater.remaining:
+            self._average.step_back()
+        with closing(updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
+            for share in updates:
+                if updater.schedule.averages:
                     self._average.add()
-                if self._elapsed() >= self._time_limit:
-                    break
-        history, optimizer = self._history, self.optimizer
-        history.minibatch_size.append(schedule.size)
-        history.averaged.append(
-            schedule.averages and self._average.step_in_if_better(self._updater.precision)
-        )
+                self.outputs.advance(self.limits.share_done(epoch + share, self._elapsed()))
+                if self._is_out_of_time() or self._is_interrupted():
+                    return
+                if updater.remaining:
+                    self._save(is_last=False)
+                if self.learner.use_gpu:
+                    gpu_turn.let_others_go()
+
+    def _close_epoch(self) -> None:
+        history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
+        averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
+        self._score()
         choice = optimizer.choice if isinstance(optimizer, HessianFree) else None
+        history.minibatch_size.append(schedule.size)
+        history.averaged.append(averaged)
         history.preconditioner.append(choice.preconditioner if choice else None)
         history.CG_iter.append(choice.iterations if choice else None)
         history.curvature_batch.append(choice.curvature_batch if choice else None)
+        self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
 
     def _score(self) -> None:
         learner, history = self.learner, self._history
@@ -111,22 +151,19 @@ class Run:
         self._objectives.append(train_error + penalty)
         history.train_error.append(train_error)
         history.test_error.append(test_error)
-        history.seconds.append(self._elapsed())
+        history.seconds.append(self._earlier_seconds + self._elapsed())
         self._scored_version = learner.weights.version
 
     def _score_last_exactly(self) -> None:
         """Replace the last errors, if tensor cores have rounded them, with what `error` gives."""
         learner, history = self.learner, self._history
         learner.device_weights()  # finds a callback's edits
-        if (
-            self._updater.precision is Precision.FULL
-            or self._scored_version != learner.weights.version
-        ):
-            return
-        is_best = learner.best_error == history.test_error[-1]
-        history.train_error[-1], history.test_error[-1] = self._errors(Precision.FULL)
-        if is_best:
-            learner.best_error = history.test_error[-1]
+        is_current = self._scored_version == learner.weights.version
+        if is_current and self._updater.precision is not Precision.FULL:
+            is_best = learner.best_error == history.test_error[-1]
+            history.train_error[-1], history.test_error[-1] = self._errors(Precision.FULL)
+            if is_best:
+                learner.best_error = history.test_error[-1]
 
     def _errors(self, precision: Precision) -> tuple[float, float]:
         """The training error and the test error. Test data is always at full precision."""
@@ -140,16 +177,49 @@ class Run:
     def _called_off(self) -> bool:
         if self.callback is None:
             return False
-        with self.learner.weights.watching(True):
+        with self.learner.weights.watching(True), gpu_turn.passed_on():
             return bool(self.callback(self._history))
 
-    def _stop_reason(self, called_off: bool) -> str | None:
-        errors = self._history.test_error
-        reasons = {
-            "target_err": errors[-1] < self._target,
-            "callback": called_off,
-            "overfitting": self.test is not None and stopping.is_overfitting(errors),
-            "stalled": stopping.has_stalled(self._objectives, self.learner.backend.dtype),
-            "max_time": self._elapsed() >= self._time_limit,
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def _is_out_of_time(self) -> bool:
+        return self._elapsed() >= self.limits.max_time
+
+    def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
+        errors, dtype = self._history.test_error, self.learner.format.dtype
+        return self.limits.reason(errors, self._objectives, dtype, called_off, out_of_time)
+
+    def _save(self, is_last: bool) -> None:
+        if self.checkpoint is not None and (is_last or self.checkpoint.is_due()):
+            self.checkpoint.save(self._state, is_last)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "data": self._fingerprint(),
+            "seconds": self._earlier_seconds + self._elapsed(),
+            "history": vars(self._history),
+            "objectives": self._objectives,
+            "learner": self.learner.state(),
+            "updater": self._updater.state(),
+            "average": self._average.state(),
+            "optimizer": self._memory.state(),
+            "plots": self.outputs.state(),
         }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _restore(self, weights: Any, state: dict[str, Any]) -> None:
+        is_same_data = state["data"] == self._fingerprint()
+        if not is_same_data:
+            warnings.warn("the checkpoint goes on from a run on other data", stacklevel=2)
+        self._earlier_seconds = validation.non_negative("seconds", state["seconds"])
+        history = {name: state["history"][name] for name in vars(self._history)}
+        vars(self._history).update(history, stop_reason=None)
+        self._objectives = state["objectives"]
+        self._updater.restore(state["updater"], is_same_data)
+        self._memory.restore(state["optimizer"])
+        self.outputs.restore(state["plots"])
+        self.learner.restore(weights, state["learner"])
+        self._average.restore(state["average"])
+
+    def _fingerprint(self) -> list[int]:
+        return self.data.fingerprint() if isinstance(self.data, Dataset) else [len(self.data)]

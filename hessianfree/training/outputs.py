@@ -1,10 +1,9 @@
-"""What a run shows as it goes: printed reports, the plot file and the weight file."""
+"""What a run shows as it goes: its progress, the plot file and the weight file."""
 
 import math
 import os
 import pickle
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,12 @@ import numpy as np
 from hessianfree.backend import Array
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.support import validation
-from hessianfree.support.files import atomic_write
+from hessianfree.support.files import atomic_write, require_folder
+from hessianfree.training import progress
 from hessianfree.training.history import History
 from hessianfree.training.learner import Learner
+
+_CURVES = "update norm", "W norm", "test error (log)"
 
 
 class Outputs:
@@ -29,9 +31,15 @@ class Outputs:
         self._plots: defaultdict[str, list[Any]] | None = defaultdict(list) if plotting else None
         self._prefix = "HF" if file_output is None else os.fspath(file_output)
         self._saves_weights = file_output is not None
-        folder = Path(f"{self._prefix}_").parent
-        if not folder.is_dir():
-            raise FileNotFoundError(f"file_output must be in a folder that exists, not in {folder}")
+        require_folder("file_output", f"{self._prefix}_")
+        self._display: progress.Lines | None = None
+        if print_period is not None:
+            self._display = progress.Bar() if progress.is_watched() else progress.Lines()
+
+    def advance(self, share: float) -> None:
+        """Note how much of the run is done."""
+        if self._display is not None:
+            self._display.advance(share)
 
     def reports(self, epoch: int) -> bool:
         """Whether this epoch is one to print."""
@@ -42,14 +50,15 @@ class Outputs:
     ) -> None:
         """Print and write whatever is due."""
         epoch = len(history.seconds) - 1
-        if self.reports(epoch):
+        if self._display is not None:
             update = optimizer.describe_update() if isinstance(optimizer, DeviceOptimizer) else ""
-            print("  ".join([f"epoch {epoch}", _errors(history), update]).rstrip())
+            self._display.report(history, update, self.reports(epoch))
         if self._plots is not None:
-            norms = {"update norm": last_update, "W norm": learner.device_weights()}
-            for name, vector in norms.items():
-                self._plots[name].append(math.sqrt(learner.backend.inner(vector, vector)))
-            self._plots["test error (log)"].append(history.test_error[-1])
+            norms = (
+                learner.backend.inner(x, x) ** 0.5 for x in (last_update, learner.device_weights())
+            )
+            for name, value in zip(_CURVES, [*norms, history.test_error[-1]], strict=True):
+                self._plots[name].append(value)
             self._plots.update(getattr(optimizer, "plots", {}))
             with atomic_write(f"{self._prefix}_plots.pkl") as file:
                 pickle.dump(self._plots, file)
@@ -59,12 +68,14 @@ class Outputs:
 
     def after_run(self, history: History) -> None:
         """Say why the run stopped."""
-        if self._period is not None and history.seconds:
-            epochs = len(history.seconds)
-            print(f"stopped after {epochs} epochs ({history.stop_reason})  {_errors(history)}")
+        if self._display is not None:
+            self._display.close(history)
 
+    def state(self) -> dict[str, list[Any]]:
+        """The curves that the plot file has beside the optimizer's."""
+        return {name: self._plots[name] for name in _CURVES} if self._plots else {}
 
-def _errors(history: History) -> str:
-    train, test = history.train_error[-1], history.test_error[-1]
-    tested = "" if test == train else f"  test error {test:.6g}"
-    return f"{history.seconds[-1]:.1f} s  train error {train:.6g}{tested}"
+    def restore(self, state: dict[str, list[Any]]) -> None:
+        """The inverse of `state`."""
+        if self._plots is not None:
+            self._plots.update(state)

@@ -1,13 +1,63 @@
 """The rules that end a run before its last epoch."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+
+from hessianfree.support import validation
 
 _OVERFITTING_GRACE = 11
 _OVERFITTING_SPAN = 9
 _STALL_SPAN = 20
 _STALL_ROUNDINGS = 4
+
+
+class Limits:
+    """The arguments of ``run_epochs`` that end a run, checked."""
+
+    def __init__(
+        self, max_epochs: Any, target_err: Any, max_time: Any, patience: Any, has_test: bool
+    ) -> None:
+        self.max_epochs = validation.whole_number("max_epochs", max_epochs, 0)
+        self.max_time = math.inf if max_time is None else validation.number("max_time", max_time)
+        if self.max_time < 0:
+            raise ValueError(f"max_time must be at least 0 seconds, not {max_time!r}")
+        self._target = (
+            -math.inf if target_err is None else validation.number("target_err", target_err)
+        )
+        self._watches_overfitting = has_test and patience is None
+        self._patience = None
+        if patience not in (None, math.inf):
+            self._patience = validation.whole_number("patience", patience, 1)
+        self._seen = self._best = 0
+
+    def share_done(self, epochs: float, seconds: float) -> float:
+        """How near the nearer of `max_epochs` and `max_time` is, from 0 to 1."""
+        return min(1, max(epochs / self.max_epochs, seconds / max(self.max_time, 1e-9)))
+
+    def reason(
+        self,
+        test_errors: Sequence[float],
+        objectives: Sequence[float],
+        dtype: np.dtype,
+        called_off: bool,
+        out_of_time: bool,
+    ) -> str | None:
+        """Why to stop after the last of these epochs, if at all."""
+        for epoch in range(self._seen, len(test_errors)):
+            self._best = epoch if test_errors[epoch] < test_errors[self._best] else self._best
+        self._seen = len(test_errors)
+        reasons = {
+            "target_err": test_errors[-1] < self._target,
+            "callback": called_off,
+            "patience": self._seen - 1 - self._best >= (self._patience or math.inf),
+            "overfitting": self._watches_overfitting and is_overfitting(test_errors),
+            "stalled": has_stalled(objectives, dtype),
+            "max_time": out_of_time,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def is_overfitting(test_errors: Sequence[float]) -> bool:

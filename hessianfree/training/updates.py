@@ -1,8 +1,9 @@
 """One pass over the data: batches, and the updates made on them."""
 
 import math
-from collections.abc import Generator, Iterator
-from itertools import accumulate, pairwise
+from collections import deque
+from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
@@ -24,32 +25,59 @@ class Updater:
     precision : Precision
         That of the last update's gradient.
     schedule : BatchSchedule
+    remaining : deque of ndarray
+        The rows of each batch that the current epoch has yet to see.
     """
 
     def __init__(self, learner: Learner, data: Source, minibatch_size: int | str | None) -> None:
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, learner.sizes_of(data, len(data)))
+        self.remaining: deque[np.ndarray] = deque()
         self._learner = learner
         self._data = data
         self._all_rows = data.rows() if isinstance(data, Dataset) else None
         self._last_good: Snapshot | None = None
 
-    def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[None, None, None]:
-        """Update the weights once per batch, yielding after each."""
-        learner = self._learner
-        counts = self.schedule.next_epoch(len(self._data))
-        learner.epoch_sizes = sizes = learner.sizes_of(self._data, counts[0])
+    def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[float, None, None]:
+        """Update the weights once per batch, yielding after each the share of the rows seen.
+
+        It goes on with an epoch that was cut short, if there is one.
+        """
+        learner, total = self._learner, len(self._data)
+        if not self.remaining:
+            counts = self.schedule.next_epoch(total)
+            self.remaining.extend(
+                np.split(learner.rng.permutation(total), np.cumsum(counts[:-1], dtype=int))
+            )
+        seen = total - sum(map(len, self.remaining))
+        learner.epoch_sizes = sizes = learner.sizes_of(self._data, self.schedule.size)
         learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
         try:
-            for rows in self._batches(counts, optimizer):
+            while self.remaining:
                 if stays_on_device(optimizer):
                     learner.precision = self.precision = optimizer.prepare(sizes, learner.backend)
-                self._update(rows, optimizer, printing)
-                yield
+                self._update(self._rows(self.remaining[0], optimizer), optimizer, printing)
+                seen += len(self.remaining.popleft())
+                yield seen / total
         finally:
             learner.epoch_sizes, learner.precision = None, Precision.FULL
             learner.is_undisturbed = False
+
+    def state(self) -> dict[str, Any]:
+        """Where the batches stand."""
+        return {
+            "schedule": [self.schedule.updates, self.schedule.size, self.schedule.averages],
+            "order": np.concatenate([np.zeros(0, int), *self.remaining]),
+            "counts": [len(batch) for batch in self.remaining],
+        }
+
+    def restore(self, state: dict[str, Any], is_same_data: bool) -> None:
+        """The inverse of `state`. On other data, an unfinished epoch starts again."""
+        self.schedule.updates, self.schedule.size, self.schedule.averages = state["schedule"]
+        if is_same_data and state["counts"]:
+            order = np.arange(len(self._data))[state["order"]]  # so that all are in range
+            self.remaining.extend(np.split(order, np.cumsum(state["counts"][:-1], dtype=int)))
 
     def require_finite(self, loss: float) -> None:
         """Note the weights as good if `loss` is finite; else go back to the last good ones."""
@@ -68,13 +96,11 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
-    def _batches(self, counts: list[int], optimizer: Optimizer) -> Iterator[Rows | Rollout]:
-        order = self._learner.rng.permutation(len(self._data))
-        if self._all_rows and len(counts) == 1 and not self._learner.calls_user_code(optimizer):
-            yield self._all_rows  # nothing can see their order, so they can stay where they are
-            return
-        for start, stop in pairwise([0, *accumulate(counts)]):
-            yield self._data.rows(order[start:stop])
+    def _rows(self, indices: np.ndarray, optimizer: Optimizer) -> Rows | Rollout:
+        is_all = len(indices) == len(self._data)
+        if self._all_rows and is_all and not self._learner.calls_user_code(optimizer):
+            return self._all_rows  # nothing can see their order, so they can stay where they are
+        return self._data.rows(indices)
 
     def _update(self, rows: Rows | Rollout, optimizer: Optimizer, printing: bool) -> None:
         learner = self._learner

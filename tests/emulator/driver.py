@@ -118,9 +118,21 @@ def default_stream_barrier():
     machine.finish([stream for stream in machine.streams.values() if stream.blocking])
 
 
+class MemoryError(DriverError):
+    pass
+
+
+def mem_get_info():
+    return 0, 2**30
+
+
 class DeviceAllocation:
-    def __init__(self, size):
-        self.pointer = machine.allocate(size)
+    def __init__(self, size, pool=None):
+        if machine.counts["allocations"] >= machine.most_allocations:
+            raise MemoryError("out of memory")
+        self.pointer, self._size, self._pool = machine.allocate(size), size, pool
+        if pool:
+            pool.active_bytes += size
 
     def __int__(self):
         return self.pointer
@@ -128,13 +140,21 @@ class DeviceAllocation:
     def __del__(self):
         if hasattr(self, "pointer"):
             machine.freed.append(self.pointer)
+            if self._pool:
+                self._pool.active_bytes -= self._size
 
 
 mem_alloc = DeviceAllocation
 
 
 class DeviceMemoryPool:
-    allocate = DeviceAllocation
+    active_bytes = 0
+
+    def allocate(self, size):
+        return DeviceAllocation(size, self)
+
+    def free_held(self):
+        machine.finish()
 
 
 def memset_d8_async(pointer, value, count, stream):

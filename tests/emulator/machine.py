@@ -19,6 +19,7 @@ class Machine:
         self.multiprocessors = 1
         self.reversed = False
         self.counts = Counter()
+        self.most_allocations = float("inf")  # then the memory is full
         self.capture = None
         self.streams = {}
         self.blocks = {}

@@ -17,6 +17,8 @@ class Point(NamedTuple):
     free: Array | None
     #: How many updates came before; the seed of any sampling.
     number: int
+    #: Whether the batch is like the run's others, and so worth learning from.
+    is_typical: bool = True
 
 
 class Preconditioner(ABC):

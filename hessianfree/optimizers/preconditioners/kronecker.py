@@ -61,7 +61,7 @@ class Kronecker(Preconditioner):
         self._publish: Callable[[], None]
 
     def fit(self, point: Point, shift: float) -> None:
-        if not self._weight or self.period == 1:
+        if not self._weight or (self.period == 1 and point.is_typical):
             self._finish_inverting()
             self._sample(point.objective.root(point.precision), point.number)
             self._start_inverting(shift)

@@ -1,5 +1,6 @@
 """A user's own preconditioner."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,10 +29,19 @@ class Supplied(Preconditioner):
         pass
 
     def apply(self, residual: Array, out: Array) -> None:
-        backend = self.backend
-        result = self._multiply(backend.download(residual))
-        name = "the result of the preconditioner"
-        backend.upload(validation.flat_vector(name, result, self.size, backend.dtype), out)
+        backend, name = self.backend, "the result of the preconditioner"
+        given = backend.download(residual)
+        result = validation.flat_vector(
+            name, self._multiply(given.copy()), self.size, backend.dtype
+        )
+        wide = given.astype(float)
+        if 0 < wide @ wide < np.inf and not 0 < wide @ result < np.inf:
+            warnings.warn(
+                "the preconditioner must be positive definite and finite, and is not, so CG stops",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        backend.upload(result, out)
 
     def recording_key(self) -> None:
         return None

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
@@ -37,6 +38,8 @@ class Task(NamedTuple):
     tolerance: float
     #: A user's replacement for `ConjugateGradient.solve`, given a system and a start.
     solve: Callable[[LinearSystem, Array], list[Iterate]] | None
+    #: The share of the best step to take.
+    share: float = 1.0
 
 
 class Outcome(NamedTuple):
@@ -59,25 +62,23 @@ class Recipe(ABC):
         self.solver = solver
         self.preconditioner = preconditioner
 
+    @cached_property
+    def spare_solution(self) -> Array:
+        """Stands in for ``last_solution`` in an update that is to leave that alone."""
+        return self.backend.vector(self.solver.size)
+
     @abstractmethod
     def update(self, task: Task) -> Outcome:
         """Compute an update, which is finite and lasts until the next."""
 
     def learnt(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
-        own = {name: dict(vars(part)) for name, part in self._bookkeepers().items()}
-        return own | {"preconditioner": self.preconditioner and self.preconditioner.learnt()}
+        return {"preconditioner": self.preconditioner and self.preconditioner.learnt()}
 
     def recall(self, learnt: dict[str, Any]) -> None:
         """Go on from what `learnt` returned, on any backend."""
-        for name, part in self._bookkeepers().items():
-            vars(part).update({key: learnt[name][key] for key in vars(part)})
         if self.preconditioner is not None:
             self.preconditioner.recall(learnt["preconditioner"])
-
-    @abstractmethod
-    def _bookkeepers(self) -> dict[str, object]:
-        """The parts that hold plain numbers between updates."""
 
 
 def weight_penalty(backend: Backend, weights: Array, decay: float) -> float:

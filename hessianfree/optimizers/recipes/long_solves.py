@@ -4,25 +4,17 @@ import math
 
 from hessianfree.backend import Array
 from hessianfree.optimizers import step_control
-from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
-from hessianfree.optimizers.preconditioners import Preconditioner
+from hessianfree.optimizers.cg import Iterate, LinearSystem
 from hessianfree.optimizers.recipes import base
 from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
-from hessianfree.optimizers.recipes.caution import DampingFloor, share_of_step
 
 _WARM_START = 0.95
 # The reach is wide, so that only damping that is far astray leaves Martens' rule.
 _SCHEDULE = step_control.Schedule(rise=1.5, fall=0.66, reach=1e4)
-# A long solve fits its batch far more closely than a short one, so it needs a higher floor.
-_FLOOR_STRENGTH = 0.3
 
 
 class LongSolves(Recipe):
     """Solves from a shrunken copy of the last solution, and walks back through CG's iterates."""
-
-    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner | None) -> None:
-        super().__init__(solver, preconditioner)
-        self._floor = DampingFloor(_FLOOR_STRENGTH)
 
     def update(self, task: Task) -> Outcome:
         backend, objective, decay = self.backend, task.objective, task.weight_decay
@@ -44,10 +36,7 @@ class LongSolves(Recipe):
         curvature = self._curvature_along(task, system, chosen, slope, length)
         damping = _SCHEDULE.adapt(task.damping, ratio, curvature, backend.dtype)
 
-        share = 1.0
-        if self.preconditioner is not None:  # plain CG stays as programs for 0.4.0 have tuned it
-            share = share_of_step(task)
-            damping = max(damping, self._floor.after(task, system.gradient))
+        share = task.share
         if share < 1:
             after = loss_after(chosen, share)
         rate, after = step_control.line_search(
@@ -60,9 +49,6 @@ class LongSolves(Recipe):
         backtracked = len({iterate.iteration for iterate in iterates[index:]}) - 1
         report = UpdateReport(after, rate, final.iteration + 1, backtracked, task.point.precision)
         return Outcome(update, damping, report, ratio, (system, final.vector, final.model_value))
-
-    def _bookkeepers(self) -> dict[str, object]:
-        return {"floor": self._floor}
 
     def _system(self, task: Task) -> LinearSystem:
         backend, objective, point = self.backend, task.objective, task.point

@@ -1,6 +1,7 @@
 """The recipe for a strong preconditioner, with which a few CG iterations are all that pay."""
 
 import math
+from typing import Any
 
 from hessianfree.backend import Array
 from hessianfree.optimizers import step_control
@@ -8,7 +9,6 @@ from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.recipes import base
 from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
-from hessianfree.optimizers.recipes.caution import DampingFloor, share_of_step
 from hessianfree.optimizers.recipes.plane_search import PlaneSearch, Trial
 from hessianfree.optimizers.step_control import Schedule
 
@@ -17,14 +17,13 @@ _AFTER_ONE_ITERATION = Schedule(rise=1.5, fall=0.9, reach=30)
 _AFTER_SEVERAL = Schedule(rise=1.5, fall=0.66, reach=30)
 _AFTER_FULL_BATCH = Schedule(rise=2, fall=0.4, reach=30)
 _AFTER_EXACT = Schedule(rise=3, fall=1 / 3, reach=100)
-_FLOOR_STRENGTH = 0.03
 
 # A trial costs a forward sweep and a wait for the device. This many steps in a row may go without,
 _MOST_ON_TRUST = 15
 # each promising at most this many times the gain of the last one that was tried.
 _TRUSTED_GAIN = 2
 
-# With an exact factor, solves are cheap beside forming G. So a failed step is solved for again with
+# With an exact factor, solves are cheap beside forming G. So a poor step is solved for again with
 # more damping, and a step is corrected until it gains this share of what the model expects.
 _SOLVES, _CORRECTIONS, _GOOD_ENOUGH = 8, 8, 0.9
 _SHRINK, _SHRINKINGS = 0.4, 5
@@ -39,7 +38,6 @@ class ShortSolves(Recipe):
         super().__init__(solver, preconditioner)
         self._search = PlaneSearch(solver)
         self._trust = _Trust()
-        self._floor = DampingFloor(_FLOOR_STRENGTH)
         self._trial_weights, self._candidate = (self.backend.vector(solver.size) for _ in range(2))
 
     def update(self, task: Task) -> Outcome:
@@ -56,16 +54,21 @@ class ShortSolves(Recipe):
         else:
             outcome = self._tried(task._replace(damping=damping), system)
         succeeded = outcome.ratio is None or outcome.ratio > 0
-        preconditioner.look_ahead(point, outcome.damping + task.weight_decay, succeeded)
+        if point.is_typical:
+            preconditioner.look_ahead(point, outcome.damping + task.weight_decay, succeeded)
         return outcome
 
-    def _bookkeepers(self) -> dict[str, object]:
-        return {"floor": self._floor, "trust": self._trust}
+    def learnt(self) -> dict[str, Any]:
+        return super().learnt() | {"trust": self._trust.state()}
+
+    def recall(self, learnt: dict[str, Any]) -> None:
+        super().recall(learnt)
+        self._trust = _Trust(*learnt["trust"])
 
     def _tried(self, task: Task, system: LinearSystem) -> Outcome:
         """An update that does not raise the loss on its batch."""
         backend, damping, step = self.backend, task.damping, task.last_solution
-        rate, is_exact = share_of_step(task), self.preconditioner.is_exact
+        rate, is_exact = task.share, self.preconditioner.is_exact
         for solves in range(1, 1 + (_SOLVES if is_exact else 1)):
             if solves > 1:
                 system = system._replace(shift=damping + task.weight_decay)
@@ -80,10 +83,10 @@ class ShortSolves(Recipe):
             ratio = step_control.reduction_ratio(trial.before, after, expected, backend.dtype)
             along = trial.curvature / (trial.squared_length or math.nan) + task.weight_decay
             damping = self._schedule(task).adapt(damping, ratio, along, backend.dtype)
-            if ratio > 0:
+            if ratio >= step_control.POOR_RATIO:
                 break
-        damping = max(damping, self._floor.after(task, system.gradient))
-        self._trust.review(ratio, -expected)
+        if task.point.is_typical:
+            self._trust.review(ratio, -expected)
 
         share = 1.0
         if not after <= trial.before:
@@ -153,18 +156,19 @@ class ShortSolves(Recipe):
         """Whether a trial would be a large part of an update that is one of many alike."""
         sizes = task.sizes
         is_cheap = task.iterations == 1 and not self.preconditioner.is_exact
-        return (
-            is_cheap and not sizes.is_full_batch and not sizes.foreign and share_of_step(task) == 1
-        )
+        return is_cheap and not sizes.is_full_batch and not sizes.foreign and task.share == 1
 
 
 class _Trust:
     """How many steps to take untried. It builds up while the model keeps being right."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_gain: float = 0, streak: int = 0, left: int = 0) -> None:
         #: What the model may promise of an untried step.
-        self.most_gain = 0.0
-        self._streak = self._left = 0
+        self.most_gain = most_gain
+        self._streak, self._left = streak, left
+
+    def state(self) -> list[float]:
+        return [self.most_gain, self._streak, self._left]
 
     def review(self, ratio: float, gain: float) -> None:
         self._streak = self._streak + 1 if ratio > step_control.GOOD_RATIO else 0

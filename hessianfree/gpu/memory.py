@@ -1,0 +1,65 @@
+"""Device memory: the pool that nets allocate from, and what happens when it runs out."""
+
+import gc
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from hessianfree.gpu.libraries import cuda
+
+# A new net has the garbage collected first if the memory in use has grown by this much since last.
+_GROWTH_PER_COLLECTION = 2**26
+
+
+class Pool:
+    """Keeps freed memory for the next allocation, which is then quick and waits for nothing."""
+
+    def __init__(self) -> None:
+        self._pool = cuda().tools.DeviceMemoryPool()
+        self._least_in_use = 0
+
+    def allocate(self, size: int) -> Any:
+        """Memory for work that is ordered with the main stream."""
+        return self._checked(self._pool.allocate, size)
+
+    def allocate_alone(self, size: int) -> Any:
+        """Memory from the driver, which waits for its users when it is freed."""
+        return self._checked(cuda().driver.mem_alloc, size)
+
+    def reclaim(self) -> None:
+        """Take back the memory of discarded nets, if there may be much of it.
+
+        A net and its optimizer refer to each other, so only a collection frees them, and Python
+        does not know how much they hold.
+        """
+        if self._pool.active_bytes > self._least_in_use + _GROWTH_PER_COLLECTION:
+            gc.collect()
+            self._least_in_use = self._pool.active_bytes
+        self._least_in_use = min(self._least_in_use, self._pool.active_bytes)
+
+    def release(self) -> None:
+        """Give the driver all the memory that nothing uses."""
+        gc.collect()
+        self._pool.free_held()
+
+    def _checked(self, allocate: Callable[[int], Any], size: int) -> Any:
+        try:
+            return allocate(size)
+        except cuda().driver.MemoryError:
+            free, total = cuda().driver.mem_get_info()
+            raise _out_of_memory()(
+                f"the GPU is out of memory: {_mib(size)} more were needed beside the "
+                f"{_mib(self._pool.active_bytes)} that nets hold, and {_mib(free)} of "
+                f"{_mib(total)} are free. Lower minibatch_size first, then curvature_batch, "
+                "the length of sequences or the width of layers; the data set must fit too"
+            ) from None
+
+
+@cache
+def _out_of_memory() -> type[MemoryError]:
+    """A `MemoryError` that is PyCUDA's too, so that a handler of either catches it."""
+    return type("GPUMemoryError", (MemoryError, cuda().driver.MemoryError), {})
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,44 @@
+"""Opening the file of a net."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from hessianfree.ffnet import FFNet
+from hessianfree.rnnet import RNNet
+from hessianfree.saving import nets
+
+
+def load(
+    path: str | os.PathLike[str], use_gpu: bool = False, *, classes: Iterable[Any] = ()
+) -> Any:
+    """Open what ``net.save`` or ``run_epochs(checkpoint=...)`` wrote. No code in it is run.
+
+    Parameters
+    ----------
+    path : str or path
+    use_gpu : bool
+        Where the net is to compute, wherever it was trained.
+    classes : list
+        Your own classes that the net has objects of: nonlinearities, losses, layers, or a subclass
+        of the net. If an object holds more than plain data, such as a function, hand over an
+        instance that has the same.
+
+    Returns
+    -------
+    FFNet or RNNet
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, foreign or from a newer version, or needs a class that is not given.
+    """
+    if not isinstance(use_gpu, bool | int):
+        raise TypeError(f"use_gpu must be True or False, not {use_gpu!r}; name classes=")
+    given = list(classes) if isinstance(classes, Iterable) else [classes]
+    content = nets.read(path)
+    with nets.refusing_damage(path):
+        net = nets.rebuild(content, {"FFNet": FFNet, "RNNet": RNNet}, given)
+    net.use_gpu = bool(use_gpu)
+    net._learner.place_weights()
+    return net

@@ -1,0 +1,1 @@
+"""A net as plain data, which is what its file holds."""

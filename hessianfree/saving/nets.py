@@ -1,0 +1,126 @@
+"""The file of a net, which ``docs/saving.md`` specifies."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hessianfree import nn
+from hessianfree.saving.objects import Builder, Describer, MissingClassError
+from hessianfree.support import archive, validation
+from hessianfree.version import __version__
+
+FORMAT, VERSION = "hessianfree", 1
+
+# What the constructors set. Any other attribute is a subclass's own.
+_USUAL = {"debug", "dtype", "shape", "n_layers", "conns", "back_conns", "offsets", "rec_layers"}
+_USUAL |= {"_optimizer", "_learner", "_W_rec_params"}
+
+
+def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return a net as plain data, and the attributes of users' objects that had to be left out."""
+    learner, described = net._learner, Describer()
+    model = learner.current_model()
+    weights = learner.weights.copy()
+    validation.require_finite("W", weights)  # or the file would not open
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": __version__,
+        "kind": "RNNet" if model.sequential else "FFNet",
+        "layers": described(list(model.layers)),
+        "conns": [list(link) for link in model.links],
+        "loss": described(learner.loss),
+        "optimizer": described(net.optimizer),
+        "truncation": learner.truncation,
+        "frozen": None if learner.mask is None else np.flatnonzero(~learner.free_on_host()),
+        "rng": learner.rng if archive.is_plain(learner.rng) else None,
+        "weights": weights,
+        "subclass": None,
+    }
+    if not type(net).__module__.startswith(f"{FORMAT}."):
+        own = {name: value for name, value in vars(net).items() if name not in _USUAL}
+        content["subclass"] = described.own(net, own)
+    return content, described.unsaved
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a file of a net, of a version that this one knows."""
+    with refusing_damage(path):
+        content = archive.read(path)
+        if content["format"] != FORMAT:
+            raise ValueError(f"its format is {content['format']!r}")
+        version = validation.whole_number("its version", content["version"], 1)
+    if version > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and hessianfree {__version__} reads up to "
+            f"{VERSION}: upgrade hessianfree"
+        )
+    return content
+
+
+@contextmanager
+def refusing_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn whatever goes wrong inside into one error about the file."""
+    try:
+        yield
+    except MissingClassError:
+        raise
+    except archive.DAMAGE as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:300]
+        is_bare = os.fspath(path).endswith(".npy")
+        hint = ". Give bare weights to a net as load_weights=" if is_bare else ""
+        raise ValueError(
+            f"{path} is not a whole file from net.save or checkpoint=: {problem}{hint}"
+        ) from None
+
+
+def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable[Any]) -> Any:
+    """The inverse of `describe`, on the CPU. `kinds` are the library's classes of nets."""
+    built, kind = Builder(classes), kinds[content["kind"]]
+    layers, loss, optimizer = (built(content[name]) for name in ("layers", "loss", "optimizer"))
+    options: dict[str, Any] = {"shape": layers, "conns": {}}
+    for pre, post in content["conns"]:
+        options["conns"].setdefault(pre, []).append(post)
+    if isinstance(layers[0], nn.Recurrent):  # only sizes can make the input layer recur
+        options["shape"] = [layer.size for layer in layers]
+        options["layers"] = [layer.activation for layer in layers]
+        options["rec_layers"] = [index for index, layer in enumerate(layers) if layer.recurs]
+    if content["truncation"] is not None:
+        options["truncation"] = content["truncation"]
+
+    net = built.own(content["subclass"]) if content["subclass"] else object.__new__(kind)
+    weights = content["weights"]
+    dtype = weights.dtype.newbyteorder("=")
+    kind.__init__(net, **options, load_weights=weights, dtype=dtype, rng=content["rng"])
+    if not hasattr(loss, "batch_loss"):
+        raise TypeError("its loss is not one")
+    net.loss, net.optimizer = loss, optimizer
+    if content["frozen"] is not None:
+        net.mask = np.zeros(weights.size, bool)
+        net.mask[content["frozen"]] = True
+    return net
+
+
+def outline(content: dict[str, Any]) -> dict[str, str]:
+    """What makes a described net the same net, in words."""
+    parts = {name: _in_words(content[name]) for name in ("kind", "layers", "conns", "loss")}
+    return parts | {"dtype": content["weights"].dtype.name}
+
+
+def _in_words(value: Any) -> str:
+    match value:
+        case {"class": name}:
+            # A user's object may keep changing state in its attributes, and so does an optimizer.
+            arguments = value.get("arguments", {}).items()
+            words = (_in_words(argument) for key, argument in arguments if key != "opt")
+            return f"{name}({', '.join(words)})"
+        case {"@same": _}:
+            return "the same object again"
+        case list() | tuple():
+            return f"[{', '.join(map(_in_words, value))}]"
+        case np.ndarray() | np.generic():
+            return _in_words(value.tolist())
+    return f"{value:.12g}" if isinstance(value, int | float) else str(value)

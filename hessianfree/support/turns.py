@@ -1,0 +1,73 @@
+"""Taking turns at the GPU, whose streams, scratch memory and cuBLAS handle all nets share."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Turns:
+    """A re-entrant lock that a waiting thread gets before the one that has just let go."""
+
+    def __init__(self) -> None:
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._holder: int | None = None
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Have the turn inside."""
+        if self._is_mine():
+            yield
+            return
+        try:
+            self._acquire()
+            yield
+        finally:
+            self._release()
+
+    @contextmanager
+    def passed_on(self) -> Iterator[None]:
+        """Let other threads have the turn inside, if this one has it."""
+        was_mine = self._is_mine()
+        self._release()
+        try:
+            yield
+        finally:
+            if was_mine:
+                self._acquire()
+
+    def let_others_go(self) -> None:
+        """Give a waiting thread its turn now."""
+        if self._next_in_line.locked():
+            with self.passed_on():
+                pass
+
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        """Decorate a function that needs the turn."""
+
+        @functools.wraps(function)
+        def in_turn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with self.taken():
+                return function(*args, **kwargs)
+
+        return in_turn
+
+    def _is_mine(self) -> bool:
+        return self._holder == threading.get_ident()
+
+    def _acquire(self) -> None:
+        with self._next_in_line:
+            self._lock.acquire()
+            self._holder = threading.get_ident()
+
+    def _release(self) -> None:
+        if self._is_mine():
+            self._holder = None
+            self._lock.release()
+
+
+gpu_turn = Turns()
