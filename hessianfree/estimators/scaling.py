@@ -1,0 +1,41 @@
+"""Standardising columns."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+# A column whose values differ by no more than this many roundings is constant.
+_ROUNDINGS = 8
+
+
+class Scaling(NamedTuple):
+    """A shift and a scale for each column."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    is_constant: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, counts: np.ndarray) -> Self:
+        """The scaling that gives a weighted mean of 0, and a variance of 1 unless that is 0."""
+        largest = np.abs(values).max(axis=0)
+        largest[largest == 0] = 1
+        values = values / largest  # so that squares neither overflow nor vanish
+        shares = counts / counts.sum()
+        is_constant = np.ptp(values, axis=0) <= _ROUNDINGS * np.finfo(values.dtype).eps
+        mean = np.where(is_constant, values[0], shares @ values)
+        deviation = np.where(is_constant, 1, np.sqrt(shares @ (values - mean) ** 2))
+        return cls(mean * largest, deviation * largest, is_constant)
+
+    @classmethod
+    def identity(cls, columns: int) -> Self:
+        """The scaling that changes nothing."""
+        return cls(np.zeros(columns), np.ones(columns), np.zeros(columns, bool))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """From the user's units to the net's."""
+        return (values - self.mean) / self.scale
+
+    def undo(self, values: np.ndarray) -> np.ndarray:
+        """From the net's units to the user's."""
+        return values * self.scale + self.mean
