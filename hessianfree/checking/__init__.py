@@ -1,0 +1,68 @@
+"""Checks of a user's nonlinearity, loss or plant against finite differences, without a net."""
+
+from typing import Any
+
+import numpy as np
+
+from hessianfree.checking.losses import check_loss
+from hessianfree.checking.nonlinearities import check_nonlinearity
+from hessianfree.checking.plants import check_plant
+from hessianfree.checking.report import Finding, Report
+from hessianfree.checking.trials import borrowed
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.loss_funcs.base import as_loss, members
+from hessianfree.nonlinearities import Nonlinearity, Plant, as_nonlinearity
+
+__all__ = ["Finding", "Report", "check_derivatives"]
+
+
+def check_derivatives(
+    obj: Any, inputs: Any = None, targets: Any = None, *, seed: int = 0
+) -> Report:
+    """Compare the derivatives of a nonlinearity, a loss or a plant with finite differences.
+
+    The object's attributes, and NumPy's global random state, are left as they were.
+
+    Parameters
+    ----------
+    obj : Nonlinearity, Plant, LossFunction or list of LossFunction
+        Or a class of these that needs no arguments, or a nonlinearity's name.
+    inputs : array_like or list of them, optional
+        Where to check: by default at random points, of a size and in a range that `obj` accepts.
+        For a nonlinearity or a plant as a layer, (batch, n) or (batch, steps, n). For a loss, the
+        output layer's values as an array, or a list with an array for each layer.
+    targets : array_like, optional
+        For a loss, beside `inputs`.
+    seed : int
+        Of the random points.
+
+    Returns
+    -------
+    Report
+        True if nothing is wrong. Print it to see what was checked, and for each fault where it is,
+        what was expected and the likely mistake.
+    """
+    kind = obj if isinstance(obj, type) else type(obj)
+    rng = np.random.default_rng(seed)
+    if issubclass(kind, LossFunction | list | tuple):
+        losses, findings = members(as_loss("obj", obj)), []
+        for loss in losses:
+            prefix = f"{type(loss).__name__}: " if len(losses) > 1 else ""
+            with borrowed(loss):
+                found = check_loss(loss, inputs, targets, rng)
+            findings += [each._replace(subject=prefix + each.subject) for each in found]
+        return Report(" + ".join(type(loss).__name__ for loss in losses), findings)
+    if not issubclass(kind, Nonlinearity | str):
+        raise TypeError(
+            f"obj must be a nonlinearity, a loss or a plant, not {kind.__name__}; "
+            "a whole net is checked by debug=True"
+        )
+    if targets is not None:
+        raise TypeError("targets must be None, except for a loss")
+    function = as_nonlinearity(obj)
+    with borrowed(function):
+        if isinstance(function, Plant):
+            findings = check_plant(function, inputs, rng)
+        else:
+            findings = check_nonlinearity(function, inputs, rng)
+    return Report(type(function).__name__, findings)
