@@ -21,22 +21,35 @@ import numpy as np
 from hessianfree.support import pickles, pictures
 from hessianfree.support.files import atomic_write
 
-_ALLOWED = pickles.NUMPY_SCALARS | {"collections.defaultdict", "builtins.list"}
+_MOST_PLOTS = 100
 _POLL_SECONDS = 1.0
 
 
 def read(filename: str | os.PathLike[str]) -> dict[str, list[Any]]:
-    """Read a plot file, without running any code from it.
+    """Read a plot file of this version or of 0.4.0, without running any code from it.
 
     Returns
     -------
     dict
         A list of numbers for each name.
+
+    Raises
+    ------
+    ValueError
+        If the file is cut short, or holds anything else.
     """
-    plots = pickles.load_plain(filename, _ALLOWED)
-    if not isinstance(plots, dict) or not all(isinstance(each, list) for each in plots.values()):
-        raise ValueError(f"{filename} is not a plot file, which holds a dict of lists")
-    return dict(plots)
+    plots = pickles.load_numbers(filename)
+    if not (
+        isinstance(plots, dict)
+        and len(plots) <= _MOST_PLOTS
+        and all(isinstance(name, str) and isinstance(each, list) for name, each in plots.items())
+        and all(_is_number(value) for each in plots.values() for value in each)
+    ):
+        raise ValueError(
+            f"{filename} is not a plot file, which holds a dict of up to {_MOST_PLOTS} named lists "
+            "of numbers"
+        )
+    return plots
 
 
 def run(filename: str | os.PathLike[str]) -> None:
@@ -46,7 +59,7 @@ def run(filename: str | os.PathLike[str]) -> None:
     """
     from matplotlib import pyplot
 
-    path, shown = Path(filename), None
+    path, shown, unreadable = Path(filename), None, None
     figure = pictures.new_figure(11, 7)
     has_window = pictures.can_show(figure)
     if not path.exists():
@@ -59,13 +72,15 @@ def run(filename: str | os.PathLike[str]) -> None:
                 try:
                     _draw(figure, read(path))
                 except ValueError:
-                    if shown is None:
-                        raise
                     # 0.4.0 writes its file in place, so a look can catch half of it.
-                shown = changed
-                if not has_window:
-                    with atomic_write(path.with_suffix(".png")) as file:
-                        figure.savefig(file, format="png")
+                    if shown is None and unreadable == changed:
+                        raise
+                    unreadable = changed
+                else:
+                    shown = changed
+                    if not has_window:
+                        with atomic_write(path.with_suffix(".png")) as file:
+                            figure.savefig(file, format="png")
             (pyplot.pause if has_window else time.sleep)(_POLL_SECONDS)
     pyplot.close(figure)
 
@@ -88,6 +103,10 @@ def run_thread(filename: str | os.PathLike[str]) -> threading.Thread:
     thread = threading.Thread(target=process.wait, daemon=True)
     thread.start()
     return thread
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | np.generic) or (isinstance(value, int) and abs(value) < 2**64)
 
 
 def _draw(figure: Any, plots: Mapping[str, list[Any]]) -> None:
