@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import struct
 import threading
+import tracemalloc
 import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -75,6 +76,87 @@ def test_damaged_idx_files(content):
         datasets.read_idx(Path("images"))
 
 
+def outcome(content):
+    """The array in a file or the words that refuse it, having taken little memory."""
+    Path("images").write_bytes(content)
+    tracemalloc.start()
+    try:
+        return datasets.read_idx(Path("images"))
+    except ValueError as error:
+        assert str(error).startswith("images ")
+        return str(error)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 4 * 2**20
+
+
+def header(*shape):
+    return struct.pack(f">3sB{len(shape)}I", b"\0\0\x08", len(shape), *shape)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_idx_file_cut_anywhere_is_refused(pack):
+    whole = pack(idx(IMAGES))
+    np.testing.assert_array_equal(outcome(whole), IMAGES)
+    assert all(isinstance(outcome(whole[:end]), str) for end in range(len(whole)))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"<!DOCTYPE html><title>404</title>", "not an IDX file"),
+        (b"PK\x03\x04" + bytes(30), "not an IDX file"),
+        (b"\0\0\x0d\x01\0\0\0\x01" + bytes(4), "unsigned bytes"),
+        (header(*[1] * 255) + b"1", "not an IDX file"),
+        (header(*[2**32 - 1] * 4), "claims the shape"),
+        (header(0, *[2**32 - 1] * 3), "claims the shape"),
+        (header(2**14, 2**14) + b"123", "but has 3"),
+        (idx(IMAGES) + b"!", "but has more"),
+    ],
+    ids=["page", "zip", "floats", "many axes", "huge", "huge and empty", "large", "too long"],
+)
+def test_foreign_and_absurd_idx_files(content, words, pack):
+    assert words in outcome(pack(content))
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [(b"", "not an IDX file"), (idx(IMAGES), "has more"), (header(2**16, 2**15), "claims")],
+    ids=["no header", "a small shape", "the true shape"],
+)
+def test_gzip_that_expands_to_two_gigabytes(start, words):
+    assert words in outcome(gzip.compress(start) + gzip.compress(bytes(2**23)) * 2**8)
+
+
+@pytest.mark.parametrize("packed", ["never", "before", "after"])
+def test_fuzzed_idx_files(packed):
+    rng, refused = np.random.default_rng(0), 0
+    for _ in range(400):
+        array = rng.integers(256, size=rng.integers(1, 5, rng.integers(1, 5)), dtype=np.uint8)
+        content = bytearray(
+            gzip.compress(idx(array), mtime=0) if packed == "before" else idx(array)
+        )
+        for at in rng.integers(len(content), size=rng.integers(1, 4)):
+            content[at : at + rng.integers(3)] = rng.bytes(rng.integers(3))
+        result = outcome(gzip.compress(content) if packed == "after" else content)
+        if isinstance(result, str):
+            refused += 1
+        else:  # only gzip's checksum can notice a changed pixel
+            assert idx(result) == (idx(array) if packed == "before" else content)
+    assert 200 < refused < 400
+
+
+def test_images_and_labels_that_do_not_match(tmp_path, monkeypatch):
+    monkeypatch.setenv("HESSIANFREE_DATA", str(tmp_path))
+    Path("mnist").mkdir()
+    for part in datasets.MNIST_SHA256:
+        Path(f"mnist/{part}-ubyte.gz").write_bytes(idx(IMAGES))
+    with pytest.raises(ValueError, match="a label for each"):
+        datasets.mnist()
+
+
 def test_the_real_mnist_files():
     paths = {part: datasets.find(f"mnist/{part}-ubyte.gz") for part in datasets.MNIST_SHA256}
     if not all(paths.values()):
@@ -99,8 +181,16 @@ TANKS = '"uEst","uVal","yEst","yVal","Ts",\n1.5,2,3,4,4,\n5,6,7,8.25,,\n\n'
         TANKS.replace(",", ";").replace(".", ",").encode(),
         TANKS.replace(",", "\t").encode("utf-16"),
         ("Cascaded Tanks\n\n" + TANKS.replace("\n5", "\n,,,,,\n5")).encode(),
+        ("\ufeff" + TANKS.replace(",", "\t").replace(".", ",")).encode("utf-16-be"),
+        ("sep=;\nMesswerte, Füllstand\r" + TANKS.replace(",", ";")).encode("cp1252"),
+        TANKS.replace("1.5", '"1,5"').replace("8.25", '"8,25"').encode(),
+        TANKS.replace(",", "   ").encode(),
+        TANKS.upper().replace('"', "").replace(",", " | ").replace("1.5", "１．５").encode(),
     ],
-    ids=["as published", "Windows", "semicolons", "tabs", "title and blank rows"],
+    ids=[
+        *("as published", "Windows", "semicolons", "tabs", "title and blank rows"),
+        *("big-endian", "a code page", "quoted commas", "spaces", "typed by hand"),
+    ],
 )
 def test_the_tanks_as_people_save_them(content, tmp_path, monkeypatch):
     monkeypatch.setenv("HESSIANFREE_DATA", str(tmp_path))
@@ -117,8 +207,28 @@ def test_the_tanks_download_as_a_zip(server, monkeypatch):
     assert datasets.cascaded_tanks()[1][1, 1] == 8.25
 
 
+@pytest.mark.parametrize("text", ["x;y\n1,234;−2", "x\ty\n1,234\t-2,0", "y,x\n-2,1234e-3"])
+def test_numbers_that_are_clear_from_their_file(text):
+    Path("table.csv").write_text(text, encoding="utf-8")
+    assert datasets.read_columns(Path("table.csv"), ["x", "y"]).tolist() == [[1.234, -2]]
+
+
 @pytest.mark.parametrize(
-    ("text", "message"), [("a,b\n1,2", "header line"), ("x,y\n1,2\n3,?", "line 3")]
+    ("text", "message"),
+    [
+        ("", "header line"),
+        ("a,b\n1,2", "header line"),
+        ("x,y\n\n", "no rows"),
+        ("x,y,X\n1,2,3", "more than one column x"),
+        ("x,y\n1,2\n3,?", r"line 3 of table.csv, column y, must be a finite number, not '\?'"),
+        ("x,y\n1,2\n3", "line 3.*column y.*not ''"),
+        ("x,y\nNaN,2", "column x.*not 'NaN'"),
+        ("x,y\n1,5,2,5", "line 2.*more cells than the header"),
+        ('x,y\n"1,234",2', "'1,234', which is ambiguous"),
+        ("x;y\n1.234;2,5", "'2,5', which is ambiguous"),
+        ("x;y\n1.234,5;2", "not '1.234,5'"),
+        pytest.param("x" * 200_000, "not a CSV file", id="one long line"),
+    ],
 )
 def test_bad_tables(text, message):
     Path("table.csv").write_text(text)
