@@ -157,3 +157,34 @@ def test_working_by_hand():
     with pytest.raises(OverflowError, match="layer 2 is not finite"):
         net.forward(X, np.full(13, 1e30))
     assert net.error(np.full(13, 1e30)) == np.inf
+
+
+QUIET = {"print_period": None, "target_err": 0}
+
+
+def test_xor_with_no_error_to_stop_at(use_gpu):
+    net = hf.FFNet([2, 5, 1], rng=0, use_gpu=use_gpu)
+    optimizer, errors = HessianFree(), []
+    data = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    updates = 50 if use_gpu else 500  # the emulator is slow
+    while len(errors) < updates:  # a stall ends a run, and the next goes on
+        errors += net.run_epochs(*data, optimizer, updates - len(errors), **QUIET).train_error
+    assert np.isfinite(net.W).all() and np.isfinite(optimizer.damping)
+    assert np.all(np.diff(errors) <= 0) and errors[-1] < 1e-6
+
+
+@pytest.mark.parametrize("preconditioner", [None, "diagonal", "kronecker", "exact"])
+def test_a_net_trains_beside_a_layer_that_reaches_no_loss(preconditioner, use_gpu):
+    net = hf.FFNet([2, 3, 4, 1], "tanh", conns={0: [1], 1: [2, 3]}, rng=0, use_gpu=use_gpu)
+    x = np.random.default_rng(0).uniform(-1, 1, (12, 2))
+    y, start = x[:, :1] / 2, net.W.copy()
+    net.run_epochs(x, y, HessianFree(5, preconditioner=preconditioner), 10, **QUIET)
+    first, _, stop = net.offsets[1, 2]
+    np.testing.assert_array_equal(net.W[first:stop], start[first:stop])
+    assert net.error(None, x, y) < net.error(start, x, y) / 5
+
+
+def test_a_run_that_cannot_progress_stalls(use_gpu):
+    net = hf.FFNet([1, 1], "linear", rng=0, use_gpu=use_gpu)
+    history = net.run_epochs([0, 0], [0, 1], max_epochs=10**6, **QUIET)
+    assert history.stop_reason == "stalled" and net.predict([0]) == pytest.approx(0.5, abs=1e-3)
