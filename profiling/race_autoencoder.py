@@ -24,13 +24,21 @@ GRID = [
     Setting(method, batch, rate, bf16)
     for method, batch, rate, bf16 in [
         ("Adam", 2048, 0.008, False),
-        *[("Adam", 2048, rate, True) for rate in (0.004, 0.008)],
-        *[("Adam", 4096, rate, True) for rate in (0.008, 0.016)],
+        ("Adam", 1024, 0.008, True),
+        *[("Adam", 2048, rate, True) for rate in (0.004, 0.008, 0.016)],
+        *[("Adam", 4096, rate, True) for rate in (0.008, 0.016, 0.032)],
         ("Muon", 4096, 0.02, False),
-        *[("Muon", batch, rate, True) for batch in (4096, 8192) for rate in (0.02, 0.04)],
-        ("Muon", 8192, 0.01, True),
+        ("Muon", 2048, 0.02, True),
+        *[("Muon", batch, rate, True) for batch in (4096, 8192) for rate in (0.01, 0.02, 0.04)],
     ]
 ]
+#: The best of the grid for each method and budget, on an H100.
+TUNED = {
+    ("Adam", 1.4): Setting("Adam", 1024, 0.008, True),
+    ("Adam", 6): Setting("Adam", 2048, 0.016, True),
+    ("Muon", 1.4): Setting("Muon", 4096, 0.02, True),
+    ("Muon", 6): Setting("Muon", 4096, 0.02, True),
+}
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -83,9 +91,13 @@ class Race:
         times, curve, tests = map(list, zip(*looks, strict=True))
         return Run(times, curve, curve[-1], tests[-1], trainer.warm_up)
 
-    def tuned_peer(self, method: str, seconds: float, seeds: int) -> tuple[Setting, list[Run]]:
+    def tuned_peer(
+        self, method: str, seconds: float, seeds: int, tune: bool
+    ) -> tuple[Setting, list[Run]]:
         """Every seed's run at the setting that is best for the first."""
-        trials = {s: self.peer(seconds, 0, s) for s in GRID if s.method == method}
+        known = None if tune else TUNED.get((method, seconds))
+        grid = [known] if known else [setting for setting in GRID if setting.method == method]
+        trials = {setting: self.peer(seconds, 0, setting) for setting in grid}
         for setting, run in trials.items():
             print(f"{method}, {seconds} s, {setting}: {run.train_error:.3f}", flush=True)
         best = min(trials, key=lambda s: np.nan_to_num(trials[s].train_error, nan=np.inf))
@@ -133,7 +145,7 @@ def draw(results: Path, picture: Path) -> None:
     longest = max(row["budget"] for row in rows)
     figure = pictures.new_figure(7.5, 4.2)
     axes = figure.subplots()
-    for row in rows:
+    for row in sorted(rows, key=lambda row: -row["budget"]):
         method, runs = row["method"], [Run(*run) for run in row["_runs"]]
         colour = {OURS: "C0", "Muon": "C1", "Adam": "C7"}[method]
         if row["budget"] == longest:
@@ -161,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, nargs="*", default=[1.4, 6], help="the budgets")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peers", nargs="*", choices=["Adam", "Muon"], default=["Muon", "Adam"])
+    parser.add_argument("--tune", action="store_true", help="search the peers' grid again")
     parser.add_argument("--json", type=Path, default=Path("results/race_autoencoder.json"))
     args = parser.parse_args()
 
@@ -172,7 +185,7 @@ if __name__ == "__main__":
         runs = [race.ours(budget, seed) for seed in range(args.seeds)]
         rows.append(summary(OURS, "defaults", budget, runs))
         for peer in args.peers:
-            setting, runs = race.tuned_peer(peer, budget, args.seeds)
+            setting, runs = race.tuned_peer(peer, budget, args.seeds, args.tune)
             rows.append(summary(peer, setting, budget, runs))
     report(rows, DEVICE == "cuda", args.json)
     draw(args.json, args.json.with_suffix(".png"))

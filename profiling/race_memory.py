@@ -141,7 +141,7 @@ class Race:
 
 def summary(task: str, method: str, setting: object, runs: list[Run]) -> dict[str, Any]:
     """One row of the table."""
-    print(task, method, setting, runs, flush=True)
+    print(task, method, *(f"{run.seconds:.3g} s" for run in runs), sep=", ", flush=True)
     return {
         "task": task,
         "method": method,
@@ -158,7 +158,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--sequences", type=int, default=50_000)
     parser.add_argument("--seconds", type=float, default=20, help="when we give up")
-    parser.add_argument("--peer-seconds", type=float, default=6, help="the peers' budget")
+    parser.add_argument("--peer-seconds", type=float, default=5, help="the peers' budget")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peers", nargs="*", choices=["Adam", "Muon"], default=["Adam", "Muon"])
     parser.add_argument("--json", type=Path, default=Path("results/race_memory.json"))
@@ -174,7 +174,6 @@ if __name__ == "__main__":
         race.seconds = args.peer_seconds
         for peer in args.peers:
             trials = {setting: race.peer(0, setting) for setting in GRID if setting.method == peer}
-            print(trials, flush=True)
             best = min(trials, key=trials.__getitem__)
             others = [race.peer(seed, best) for seed in range(1, args.seeds)]
             rows.append(summary(task, peer, best, [trials[best], *others]))
