@@ -138,7 +138,7 @@ class DeviceAllocation:
         return self.pointer
 
     def __del__(self):
-        if hasattr(self, "pointer"):
+        if hasattr(self, "pointer") and machine is not None:  # it is None as Python exits
             machine.freed.append(self.pointer)
             if self._pool:
                 self._pool.active_bytes -= self._size
