@@ -23,6 +23,8 @@ from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredErro
 from hessianfree.support import validation
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
+# At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
+_INPUT_REACH = 4.0
 
 SHARED_DOC = """
     Parameters
@@ -156,7 +158,7 @@ class HFEstimator(BaseEstimator, ABC):
         if not is_warm:
             self._seed = check_random_state(self.random_state).randint(2**31 - 1)
             self._damping, self._epochs = 1.0, 0
-            self._inputs = Scaling.of(table.inputs, table.counts)
+            self._inputs = Scaling.of(table.inputs, table.counts, _INPUT_REACH)
             self._targets = Scaling.identity(targets.shape[1])
             if output == "linear":
                 self._targets = Scaling.of(table.targets, table.counts)

@@ -16,8 +16,8 @@ class Scaling(NamedTuple):
     is_constant: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, counts: np.ndarray) -> Self:
-        """The scaling that gives a weighted mean of 0, and a variance of 1 unless that is 0."""
+    def of(cls, values: np.ndarray, counts: np.ndarray, reach: float = np.inf) -> Self:
+        """Scale to a weighted mean of 0 and a variance of 1, or less to stay within `reach`."""
         largest = np.abs(values).max(axis=0)
         largest[largest == 0] = 1
         values = values / largest  # so that squares neither overflow nor vanish
@@ -25,6 +25,7 @@ class Scaling(NamedTuple):
         is_constant = np.ptp(values, axis=0) <= _ROUNDINGS * np.finfo(values.dtype).eps
         mean = np.where(is_constant, values[0], shares @ values)
         deviation = np.where(is_constant, 1, np.sqrt(shares @ (values - mean) ** 2))
+        deviation = np.maximum(deviation, np.abs(values - mean).max(axis=0) / reach)
         return cls(mean * largest, deviation * largest, is_constant)
 
     @classmethod
