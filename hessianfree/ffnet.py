@@ -18,6 +18,7 @@ from hessianfree.compat.hooks import HookedLearner, warn_of_bypassed_overrides
 from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
+from hessianfree.loss_funcs.hidden import untied
 from hessianfree.loss_funcs.output import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers
 from hessianfree.nn.model import Model
@@ -213,7 +214,9 @@ class FFNet(BatchInterface):
             raise TypeError(f"callback must be a function (net, history), not {callback!r}")
         measure = None if test_err is None else as_measure("test_err", test_err)
         data = self._checked_data(inputs, targets, measure if test is None else None)
-        self.optimizer = optimizer or self.optimizer or HessianFree()
+        optimizer = optimizer or self.optimizer or HessianFree()
+        file = None if checkpoint is None else CheckpointFile(self, optimizer, checkpoint)
+        self.optimizer = optimizer
         return Run(
             learner=self._learner,
             optimizer=self.optimizer,
@@ -224,7 +227,7 @@ class FFNet(BatchInterface):
             limits=Limits(max_epochs, target_err, max_time, patience, test is not None),
             callback=None if callback is None else partial(callback, self),
             restore_best=restore_best,
-            checkpoint=None if checkpoint is None else CheckpointFile(self, checkpoint),
+            checkpoint=file,
             outputs=Outputs(print_period, plotting, file_output),
             started=started,
         ).train()
@@ -325,7 +328,8 @@ class FFNet(BatchInterface):
         from scipy.sparse.linalg import LinearOperator
 
         damping, twin = validation.non_negative("damping", damping), copy.copy(self)
-        twin.W, twin._optimizer = self.W.copy(), None
+        twin.W, twin.layers, twin.loss = self.W.copy(), list(self.layers), untied(self.loss)
+        twin._optimizer = None
         twin.cache_minibatch(x, y)
 
         def multiply(v: np.ndarray) -> np.ndarray:
@@ -363,7 +367,7 @@ class FFNet(BatchInterface):
 
     def _totals(self) -> str:
         device = "GPU" if self.use_gpu else "CPU"
-        return f"{self._learner.model.size:,} weights, {self.dtype.__name__} on the {device}"
+        return f"{self._learner.model.size:,} weights, {self._learner.format.dtype} on the {device}"
 
     @property
     def W(self) -> np.ndarray:

@@ -112,6 +112,34 @@ def test_settings_from_a_callback_carry_over_and_new_ones_win():
     train("descent", 3, callback=slow_down)
     assert train("descent", 4, callback=slow_down)[0].optimizer.l_rate == 0.1 / 16
     assert train("descent", 5, optimizer=SGD(0.03))[0].optimizer.l_rate == 0.03
+    assert train("descent", 6, callback=slow_down)[0].optimizer.l_rate == 0.05
+    assert train("descent", 7, callback=slow_down)[0].optimizer.l_rate == 0.025
+
+
+def test_a_callback_sees_each_epoch_once_however_the_run_is_cut():
+    seen = []
+    for _ in range(9):
+        train("descent", max_time=0, callback=lambda net, _: seen.append(net.epoch))
+    assert seen == [0, 1, 2]
+
+
+def test_a_refusal_leaves_the_net_alone():
+    train(epochs=1)
+    net, _ = train(epochs=1, width=3, checkpoint=None)
+    optimizer, best = net.optimizer, net.best_error
+    with pytest.raises(ValueError, match="another run"):
+        net.run_epochs(X, Y, SGD(), checkpoint="run.npz")
+    assert net.optimizer is optimizer and net.best_error == best
+
+
+def test_another_test_starts_the_best_weights_and_the_stopping_rules_afresh():
+    assert train("exact", 50, target_err=0.01)[1].stop_reason == "target_err"
+    with pytest.warns(UserWarning, match="another test"):
+        net, history = train(
+            "exact", 50, target_err=0.01, test=(X, -Y), patience=3, restore_best=True
+        )
+    assert history.stop_reason == "patience"
+    assert net.error(None, X, -Y) == pytest.approx(net.best_error)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_someone_who_watches_gets_a_bar(stream, monkeypatch):
     monkeypatch.setattr(sys, "stdout", screen := stream())
     new_net().run_epochs(X, Y, None, 4, target_err=0)
     shown = screen.getvalue()
-    assert all(words in shown for words in ["25%|", " left", "epoch 0  error", "damping"])
+    assert all(words in shown for words in ["|", " left", "epoch 0  error", "damping"])
     assert shown.count("\n") == 1 and "stopped after 4 epochs" in shown.split("\r")[-1]
     new_net().run_epochs(X, Y, None, 4, **QUIET)
     assert screen.getvalue() == shown
@@ -151,3 +151,66 @@ def test_pandas_missing_values_are_missing_targets_and_bad_inputs():
     inputs.iloc[2, 1] = pd.NA
     with pytest.raises(ValueError, match=r"x\[2, 1\] is nan"):
         new_net().predict(inputs)
+
+
+def test_a_callbacks_print_gets_a_line_of_its_own(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := Terminal())
+    new_net().run_epochs(X, Y, None, 2, callback=lambda *_: print("mine"))
+    assert screen.getvalue().count("\rmine\n") == 2
+
+
+def test_a_callback_may_trim_the_history():
+    def trim(net, history):
+        del history.seconds[:-2], history.train_error[:-2], history.test_error[:-2]
+
+    net = new_net()
+    net.run_epochs(X, Y, hf.opt.SGD(0.1), 6, callback=trim, max_time=20)
+    assert net.epoch == 5
+
+
+def test_training_leaves_a_gauss_newton_operator_alone():
+    optimizer = hf.opt.HessianFree()
+    net = new_net(
+        loss_type=[
+            hf.loss_funcs.SquaredError(),
+            hf.loss_funcs.StructuralDamping(1, None, optimizer),
+        ]
+    )
+    operator, v = net.gauss_newton(X, Y), net.W.copy()
+    net.cache_minibatch(X, Y)
+    expected = net.calc_G(v)
+    net.run_epochs(X, Y, optimizer, 3, **QUIET)
+    net.layers[1] = hf.nl.ReLU()
+    np.testing.assert_array_equal(operator @ v, expected)
+
+
+def test_choosing_rows_keeps_the_mask_of_the_targets():
+    net, masked = new_net(), np.ma.masked_greater(np.where(Y, 1e3, 0), 1)
+    net.cache_minibatch(X, masked, slice(None))
+    assert net.error() == net.error(None, X, np.where(Y, np.nan, 0))
+
+
+def test_subclasses_of_optimizers_may_use_any_plain_names():
+    class Descent(hf.opt.SGD):
+        def __init__(self):
+            pass
+
+        def compute_update(self, printing=False):
+            return -0.1 * self.net.calc_grad()
+
+    class Scaled(hf.opt.HessianFree):
+        CG_iter = 5
+
+        def __init__(self):
+            super().__init__()
+            self.preconditioner, self.curvature_batch = np.ones(3), 0.5
+            self.prepare = self.choice = self.calls_user_code = "mine"
+
+        def conjugate_gradient(self, init_delta, grad, iters=250, printing=False):
+            return [(0, -0.1 * grad)]
+
+    for optimizer in (Descent(), Scaled()):
+        path = f"{type(optimizer).__name__}.npz"
+        errors = new_net().run_epochs(X, Y, optimizer, 3, checkpoint=path, **QUIET).train_error
+        assert errors[2] < errors[0]
+    assert optimizer.choice == "mine"

@@ -15,6 +15,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
+from hessianfree.demos import dynamics
 from hessianfree.support import archive
 from tests.cases import CASES
 
@@ -43,16 +44,16 @@ class Applied(hf.nl.Nonlinearity):
         return self.function(x)
 
 
-def own_objects(net):
-    found = [*net.layers, *hf.loss_funcs.base.members(net.loss)]
-    return [each for each in found if not type(each).__module__.startswith("hessianfree.")]
+def own_classes(net):
+    kinds = map(type, [*net.layers, *hf.loss_funcs.base.members(net.loss)])
+    return {k.__name__: k for k in kinds if not k.__module__.startswith("hessianfree.")}.values()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_net_comes_back_the_same(name):
     net, inputs, targets = CASES[name].build(hf)
     net.save("net.npz")
-    loaded = hf.load("net.npz", classes=map(type, own_objects(net)))
+    loaded = hf.load("net.npz", classes=own_classes(net))
     assert (type(loaded), loaded.dtype, loaded.offsets) == (type(net), net.dtype, net.offsets)
     for each in (net, loaded):
         each.cache_minibatch(inputs, targets)
@@ -308,3 +309,39 @@ def test_weights_that_would_not_open_do_not_replace_a_good_file():
         net.save("net.npz")
     with pytest.raises(FileNotFoundError, match="folder"):
         hf.load("net.npz").save("absent/net.npz")
+
+
+def test_a_plant_that_is_handed_over_is_the_nets_own():
+    plant = dynamics.Pendulum(np.array([[0.3, -0.5], [1.0, 0.2]]), steps=28)
+    net = hf.RNNet([nn.Input(2), nn.Recurrent(3), nn.Dense(2, plant)], rng=0)
+    net.save("net.npz")
+    other = dynamics.Pendulum(np.zeros((1, 2)), steps=1)
+    loaded = hf.load("net.npz", classes=[other])
+    assert loaded.layers[-1] is other and loaded.error(None, other) == net.error(None, plant)
+
+
+def test_attributes_on_the_net_and_in_slots_and_classes_of_one_name():
+    class Sine(hf.nl.Nonlinearity):
+        __slots__ = ("gain",)
+
+        def activation(self, x):
+            return self.gain * x
+
+    twin = Sine()
+    twin.gain = 3
+    net = hf.FFNet([1, 2, 1], ["linear", globals()["Sine"](2), twin], rng=0, debug=True)
+    net.mean = np.arange(3)
+    net.save("net.npz")
+    loaded = hf.load("net.npz", classes=[Sine, globals()["Sine"]])
+    assert loaded.predict([1]) == net.predict([1]) and loaded.mean.sum() == 3 and loaded.debug
+
+
+def test_a_file_keeps_its_permissions_and_an_optimizer_its_defaults():
+    net = hf.FFNet([1, 1])
+    net.optimizer = hf.opt.HessianFree()
+    Path("net.npz").touch(0o600)
+    net.save("net.npz")
+    optimizer = hf.load("net.npz").optimizer
+    assert Path("net.npz").stat().st_mode & 0o777 == 0o600 and optimizer.preconditioner == "auto"
+    optimizer.CG_iter = 5
+    assert optimizer.preconditioner is None

@@ -264,7 +264,7 @@ def _take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tu
         if isinstance(values, Resident):
             return values[rows]
         is_list = isinstance(values, list | tuple)
-        return [values[row] for row in rows] if is_list else np.asarray(values)[rows]
+        return [values[row] for row in rows] if is_list else np.asanyarray(values)[rows]
 
     return take(inputs), None if targets is None else take(targets)
 

@@ -33,4 +33,5 @@ def _read_file(source: Any) -> np.ndarray:
     except (ValueError, EOFError, OverflowError) as error:
         raise ValueError(
             f"load_weights must be a whole .npy file of weights, which {source!r} is not: {error}"
+            ". A file from net.save opens with hf.load"
         ) from None

@@ -1,5 +1,6 @@
 """Losses on the hidden layers, which need no targets."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from hessianfree.backend import Penalty
 from hessianfree.loss_funcs import penalties
-from hessianfree.loss_funcs.base import LossFunction, PerLayer
+from hessianfree.loss_funcs.base import LossFunction, LossSet, PerLayer, members
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
 
@@ -29,6 +30,9 @@ class LayerLoss(LossFunction):
                 f"layers={self.layers!r} of {type(self).__name__} must be indices of the net's "
                 f"{n_layers} layers"
             ) from None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({getattr(self, 'weight', '')})"
 
     def _on_layers(
         self, activities: Sequence[np.ndarray], function: Callable[[np.ndarray], np.ndarray]
@@ -125,3 +129,12 @@ class StructuralDamping(LayerLoss):
 
     def d2_loss(self, activities: Sequence[np.ndarray], targets: np.ndarray) -> PerLayer:
         return self._on_layers(activities, lambda x: self.current_weight() * np.ones_like(x))
+
+
+def untied(loss: LossFunction) -> LossFunction:
+    """The loss with any structural damping fixed at its current weight."""
+    singles = [copy.copy(x) if isinstance(x, StructuralDamping) else x for x in members(loss)]
+    for single in singles:
+        if isinstance(single, StructuralDamping):
+            single.weight, single.opt = single.current_weight(), None
+    return singles[0] if len(singles) == 1 else LossSet(singles)

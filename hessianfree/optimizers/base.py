@@ -49,7 +49,7 @@ class DeviceOptimizer(Optimizer, ABC):
     """An optimizer that works on the net's device, where training leaves its updates."""
 
     #: Whether it raises `LossNotFiniteError` itself, and proposes only finite weights.
-    guards_itself = False
+    _guards_itself = False
 
     def __init__(self, plotting: bool) -> None:
         self.plotting = plotting
@@ -57,18 +57,18 @@ class DeviceOptimizer(Optimizer, ABC):
 
     def compute_update(self, printing: bool = False) -> np.ndarray:
         with self._problem() as (objective, free):
-            self.prepare(self.net._learner.sizes(), objective.backend)
+            self._prepare_update(self.net._learner.sizes(), objective.backend)
             update = objective.backend.download(self.device_update(objective, free))
         if printing:
             print(self.describe_update())
         return update
 
     @property
-    def calls_user_code(self) -> bool:
+    def _calls_user_code(self) -> bool:
         """Whether an update runs a user's code."""
         return False
 
-    def prepare(self, sizes: Sizes, backend: Backend) -> Precision:
+    def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
         """Get ready for an update, and return the precision that its gradient needs."""
         return Precision.FULL
 

@@ -51,7 +51,7 @@ class Wishes(NamedTuple):
     curvature_batch: int | None
 
     @classmethod
-    def of(cls, preconditioner: Any, iterations: int, curvature_batch: Any) -> Self:
+    def of(cls, preconditioner: Any, iterations: Any, curvature_batch: Any) -> Self:
         """Check the arguments of `HessianFree`."""
         if isinstance(preconditioner, str):
             if preconditioner not in NAMES:
@@ -64,7 +64,9 @@ class Wishes(NamedTuple):
             preconditioner = "user"
         if curvature_batch is not None:
             curvature_batch = validation.whole_number("curvature_batch", curvature_batch, 1)
-        return cls(preconditioner, iterations, curvature_batch)
+        return cls(
+            preconditioner, validation.whole_number("CG_iter", iterations, 1), curvature_batch
+        )
 
 
 class Choice(NamedTuple):

@@ -20,7 +20,9 @@ from hessianfree.optimizers.safeguards import Safeguards
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
-_MOST_ITERATIONS = 250
+
+class _Ungiven(int):
+    """The default of ``CG_iter``, which can be told from the same number when a user gives it."""
 
 
 class _Unnamed:
@@ -65,14 +67,15 @@ class HessianFree(DeviceOptimizer):
     ----------
     damping : float
         The current damping, which carries over from one run to the next.
-    choice : Choice or None
+    last_choice : Choice or None
         The preconditioner, CG iterations and curvature batch of the last update.
     last_update : UpdateReport or None
         Of the last update whose loss was measured: the objective after it, its step length, CG
         iterations and precision.
     """
 
-    guards_itself = True
+    _guards_itself = True
+    _preconditioner: Any = _UNNAMED
 
     def __init__(
         self,
@@ -88,15 +91,24 @@ class HessianFree(DeviceOptimizer):
     ) -> None:
         super().__init__(plotting)
         parse_precision(precision)
-        self.CG_iter = CG_iter
+        self.CG_iter = (
+            _Ungiven(250) if CG_iter is None else validation.whole_number("CG_iter", CG_iter, 1)
+        )
         self.damping = validation.non_negative("init_damping", init_damping)
         self.preconditioner = preconditioner
         self.curvature_batch = curvature_batch
         self.weight_decay = validation.non_negative("weight_decay", weight_decay)
         self.CG_tol = validation.non_negative("CG_tol", CG_tol)
         self.precision = precision
-        self._wishes()
-        self.choice: choice.Choice | None = None
+        wishes = choice.Wishes.of(self.preconditioner, self.CG_iter, curvature_batch)
+        if is_overridden(self, "conjugate_gradient") and (
+            wishes.name not in (None, "auto") or curvature_batch
+        ):
+            raise ValueError(
+                f"{type(self).__name__} replaces conjugate_gradient, so it can have neither a "
+                "preconditioner nor a curvature_batch"
+            )
+        self.last_choice: choice.Choice | None = None
         self.last_update: UpdateReport | None = None
         self._last_solution: Mirror | None = None
         self._auto_precision = AutoPrecision()
@@ -110,19 +122,10 @@ class HessianFree(DeviceOptimizer):
         self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
 
     @property
-    def CG_iter(self) -> Any:
-        """The most CG iterations per update."""
-        return _MOST_ITERATIONS if self._CG_iter is None else self._CG_iter
-
-    @CG_iter.setter
-    def CG_iter(self, value: int | None) -> None:
-        self._CG_iter = None if value is None else validation.whole_number("CG_iter", value, 1)
-
-    @property
     def preconditioner(self) -> Any:
         """As it was named; or else "auto", or None once `CG_iter` has been given or set."""
         if isinstance(self._preconditioner, _Unnamed):
-            return "auto" if self._CG_iter is None else None
+            return "auto" if isinstance(self.CG_iter, _Ungiven) else None
         return self._preconditioner
 
     @preconditioner.setter
@@ -141,7 +144,7 @@ class HessianFree(DeviceOptimizer):
         )
 
     @property
-    def calls_user_code(self) -> bool:
+    def _calls_user_code(self) -> bool:
         return self._wishes().name == "user" or is_overridden(self, "conjugate_gradient")
 
     def conjugate_gradient(
@@ -184,18 +187,13 @@ class HessianFree(DeviceOptimizer):
                     print(f"CG iteration {iterate.iteration}: model {iterate.model_value:.6g}")
             return [(iterate.iteration, backend.download(iterate.vector)) for iterate in iterates]
 
-    def prepare(self, sizes: Sizes, backend: Backend) -> Precision:
+    def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
         wishes = self._wishes()
         if is_overridden(self, "conjugate_gradient"):
-            if wishes.name not in (None, "auto") or wishes.curvature_batch:
-                raise ValueError(
-                    f"{type(self).__name__} replaces conjugate_gradient, so it can have neither a "
-                    "preconditioner nor a curvature_batch"
-                )
             sizes = sizes._replace(foreign=True)
         self._sizes = sizes
-        self.choice = choice.choose(wishes, sizes, backend.dtype)
-        if self.choice.preconditioner == "exact":
+        self.last_choice = choice.choose(wishes, sizes, backend.dtype)
+        if self.last_choice.preconditioner == "exact":
             self._precision = Precision.FULL
         elif named := parse_precision(self.precision):
             self._precision = available(named, backend)
@@ -203,19 +201,21 @@ class HessianFree(DeviceOptimizer):
             self._precision = self._auto_precision.choose(sizes, backend)
         # The sampling noise of a minibatch dwarfs rounding, until the fit is precise.
         is_noisy = not sizes.is_full_batch and not self._auto_precision.needs_exact_loss
-        may_round = is_noisy and self.choice.has_short_solves and not sizes.foreign
+        may_round = is_noisy and self.last_choice.has_short_solves and not sizes.foreign
         return self._precision if may_round else Precision.FULL
 
     def device_update(self, objective: Objective, free: Array | None) -> Array:
-        assert self.choice is not None and self._sizes is not None
+        assert self.last_choice is not None and self._sizes is not None
         backend, solver = objective.backend, self._solver(objective)
-        self._recipe = choice.recipe_for(self.choice, self.preconditioner, solver, self._recipe)
+        self._recipe = choice.recipe_for(
+            self.last_choice, self.preconditioner, solver, self._recipe
+        )
         learnt, self._learnt = self._learnt, None
-        if learnt and learnt["for"] == [self.choice.preconditioner, solver.size]:
+        if learnt and learnt["for"] == [self.last_choice.preconditioner, solver.size]:
             self._recipe.recall(learnt)
         if self._last_solution is None or self._last_solution.size != solver.size:
             self._last_solution = Mirror(np.zeros(solver.size, backend.dtype), watched=False)
-        curved = objective.part(self.choice.curvature_batch, self._updates)
+        curved = objective.part(self.last_choice.curvature_batch, self._updates)
         task = Task(
             objective,
             Point(curved, self._precision, free, self._updates),
@@ -223,11 +223,11 @@ class HessianFree(DeviceOptimizer):
             self._last_solution.for_writing(backend),
             validation.non_negative("damping", self.damping),
             self.weight_decay,
-            self.choice.iterations,
+            self.last_choice.iterations,
             self.CG_tol,
             self._solve_with_override if is_overridden(self, "conjugate_gradient") else None,
         )
-        is_plain = self.preconditioner is None
+        is_plain = self._wishes().name is None
         if self._last_net is not None and self._last_net is not self.net and not is_plain:
             self._safeguards = Safeguards()  # the damping that it brings was right for another net
         self._last_net = self.net
@@ -242,7 +242,7 @@ class HessianFree(DeviceOptimizer):
     def describe_update(self) -> str:
         words = f"damping {self.damping:.3g}"
         if report := self.last_update:
-            name = self.choice and self.choice.preconditioner
+            name = self.last_choice and self.last_choice.preconditioner
             plural = "s" * (report.iterations != 1)
             how = f"{name}, {report.precision}" if name else report.precision
             words += f", {report.iterations} CG iteration{plural} ({how})"
@@ -253,6 +253,8 @@ class HessianFree(DeviceOptimizer):
 
     def _wishes(self) -> choice.Wishes:
         """The settings as they are now, checked."""
+        if is_overridden(self, "conjugate_gradient"):  # attributes of these names are then its own
+            return choice.Wishes.of(None, self.CG_iter, None)
         return choice.Wishes.of(self.preconditioner, self.CG_iter, self.curvature_batch)
 
     def _solver(self, objective: Objective) -> ConjugateGradient:
@@ -295,6 +297,13 @@ class HessianFree(DeviceOptimizer):
             self.plots["CG iterations"].append(report.iterations - 1)  # counted from 0
             self.plots["backtracked steps"].append(report.backtracked)
 
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments as they stand now, but for the damping, which is state."""
+        names = ["curvature_batch", "weight_decay", "CG_tol", "precision", "plotting"]
+        names += ["CG_iter"] * (not isinstance(self.CG_iter, _Ungiven))
+        names += ["preconditioner"] * (not isinstance(self._preconditioner, _Unnamed))
+        return {name: getattr(self, name) for name in names}
+
     def _learnt_so_far(self) -> dict[str, Any]:
         """All that the next update depends on but the settings, as plain data."""
         return {
@@ -315,10 +324,10 @@ class HessianFree(DeviceOptimizer):
         self._recipe, self._learnt = None, learnt["recipe"]
 
     def _learnt_by_recipe(self) -> dict[str, Any] | None:
-        if self._recipe is None or self.choice is None:
+        if self._recipe is None or self.last_choice is None:
             return self._learnt
         with self._recipe.backend.turn():
-            purpose = [self.choice.preconditioner, self._recipe.solver.size]
+            purpose = [self.last_choice.preconditioner, self._recipe.solver.size]
             return self._recipe.learnt() | {"for": purpose}
 
     def _let_go(self) -> None:
@@ -329,11 +338,8 @@ class HessianFree(DeviceOptimizer):
         return vars(self) | {"_cg": None, "_recipe": None, "_learnt": self._learnt_by_recipe()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from before there were preconditioners lack some names, and spell two without _.
-        renamed = {
-            f"_{name}": state[name] for name in ("CG_iter", "preconditioner") if name in state
-        }
+        # Pickles from before there were preconditioners lack some attributes.
         under_way = {"_safeguards": Safeguards(has_started=True)}
-        vars(self).update(vars(HessianFree()) | under_way | state | renamed)
-        for name in renamed:
-            del vars(self)[name[1:]]
+        vars(self).update(vars(HessianFree()) | under_way | state)
+        if "preconditioner" in state:
+            self.preconditioner = vars(self).pop("preconditioner")

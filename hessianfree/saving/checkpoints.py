@@ -17,39 +17,23 @@ _SECONDS_PER_WEIGHT = 1e-7
 
 
 class CheckpointFile:
-    """The `Checkpoint` of a net's run."""
+    """The `Checkpoint` of a net's run. Making it refuses a wrong file, before anything changes."""
 
-    def __init__(self, net: Any, path: str | os.PathLike[str]) -> None:
+    def __init__(self, net: Any, optimizer: Any, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
         files.require_folder("checkpoint", path)
-        self._net, self._path = net, Path(path).absolute()
+        self._net, self._optimizer, self._path = net, optimizer, Path(path).absolute()
         self._outline = self._outline_of(nets.describe(net)[0])
+        self._stored = self._read() if self._path.exists() else None
+        files.remove_drafts(self._path)
         self._wait_after(_SECONDS_PER_WEIGHT * net._learner.model.size)
 
     def resume(self, restore: Callable[[Any, dict[str, Any]], None]) -> None:
-        files.remove_drafts(self._path)
-        if not self._path.exists():
-            return
-        content = nets.read(self._path)
-        if "run" not in content:
-            raise ValueError(
-                f"{self._path} holds a net and no run, and a checkpoint would replace it: open it "
-                "with hf.load, and name another file as checkpoint"
-            )
-        with nets.refusing_damage(self._path):
-            # A callback may have changed the net, so it may be as it was at the start, or as now.
-            first, latest = content["outlines"]
-            differences = [key for key, words in self._outline.items() if words != first[key]]
-        if differences and self._outline != latest:
-            key = differences[0]
-            raise ValueError(
-                f"{self._path} is the checkpoint of another run: its {key} is {first[key]}, and "
-                f"this one's is {self._outline[key]}. Name another file, or remove that one"
-            )
-        self._outline = first
-        with nets.refusing_damage(self._path):
-            restore(content["weights"], content["run"])
+        content, self._stored = self._stored, None
+        if content is not None:
+            with nets.refusing_damage(self._path):
+                restore(content["weights"], content["run"])
 
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due
@@ -68,9 +52,29 @@ class CheckpointFile:
             warnings.warn(f"{problem}; training goes on ({error})", RuntimeWarning, stacklevel=2)
         self._wait_after(time.perf_counter() - started)
 
+    def _read(self) -> dict[str, Any]:
+        content = nets.read(self._path)
+        if "run" not in content:
+            raise ValueError(
+                f"{self._path} holds a net and no run, and a checkpoint would replace it: open it "
+                "with hf.load, and name another file as checkpoint"
+            )
+        with nets.refusing_damage(self._path):
+            # A callback may have changed the net, so it may be as it was at the start, or as now.
+            first, latest = content["outlines"]
+            differences = [key for key, words in self._outline.items() if words != first[key]]
+        if differences and self._outline != latest:
+            key = differences[0]
+            raise ValueError(
+                f"{self._path} is the checkpoint of another run: its {key} is {first[key]}, and "
+                f"this one's is {self._outline[key]}. Name another file, or remove that one"
+            )
+        self._outline = first
+        return content
+
     def _outline_of(self, content: dict[str, Any]) -> dict[str, str]:
-        optimizer, rng = self._net.optimizer, self._net.rng
-        kinds = {"optimizer": type(optimizer).__name__, "rng": type(rng).__name__}
+        rng = getattr(self._net.rng, "bit_generator", self._net.rng)
+        kinds = {"optimizer": type(self._optimizer).__name__, "rng": type(rng).__name__}
         return nets.outline(content) | kinds
 
     def _wait_after(self, seconds: float) -> None:

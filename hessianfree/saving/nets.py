@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hessianfree import nn
-from hessianfree.saving.objects import Builder, Describer, MissingClassError
+from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
 from hessianfree.version import __version__
 
 FORMAT, VERSION = "hessianfree", 1
 
-# What the constructors set. Any other attribute is a subclass's own.
+# What the constructors set. Any other attribute is a user's own.
 _USUAL = {"debug", "dtype", "shape", "n_layers", "conns", "back_conns", "offsets", "rec_layers"}
 _USUAL |= {"_optimizer", "_learner", "_W_rec_params"}
 
@@ -37,11 +37,12 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
         "truncation": learner.truncation,
         "frozen": None if learner.mask is None else np.flatnonzero(~learner.free_on_host()),
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
+        "debug": bool(net.debug),
         "weights": weights,
         "subclass": None,
     }
-    if not type(net).__module__.startswith(f"{FORMAT}."):
-        own = {name: value for name, value in vars(net).items() if name not in _USUAL}
+    own = {name: value for name, value in attributes_of(net).items() if name not in _USUAL}
+    if own or not type(net).__module__.startswith(f"{FORMAT}."):
         content["subclass"] = described.own(net, own)
     return content, described.unsaved
 
@@ -79,7 +80,7 @@ def refusing_damage(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable[Any]) -> Any:
     """The inverse of `describe`, on the CPU. `kinds` are the library's classes of nets."""
-    built, kind = Builder(classes), kinds[content["kind"]]
+    built, kind = Builder([*classes, *kinds.values()]), kinds[content["kind"]]
     layers, loss, optimizer = (built(content[name]) for name in ("layers", "loss", "optimizer"))
     options: dict[str, Any] = {"shape": layers, "conns": {}}
     for pre, post in content["conns"]:
@@ -97,7 +98,7 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     kind.__init__(net, **options, load_weights=weights, dtype=dtype, rng=content["rng"])
     if not hasattr(loss, "batch_loss"):
         raise TypeError("its loss is not one")
-    net.loss, net.optimizer = loss, optimizer
+    net.loss, net.optimizer, net.debug = loss, optimizer, bool(content["debug"])
     if content["frozen"] is not None:
         net.mask = np.zeros(weights.size, bool)
         net.mask[content["frozen"]] = True

@@ -36,9 +36,9 @@ def _continuous(base: Any, coeff: Any) -> nl.Continuous:
     return made
 
 
-def _hessian_free(**settings: Any) -> HessianFree:
+def _hessian_free(has_started: bool, **settings: Any) -> HessianFree:
     made = HessianFree(**settings)
-    made._safeguards.has_started = made.damping != 1  # if it has adapted, it suits these weights
+    made._safeguards.has_started = bool(has_started)  # then its damping suits these weights
     return made
 
 
@@ -48,6 +48,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "Continuous": _continuous,
     "StructuralDamping": lambda opt, **rest: loss_funcs.StructuralDamping(**rest, optimizer=opt),
 }
+
+
+def _origin(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 class MissingClassError(ValueError):
@@ -72,7 +76,7 @@ class Describer:
         if type(value) in (list, tuple):
             return type(value)(map(self, value))
         if isinstance(value, Optimizer) or hasattr(value, "compute_update"):
-            arguments = settings_of(value) if type(value) in (HessianFree, SGD) else None
+            arguments = _optimizer_arguments(value)
             if arguments is None or not archive.is_plain(arguments):
                 return None
         elif not isinstance(value, _PARTS):
@@ -85,7 +89,7 @@ class Describer:
             return {"@same": self._numbers[id(value)]}
         number = self._numbers[id(value)] = len(self._numbers)
         if arguments is None:
-            return {"@number": number} | self.own(value, vars(value))
+            return {"@number": number} | self.own(value, attributes_of(value))
         described = {name: self(argument) for name, argument in arguments.items()}
         return {"@number": number, "class": type(value).__name__, "arguments": described}
 
@@ -95,7 +99,32 @@ class Describer:
         unsaved = [key for key, part in attributes.items() if not _can_describe(part)]
         self.unsaved += [f"{name}.{key}" for key in unsaved]
         saved = {key: self(part) for key, part in attributes.items() if key not in unsaved}
-        return {"class": name, "attributes": saved, "unsaved": unsaved}
+        return {
+            "class": name,
+            "origin": _origin(type(value)),
+            "attributes": saved,
+            "unsaved": unsaved,
+        }
+
+
+def _optimizer_arguments(optimizer: Any) -> dict[str, Any] | None:
+    if type(optimizer) is HessianFree:
+        state = {
+            "init_damping": optimizer.damping,
+            "has_started": optimizer._safeguards.has_started,
+        }
+        return settings_of(optimizer) | state
+    return settings_of(optimizer) if type(optimizer) is SGD else None
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's attributes, those in slots included."""
+    state: Any = object.__getstate__(value)
+    return {
+        key: part
+        for each in (state if isinstance(state, tuple) else [state])
+        for key, part in (each or {}).items()
+    }
 
 
 def _settings(built_in: object) -> Iterable[Any]:
@@ -134,11 +163,15 @@ class Builder:
         return value
 
     def own(self, description: dict[str, Any], number: int = -1) -> Any:
-        """Rebuild an object of a user's class, without calling its constructor."""
+        """Rebuild an object of a user's class, in an instance that was handed over if there is one."""
         name, unsaved = description["class"], description["unsaved"]
         classes = [each if isinstance(each, type) else type(each) for each in self._given]
         matches = [index for index, kind in enumerate(classes) if kind.__name__ == name]
+        if len({classes[index] for index in matches}) > 1:
+            matches = [i for i in matches if _origin(classes[i]) == description["origin"]]
         instances = [index for index in matches if not isinstance(self._given[index], type)]
+        if not instances and len({classes[index] for index in matches}) > 1:
+            raise MissingClassError(f"several classes are called {name}: hand over instances")
         if unsaved and not instances:
             raise MissingClassError(
                 f"the net has a {name} whose {', '.join(unsaved)} could not be stored: hand over "
@@ -148,11 +181,10 @@ class Builder:
             raise MissingClassError(
                 f"the net needs your class {name}: hand it over, as in load(path, classes=[{name}])"
             )
-        made: Any = object.__new__(classes[matches[0]])
+        made: Any = self._given[instances[0]] if instances else object.__new__(classes[matches[0]])
+        if instances:
+            self._given[instances[0]] = type(made)  # each serves one object
         self._built[number] = made
-        if unsaved:
-            donor = self._given[instances[0]]
-            self._given[instances[0]] = type(donor)  # each serves one object
-            vars(made).update({key: getattr(donor, key) for key in unsaved})
-        vars(made).update({key: self(part) for key, part in description["attributes"].items()})
+        for key, part in description["attributes"].items():
+            object.__setattr__(made, key, self(part))
         return made

@@ -205,7 +205,9 @@ class Learner:
             "epoch": self.epoch,
             "best_error": self.best_error,
             "best_weights": self.best_weights and self.best_weights.host(),
-            "random": archive.random_state(self.rng) if archive.is_plain(self.rng) else None,
+            "random": archive.random_state(self.rng)
+            if archive.is_plain(self.rng) or self.rng is np.random
+            else None,
         }
 
     def restore(self, weights: Any, state: dict[str, Any]) -> None:
@@ -229,7 +231,7 @@ class Learner:
         return (
             self.has_replaced_methods()
             or not stays_on_device(optimizer)
-            or optimizer.calls_user_code
+            or optimizer._calls_user_code
         )
 
     def batch_loss(self) -> LossFunction:

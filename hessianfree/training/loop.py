@@ -58,9 +58,12 @@ class Run:
     def __post_init__(self) -> None:
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._average = WeightAverage(self.learner, self.data)
-        self._memory = OptimizerMemory(self.optimizer)
+        self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
         self._history = History()
+        self._epochs = 0
+        # What the stopping rules judge: a callback may edit the history, and the data may change.
         self._objectives: list[float] = []
+        self._test_errors: list[float] = []
         self._scored_version: int | None = None
         self._earlier_seconds = 0.0  # of the calls that a checkpoint comes from
         self._is_interrupted: Callable[[], bool] = lambda: False
@@ -87,10 +90,10 @@ class Run:
 
     def _run_epochs(self) -> None:
         history = self._history
-        if history.seconds and not self._updater.remaining:
+        if self._test_errors and not self._updater.remaining:
             history.stop_reason = self._stop_reason(called_off=False, out_of_time=False)
-        while not history.stop_reason and len(history.seconds) < self.limits.max_epochs:
-            self.learner.epoch = epoch = len(history.seconds)
+        while not history.stop_reason and self._epochs < self.limits.max_epochs:
+            self.learner.epoch = epoch = self._epochs
             self._update_for_an_epoch(epoch)
             if is_cut_short := bool(self._updater.remaining):
                 self._save(is_last=True)  # before the epoch is closed, so that it can go on
@@ -98,15 +101,16 @@ class Run:
                     return
             self._close_epoch()
             try:
-                called_off = self._called_off()
+                # With a checkpoint, the callback's turn comes when a later call ends this epoch.
+                called_off = not (is_cut_short and self.checkpoint) and self._called_off()
             except KeyboardInterrupt:
-                if not is_cut_short:
-                    self._save(is_last=True)
+                self._save(is_last=True)
                 raise
             history.stop_reason = self._stop_reason(called_off, self._is_out_of_time())
             is_last = bool(history.stop_reason) or epoch + 1 == self.limits.max_epochs
             if not is_cut_short:
-                self._save(is_last or (is_last := self._is_interrupted()))
+                is_last = is_last or self._is_interrupted()
+                self._save(is_last)
             if is_last:
                 return
 
@@ -130,7 +134,8 @@ class Run:
         history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
         averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
         self._score()
-        choice = optimizer.choice if isinstance(optimizer, HessianFree) else None
+        self._epochs += 1
+        choice = optimizer.last_choice if isinstance(optimizer, HessianFree) else None
         history.minibatch_size.append(schedule.size)
         history.averaged.append(averaged)
         history.preconditioner.append(choice.preconditioner if choice else None)
@@ -149,6 +154,7 @@ class Run:
         if isinstance(self.optimizer, DeviceOptimizer):
             penalty = self.optimizer.weight_penalty(learner.backend, learner.device_weights())
         self._objectives.append(train_error + penalty)
+        self._test_errors.append(test_error)
         history.train_error.append(train_error)
         history.test_error.append(test_error)
         history.seconds.append(self._earlier_seconds + self._elapsed())
@@ -159,7 +165,7 @@ class Run:
         learner, history = self.learner, self._history
         learner.device_weights()  # finds a callback's edits
         is_current = self._scored_version == learner.weights.version
-        if is_current and self._updater.precision is not Precision.FULL:
+        if is_current and history.test_error and self._updater.precision is not Precision.FULL:
             is_best = learner.best_error == history.test_error[-1]
             history.train_error[-1], history.test_error[-1] = self._errors(Precision.FULL)
             if is_best:
@@ -177,7 +183,7 @@ class Run:
     def _called_off(self) -> bool:
         if self.callback is None:
             return False
-        with self.learner.weights.watching(True), gpu_turn.passed_on():
+        with self.learner.weights.watching(True), gpu_turn.passed_on(), self.outputs.aside():
             return bool(self.callback(self._history))
 
     def _elapsed(self) -> float:
@@ -187,7 +193,7 @@ class Run:
         return self._elapsed() >= self.limits.max_time
 
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
-        errors, dtype = self._history.test_error, self.learner.format.dtype
+        errors, dtype = self._test_errors, self.learner.format.dtype
         return self.limits.reason(errors, self._objectives, dtype, called_off, out_of_time)
 
     def _save(self, is_last: bool) -> None:
@@ -199,7 +205,9 @@ class Run:
             "data": self._fingerprint(),
             "seconds": self._earlier_seconds + self._elapsed(),
             "history": vars(self._history),
+            "epochs": self._epochs,
             "objectives": self._objectives,
+            "test_errors": self._test_errors,
             "learner": self.learner.state(),
             "updater": self._updater.state(),
             "average": self._average.state(),
@@ -208,18 +216,31 @@ class Run:
         }
 
     def _restore(self, weights: Any, state: dict[str, Any]) -> None:
-        is_same_data = state["data"] == self._fingerprint()
-        if not is_same_data:
-            warnings.warn("the checkpoint goes on from a run on other data", stacklevel=2)
+        is_same_data = state["data"]["training"] == self._fingerprint()["training"]
+        is_comparable = state["data"] == self._fingerprint()
+        if not is_comparable:
+            warnings.warn(
+                "the checkpoint is from a run on other data or with another test, so the best "
+                "weights and the stopping rules start afresh",
+                stacklevel=2,
+            )
+        self._epochs = validation.whole_number("epochs", state["epochs"], 0)
         self._earlier_seconds = validation.non_negative("seconds", state["seconds"])
         history = {name: state["history"][name] for name in vars(self._history)}
         vars(self._history).update(history, stop_reason=None)
-        self._objectives = state["objectives"]
         self._updater.restore(state["updater"], is_same_data)
         self._memory.restore(state["optimizer"])
         self.outputs.restore(state["plots"])
         self.learner.restore(weights, state["learner"])
         self._average.restore(state["average"])
+        if is_comparable:
+            self._objectives, self._test_errors = state["objectives"], state["test_errors"]
+        else:
+            self.learner.best_weights = self.learner.best_error = None
 
-    def _fingerprint(self) -> list[int]:
-        return self.data.fingerprint() if isinstance(self.data, Dataset) else [len(self.data)]
+    def _fingerprint(self) -> dict[str, Any]:
+        training, test = (
+            data.fingerprint() if isinstance(data, Dataset) else data and len(data)
+            for data in (self.data, self.test)
+        )
+        return {"training": training, "test": test, "test_err": type(self.test_err).__name__}

@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ class Outputs:
         """Note how much of the run is done."""
         if self._display is not None:
             self._display.advance(share)
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Keep out of the way of whatever a user prints inside."""
+        return nullcontext() if self._display is None else self._display.aside()
 
     def reports(self, epoch: int) -> bool:
         """Whether this epoch is one to print."""

@@ -1,10 +1,16 @@
 """Showing how a run goes: a bar where someone is watching, and plain lines in a file."""
 
+import os
 import sys
+import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hessianfree.training.history import History
+
+_SECONDS_PER_REDRAW = 0.1
 
 
 class Lines:
@@ -13,17 +19,22 @@ class Lines:
     def advance(self, share: float) -> None:
         """Note how much of the run is done."""
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Keep out of the way of whatever a user prints inside."""
+        yield
+
     def report(self, history: History, update: str, is_due: bool) -> None:
         """Show the epoch that has just ended, with some words on its last update."""
         if is_due:
             epoch = f"epoch {len(history.seconds) - 1}"
-            print("  ".join([epoch, _time_and_errors(history), update]).rstrip(), flush=True)
+            _print("  ".join([epoch, _time_and_errors(history), update]).rstrip())
 
     def close(self, history: History) -> None:
         """Say why the run stopped, if it stopped for a reason."""
         if history.seconds and history.stop_reason:
             stop = f"stopped after {len(history.seconds)} epochs ({history.stop_reason})"
-            print(f"{stop}  {_time_and_errors(history)}", flush=True)
+            _print(f"{stop}  {_time_and_errors(history)}")
 
 
 class Bar(Lines):
@@ -31,12 +42,13 @@ class Bar(Lines):
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._reported = -_SECONDS_PER_REDRAW
 
     def advance(self, share: float) -> None:
         if self._bar is None:
             with warnings.catch_warnings(action="ignore"):  # of a notebook without widgets
                 from tqdm.auto import tqdm
-            layout = "{percentage:3.0f}%|{bar}| {remaining} left  {desc}"
+            layout = "|{bar:10}| {remaining} left  {desc}"
             self._bar = tqdm(
                 total=1,
                 initial=share,
@@ -54,7 +66,15 @@ class Bar(Lines):
         words = (
             f"epoch {len(history.seconds) - 1}  error {train:.3g}{tested}  {update.split(',')[0]}"
         )
-        self._bar.set_description_str(words.rstrip(), refresh=len(history.seconds) == 1)
+        if is_stale := time.perf_counter() - self._reported >= _SECONDS_PER_REDRAW:
+            self._reported = time.perf_counter()
+        self._bar.set_description_str(words.rstrip(), refresh=is_stale)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self._bar.clear()
+        yield
+        self._bar.refresh()
 
     def close(self, history: History) -> None:
         if self._bar is not None:
@@ -65,7 +85,15 @@ class Bar(Lines):
 def is_watched() -> bool:
     """Whether printing goes to a terminal or a notebook."""
     in_notebook = type(sys.stdout).__module__.startswith("ipykernel.")
-    return in_notebook or getattr(sys.stdout, "isatty", bool)()
+    if in_notebook or not getattr(sys.stdout, "isatty", bool)():
+        return in_notebook
+    with suppress(OSError, AttributeError):
+        return os.get_terminal_size(sys.stdout.fileno()).columns > 0
+    return True
+
+
+def _print(line: str) -> None:
+    print(line, flush=hasattr(sys.stdout, "flush"))  # a job's log should not lag
 
 
 def _time_and_errors(history: History) -> str:

@@ -11,6 +11,7 @@ from hessianfree.backend import Array, Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.optimizers.base import LossNotFiniteError, Optimizer, stays_on_device
+from hessianfree.support.turns import gpu_turn
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.learner import Learner
 
@@ -56,7 +57,9 @@ class Updater:
         try:
             while self.remaining:
                 if stays_on_device(optimizer):
-                    learner.precision = self.precision = optimizer.prepare(sizes, learner.backend)
+                    learner.precision = self.precision = optimizer._prepare_update(
+                        sizes, learner.backend
+                    )
                 self._update(self._rows(self.remaining[0], optimizer), optimizer, printing)
                 seen += len(self.remaining.popleft())
                 yield seen / total
@@ -105,7 +108,7 @@ class Updater:
     def _update(self, rows: Rows | Rollout, optimizer: Optimizer, printing: bool) -> None:
         learner = self._learner
         # Checks wait for the device, so after the first an optimizer's own have to do.
-        is_guarded = stays_on_device(optimizer) and optimizer.guards_itself
+        is_guarded = stays_on_device(optimizer) and optimizer._guards_itself
         try:
             learner.select(rows)
             loss = None if is_guarded and self._last_good else learner.objective().value()
@@ -129,7 +132,8 @@ class Updater:
             with np.errstate(all="ignore"):  # overflow is looked for in the results
                 return optimizer.device_update(*learner.problem())
         name = f"the result of {type(optimizer).__name__}.compute_update"
-        result = optimizer.compute_update(printing)
+        with gpu_turn.passed_on():
+            result = optimizer.compute_update(printing)
         backend = learner.backend
         update = backend.to_device(learner.checked_vector(name, result).copy())
         if (free := learner.free_weights()) is not None:
