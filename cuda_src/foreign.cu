@@ -36,9 +36,11 @@ inline __device__ Real element_at(Element kind, Index address) {
 KERNEL read_foreign(Element kind, Index address, Index by_example, Index by_step, Index by_feature,
                     Index features, View<Real> out) {
     for_each_pack(out, [&](Index row, Index first) {
+        Index step = first / features, feature = first - step * features;
+#pragma unroll 1
         for (Index col = first; col < first + PACK && col < out.cols; ++col) {
-            const Index offset = row * by_example + col / features * by_step + col % features * by_feature;
-            out(row, col) = element_at(kind, address + offset);
+            out(row, col) = element_at(kind, address + row * by_example + step * by_step + feature * by_feature);
+            if (++feature == features) feature = 0, ++step;
         }
     });
 }

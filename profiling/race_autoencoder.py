@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from first_order import DEVICE, Setting, Trainer
+from descent import DEVICE, Setting, Trainer
 from measuring import report, spread
 from torch.nn import functional
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from first_order import DEVICE, Setting, Trainer
+from descent import DEVICE, Setting, Trainer
 from measuring import report, spread
 
 import hessianfree as hf

@@ -1,5 +1,6 @@
 """The demos, the live plots and the profiling commands, at small sizes."""
 
+import importlib
 import os
 import pickle
 import subprocess
@@ -162,3 +163,30 @@ def test_profiles_start_and_stop_the_cuda_profiler(name, sizes, machine):
     getattr(hf.gpu.profiling, name)(False, *sizes)
     counts = machine.counts - before
     assert counts["profiler starts"] == counts["profiler stops"] == 1
+
+
+@pytest.fixture
+def race(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "profiling")
+    return importlib.import_module
+
+
+def test_scipy_gets_the_right_jacobians(race):
+    module = race("race_regression")
+    for problem in (module.Surface("franke", 0), module.Filter("rnn", 0)):
+        direction = np.random.default_rng(0).standard_normal(problem.start.size)
+        ahead, behind = (
+            problem.net.forward(problem.x, problem.start + h * direction)[-1] for h in (1e-6, -1e-6)
+        )
+        found = problem.jacobian(problem.start) @ direction
+        np.testing.assert_allclose(found, (ahead - behind).ravel() / 2e-6, atol=1e-6)
+
+
+def test_muon_orthogonalises(race):
+    import torch
+
+    matrix = torch.tensor(
+        np.random.default_rng(0).standard_normal((20, 8)) * np.geomspace(1, 0.05, 8)
+    )
+    singular_values = torch.linalg.svdvals(race("descent")._orthogonalised(matrix).float())
+    assert singular_values.min() > 0.6 and singular_values.max() < 1.25

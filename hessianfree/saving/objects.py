@@ -163,7 +163,7 @@ class Builder:
         return value
 
     def own(self, description: dict[str, Any], number: int = -1) -> Any:
-        """Rebuild an object of a user's class, in an instance that was handed over if there is one."""
+        """Rebuild an object of a user's class, in an instance if one was handed over."""
         name, unsaved = description["class"], description["unsaved"]
         classes = [each if isinstance(each, type) else type(each) for each in self._given]
         matches = [index for index, kind in enumerate(classes) if kind.__name__ == name]
