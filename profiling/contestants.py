@@ -26,7 +26,7 @@ def library(problem: Problem, precision: str, use_gpu: bool, dtype: Any = np.flo
     net = problem.cached_net(hf, use_gpu, dtype)
     objective = net._learner.objective()
     backend, size = objective.backend, net.W.size
-    if available(hf.backend.Precision(precision), objective) != precision:
+    if available(hf.backend.Precision(precision), backend) != precision:
         raise SystemExit(f"this device has no {precision}")
     curvature = objective.curvature(hf.backend.Precision(precision))
     vector, product = backend.to_device(problem.vector.astype(dtype)), backend.vector(size)

@@ -190,3 +190,9 @@ def test_muon_orthogonalises(race):
     )
     singular_values = torch.linalg.svdvals(race("descent")._orthogonalised(matrix).float())
     assert singular_values.min() > 0.6 and singular_values.max() < 1.25
+
+
+def test_the_benchmarks_of_an_iteration_run(race, use_gpu):
+    workload = race("workloads").Workload((2, 12, 1), 3, 5)
+    row = race("sequence_length").measure(workload, "full", use_gpu)
+    assert row["steps"] == 5 and row["MiB"] > 0

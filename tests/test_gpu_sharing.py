@@ -156,19 +156,19 @@ def test_discarded_nets_leak_no_device_memory(gpu, monkeypatch):
     hf.gpu.free_memory()
     pool = current_device().pool
     pool.reclaim()
-    start, in_use = pool._pool.active_bytes, []
+    start, in_use = pool.active_bytes, []
     gc.disable()  # the library must not count on Python's own collections
     try:
         for _ in range(200):
             new_net().run_epochs(
                 X[:4], Y[:4], hf.opt.HessianFree(1, preconditioner="kronecker"), 1, **QUIET
             )
-            in_use.append(pool._pool.active_bytes - start)
+            in_use.append(pool.active_bytes - start)
     finally:
         gc.enable()
     hf.gpu.free_memory()
     assert (
-        max(in_use) < 2**17 + 3 * in_use[0] < 100 * in_use[0] and pool._pool.active_bytes <= start
+        max(in_use) < 2**17 + 3 * in_use[0] < 100 * in_use[0] and pool.active_bytes <= start
     )
 
 
@@ -202,3 +202,13 @@ def test_a_batch_too_large_for_the_card(gpu):
     assert isinstance(caught.value, libraries.cuda().driver.MemoryError)
     start = net.error(None, x[::1000], x[::1000])
     assert net.run_epochs(x[::1000], x[::1000], None, 2, **QUIET).train_error[-1] < start
+
+
+def test_memory_may_be_freed_where_no_context_is_current(machine):
+    blocks = [current_device().pool.allocate(1)]
+    hf.gpu.free_memory()
+    blocks.append(current_device().pool.allocate(1))
+    thread = threading.Thread(target=blocks.clear)
+    thread.start()
+    thread.join()
+    assert not blocks and not machine.counts["aborts"]

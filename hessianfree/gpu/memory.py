@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from hessianfree.gpu.libraries import cuda
 
 # A new net has the garbage collected first if the memory in use has grown by this much since last.
 _GROWTH_PER_COLLECTION = 2**26
+_LEAST_BYTES = 8
 
 
 class Pool:
@@ -17,10 +19,16 @@ class Pool:
     def __init__(self) -> None:
         self._pool = cuda().tools.DeviceMemoryPool()
         self._least_in_use = 0
+        self._keep_a_block()
+
+    @property
+    def active_bytes(self) -> int:
+        """The memory that is in use."""
+        return self._pool.active_bytes
 
     def allocate(self, size: int) -> Any:
         """Memory for work that is ordered with the main stream."""
-        return self._checked(self._pool.allocate, size)
+        return self._checked(self._pool.allocate, max(size, _LEAST_BYTES))
 
     def allocate_alone(self, size: int) -> Any:
         """Memory from the driver, which waits for its users when it is freed."""
@@ -32,24 +40,35 @@ class Pool:
         A net and its optimizer refer to each other, so only a collection frees them, and Python
         does not know how much they hold.
         """
-        if self._pool.active_bytes > self._least_in_use + _GROWTH_PER_COLLECTION:
+        if self.active_bytes > self._least_in_use + _GROWTH_PER_COLLECTION:
             gc.collect()
-            self._least_in_use = self._pool.active_bytes
-        self._least_in_use = min(self._least_in_use, self._pool.active_bytes)
+            self._least_in_use = self.active_bytes
+        self._least_in_use = min(self._least_in_use, self.active_bytes)
 
     def release(self) -> None:
         """Give the driver all the memory that nothing uses."""
         gc.collect()
         self._pool.free_held()
+        self._keep_a_block()
+
+    def _keep_a_block(self) -> None:
+        """Leave a free block in the pool that is too small for anyone to take.
+
+        PyCUDA aborts if a block comes back to an empty pool where no context is current, as at
+        exit or in another thread's collection.
+        """
+        with suppress(cuda().driver.MemoryError):
+            self._pool.allocate(1)
 
     def _checked(self, allocate: Callable[[int], Any], size: int) -> Any:
         try:
             return allocate(size)
         except cuda().driver.MemoryError:
+            self._keep_a_block()  # in search of room, the pool has emptied itself
             free, total = cuda().driver.mem_get_info()
             raise _out_of_memory()(
                 f"the GPU is out of memory: {_mib(size)} more were needed beside the "
-                f"{_mib(self._pool.active_bytes)} that nets hold, and {_mib(free)} of "
+                f"{_mib(self.active_bytes)} that nets hold, and {_mib(free)} of "
                 f"{_mib(total)} are free. Lower minibatch_size first, then curvature_batch, "
                 "the length of sequences or the width of layers; the data set must fit too"
             ) from None

@@ -1,6 +1,7 @@
 """Stands in for `pycuda.driver`."""
 
 import threading
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -141,19 +142,29 @@ class DeviceAllocation:
         if hasattr(self, "pointer") and machine is not None:  # it is None as Python exits
             machine.freed.append(self.pointer)
             if self._pool:
-                self._pool.active_bytes -= self._size
+                self._pool.take_back(self._size)
 
 
 mem_alloc = DeviceAllocation
 
 
 class DeviceMemoryPool:
-    active_bytes = 0
+    """It reuses no memory, and only keeps count as if it did."""
+
+    def __init__(self):
+        self.active_bytes, self._held = 0, Counter()
 
     def allocate(self, size):
+        self._held -= Counter([size])
         return DeviceAllocation(size, self)
 
+    def take_back(self, size):
+        machine.counts["aborts"] += not self._held and Context.get_current() is None
+        self.active_bytes -= size
+        self._held[size] += 1
+
     def free_held(self):
+        self._held.clear()
         machine.finish()
 
 
