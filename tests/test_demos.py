@@ -81,7 +81,7 @@ def test_the_pendulum_has_the_right_derivatives_and_is_controlled():
 def test_tanks():
     if not datasets.find("cascaded_tanks.csv"):
         pytest.skip("the Cascaded Tanks are neither under HESSIANFREE_DATA nor in the cache")
-    assert hf.demos.tanks(max_epochs=12) < 1 and is_picture("tanks.png")
+    assert hf.demos.tanks(max_epochs=12, starts=2) < 1 and is_picture("tanks.png")
 
 
 @pytest.mark.parametrize(

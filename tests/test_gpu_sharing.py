@@ -167,9 +167,7 @@ def test_discarded_nets_leak_no_device_memory(gpu, monkeypatch):
     finally:
         gc.enable()
     hf.gpu.free_memory()
-    assert (
-        max(in_use) < 2**17 + 3 * in_use[0] < 100 * in_use[0] and pool.active_bytes <= start
-    )
+    assert max(in_use) < 2**17 + 3 * in_use[0] < 100 * in_use[0] and pool.active_bytes <= start
 
 
 @pytest.mark.parametrize("preconditioner", [None, "kronecker", "exact"])

@@ -10,7 +10,7 @@ from hessianfree.demos import datasets
 from hessianfree.nonlinearities import Continuous, Plant
 from hessianfree.optimizers import HessianFree
 from hessianfree.rnnet import RNNet
-from hessianfree.support import pictures
+from hessianfree.support import pictures, validation
 from hessianfree.training import History
 
 
@@ -114,7 +114,11 @@ _WARM_UP = 50  # steps in which the net is shown the level, to set its state
 
 
 def tanks(
-    plots: pictures.Destination = True, use_gpu: bool = False, max_epochs: int = 100, seed: int = 0
+    plots: pictures.Destination = True,
+    use_gpu: bool = False,
+    max_epochs: int = 100,
+    seed: int = 0,
+    starts: int = 3,
 ) -> float:
     """Identify the measured Cascaded Tanks: simulate the water level from the pump's voltage.
 
@@ -127,6 +131,9 @@ def tanks(
     use_gpu : bool
     max_epochs : int
     seed : int
+    starts : int
+        How many nets to train. Their simulations are averaged: nets that fit the one short record
+        equally well can differ much on another.
 
     Returns
     -------
@@ -143,18 +150,24 @@ def tanks(
         shown = np.broadcast_to(np.arange(steps) < _WARM_UP, level.shape)
         return np.stack([voltage, level * shown, shown], axis=-1), np.where(shown, np.nan, level)
 
-    slow_units = Continuous("tanh", tau=np.geomspace(5, 50, 16))
-    net = RNNet(
-        [nn.Input(3), nn.Recurrent(16, slow_units), nn.Dense(8, "tanh"), nn.Dense(1)],
-        W_rec_params={"coeff": 0.5},
-        use_gpu=use_gpu,
-        rng=seed,
-    )
-    optimizer = HessianFree(weight_decay=0.02)
-    net.run_epochs(*examples(train, 256), optimizer, max_epochs, print_period=20)
+    def trained(rng: np.random.RandomState) -> RNNet:
+        slow_units = Continuous("tanh", tau=np.geomspace(5, 50, 16))
+        net = RNNet(
+            [nn.Input(3), nn.Recurrent(16, slow_units), nn.Dense(8, "tanh"), nn.Dense(1)],
+            W_rec_params={"coeff": 0.5},
+            use_gpu=use_gpu,
+            rng=rng,
+        )
+        optimizer = HessianFree(weight_decay=0.02)
+        net.run_epochs(*examples(train, 256), optimizer, max_epochs, print_period=50)
+        return net
+
+    rng = np.random.RandomState(seed)
+    nets = [trained(rng) for _ in range(validation.whole_number("starts", starts, 1))]
 
     def simulated(record: np.ndarray) -> np.ndarray:
-        return net.predict(examples(record, len(record))[0])[0, _WARM_UP:, 0] * spread[1] + mean[1]
+        runs = [net.predict(examples(record, len(record))[0])[0, _WARM_UP:, 0] for net in nets]
+        return np.mean(runs, axis=0) * spread[1] + mean[1]
 
     records = {"training": train, "test": test}
     rmse = {

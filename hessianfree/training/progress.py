@@ -88,7 +88,7 @@ def is_watched() -> bool:
     if in_notebook or not getattr(sys.stdout, "isatty", bool)():
         return in_notebook
     with suppress(OSError, AttributeError):
-        return os.get_terminal_size(sys.stdout.fileno()).columns > 0
+        return min(os.get_terminal_size(sys.stdout.fileno())) > 0  # or tqdm shows nothing
     return True
 
 
