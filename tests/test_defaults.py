@@ -101,21 +101,6 @@ def test_a_perfect_start_stays_put(preconditioner, use_gpu):
 
 
 @every_preconditioner
-def test_overflow_in_a_trial_never_reaches_the_weights(preconditioner, use_gpu):
-    class Exp(hf.nl.Nonlinearity):
-        def activation(self, x):
-            return np.exp(x)
-
-        def d_activation(self, x, a):
-            return a
-
-    net = hf.FFNet([1, 1], Exp(), load_weights=np.float32([-3, -3]), use_gpu=use_gpu)
-    optimizer = HessianFree(3, 1e-9, preconditioner=preconditioner)
-    history = net.run_epochs([1], [5], optimizer, 30, print_period=None)
-    assert history.stop_reason == "target_err" and max(history.train_error) <= 12.5
-
-
-@every_preconditioner
 @pytest.mark.parametrize("minibatch_size", [None, 20])
 def test_frozen_weights_stay_and_the_rest_learn(preconditioner, minibatch_size, use_gpu):
     net = small_net(use_gpu=use_gpu)

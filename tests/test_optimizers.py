@@ -143,18 +143,27 @@ def test_a_singular_matrix_without_damping(use_gpu):
     np.testing.assert_allclose(net.predict(x)[:, 0], [2, 4, 6], atol=1e-5)
 
 
+class Exp(hf.nl.Nonlinearity):
+    def activation(self, x):
+        return np.exp(x)
+
+    def d_activation(self, x, a):
+        return a
+
+
 def test_overflow_in_a_trial_step_backs_off(use_gpu):
-    class Exp(hf.nl.Nonlinearity):
-        def activation(self, x):
-            return np.exp(x)
-
-        def d_activation(self, x, a):
-            return a
-
     net = hf.FFNet([1, 1], Exp(), load_weights=np.float32([-3, -3]), use_gpu=use_gpu)
     optimizer = hf.opt.HessianFree(init_damping=1e-9, preconditioner=None)
     history = net.run_epochs([1], [5], optimizer, 12, **QUIET)
     assert optimizer.plots["learning rate"][0] < 0.01 and history.stop_reason == "target_err"
+
+
+@pytest.mark.parametrize("preconditioner", [None, "diagonal", "kronecker", "exact"])
+def test_overflow_in_a_trial_never_reaches_the_weights(preconditioner, use_gpu):
+    net = hf.FFNet([1, 1], Exp(), load_weights=np.float32([-3, -3]), use_gpu=use_gpu)
+    optimizer = hf.opt.HessianFree(3, 1e-9, preconditioner=preconditioner)
+    history = net.run_epochs([1], [5], optimizer, 30, print_period=None)
+    assert history.stop_reason == "target_err" and max(history.train_error) <= 12.5
 
 
 def test_diverging_descent_keeps_the_last_finite_weights(use_gpu):

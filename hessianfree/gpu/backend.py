@@ -134,7 +134,7 @@ class GpuBackend(GpuScans, GpuFactors):
         total: Array,
         weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
+        arguments = self._penalty_arguments(penalty, x, targets, weights)
         self._sum("penalty_sum", self._filling(x), scale, total, increment=True, **arguments)
 
     def add_penalty_slope(
@@ -146,7 +146,7 @@ class GpuBackend(GpuScans, GpuFactors):
         out: Array,
         weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
+        arguments = self._penalty_arguments(penalty, x, targets, weights)
         self._pointwise("add_penalty_derivative", x, order=1, scale=scale, out=out, **arguments)
 
     def add_penalty_curvature(
@@ -158,7 +158,7 @@ class GpuBackend(GpuScans, GpuFactors):
         out: Array,
         weights: Array = None,
     ) -> None:
-        arguments = self._penalty_arguments(penalty, x, targets) | {"weights": weights}
+        arguments = self._penalty_arguments(penalty, x, targets, weights)
         self._pointwise("add_penalty_derivative", x, order=2, scale=scale, out=out, **arguments)
 
     def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
@@ -237,7 +237,9 @@ class GpuBackend(GpuScans, GpuFactors):
             increment=increment,
         )
 
-    def _penalty_arguments(self, penalty: Penalty, x: Array, targets: Any) -> dict[str, Any]:
+    def _penalty_arguments(
+        self, penalty: Penalty, x: Array, targets: Any, weights: Array
+    ) -> dict[str, Any]:
         is_array = isinstance(targets, DeviceArray)
         return {
             "kind": penalty.name,
@@ -245,4 +247,5 @@ class GpuBackend(GpuScans, GpuFactors):
             "targets": targets if is_array else None,
             "target": 0 if is_array else targets,
             "least": probability_floor(self.dtype),
+            "weights": weights,
         }

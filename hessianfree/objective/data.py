@@ -258,7 +258,7 @@ class Batch:
         self._backend.weigh_rows(self._weighted_targets, self.weights)
         return self._weighted_targets
 
-    def require_unweighted(self, loss: str) -> None:
+    def require_unweighted(self, loss: object) -> None:
         """Refuse a loss that would ignore `weights`."""
         if self.weights is not None:
             raise ValueError(f"{loss} cannot be measured on weighted examples")

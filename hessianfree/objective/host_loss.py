@@ -26,7 +26,7 @@ class HostTerm:
     output_activation: Nonlinearity
 
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
-        forward.batch.require_unweighted(repr(self.loss))
+        forward.batch.require_unweighted(self.loss)
         summed = summed_loss(self.loss, forward.outputs(), forward.batch.rows.examples)
         forward.backend.upload(forward.backend.download(total) + scale * summed, total)
 
@@ -41,7 +41,7 @@ class HostTerm:
         self, forward: ForwardPass, scale: float, method: Any, name: str, sums: Derivatives
     ) -> None:
         batch, origin = forward.batch, f"{type(self.loss).__name__}.{name}"
-        batch.require_unweighted(repr(self.loss))
+        batch.require_unweighted(self.loss)
         per_layer = loss_derivative(method, forward.outputs(), batch.rows.examples, origin)
         for layer, values in enumerate(per_layer):
             if values is not None:

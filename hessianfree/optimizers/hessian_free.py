@@ -114,6 +114,7 @@ class HessianFree(DeviceOptimizer):
         self._auto_precision = AutoPrecision()
         self._precision = Precision.FULL
         self._sizes: Sizes | None = None
+        self._is_plain = False
         self._updates = 0
         self._safeguards = Safeguards()
         self._last_net: Any = None
@@ -191,7 +192,7 @@ class HessianFree(DeviceOptimizer):
         wishes = self._wishes()
         if is_overridden(self, "conjugate_gradient"):
             sizes = sizes._replace(foreign=True)
-        self._sizes = sizes
+        self._sizes, self._is_plain = sizes, wishes.name is None
         self.last_choice = choice.choose(wishes, sizes, backend.dtype)
         if self.last_choice.preconditioner == "exact":
             self._precision = Precision.FULL
@@ -227,11 +228,10 @@ class HessianFree(DeviceOptimizer):
             self.CG_tol,
             self._solve_with_override if is_overridden(self, "conjugate_gradient") else None,
         )
-        is_plain = self._wishes().name is None
-        if self._last_net is not None and self._last_net is not self.net and not is_plain:
+        if self._last_net is not None and self._last_net is not self.net and not self._is_plain:
             self._safeguards = Safeguards()  # the damping that it brings was right for another net
         self._last_net = self.net
-        outcome = self._safeguards.update(self._recipe, task, is_plain)
+        outcome = self._safeguards.update(self._recipe, task, self._is_plain)
         self._updates += 1
         self.damping = outcome.damping
         if outcome.report is not None:

@@ -216,8 +216,9 @@ class Run:
         }
 
     def _restore(self, weights: Any, state: dict[str, Any]) -> None:
-        is_same_data = state["data"]["training"] == self._fingerprint()["training"]
-        is_comparable = state["data"] == self._fingerprint()
+        fingerprint = self._fingerprint()
+        is_same_data = state["data"]["training"] == fingerprint["training"]
+        is_comparable = state["data"] == fingerprint
         if not is_comparable:
             warnings.warn(
                 "the checkpoint is from a run on other data or with another test, so the best "

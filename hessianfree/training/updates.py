@@ -47,10 +47,7 @@ class Updater:
         """
         learner, total = self._learner, len(self._data)
         if not self.remaining:
-            counts = self.schedule.next_epoch(total)
-            self.remaining.extend(
-                np.split(learner.rng.permutation(total), np.cumsum(counts[:-1], dtype=int))
-            )
+            self._deal(learner.rng.permutation(total), self.schedule.next_epoch(total))
         seen = total - sum(map(len, self.remaining))
         learner.epoch_sizes = sizes = learner.sizes_of(self._data, self.schedule.size)
         learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
@@ -80,7 +77,7 @@ class Updater:
         self.schedule.updates, self.schedule.size, self.schedule.averages = state["schedule"]
         if is_same_data and state["counts"]:
             order = np.arange(len(self._data))[state["order"]]  # so that all are in range
-            self.remaining.extend(np.split(order, np.cumsum(state["counts"][:-1], dtype=int)))
+            self._deal(order, state["counts"])
 
     def require_finite(self, loss: float) -> None:
         """Note the weights as good if `loss` is finite; else go back to the last good ones."""
@@ -98,6 +95,9 @@ class Updater:
             f"training diverged: the loss {learner.loss!r} is no longer finite. W holds the last "
             "weights at which it was; try a smaller learning rate"
         )
+
+    def _deal(self, order: np.ndarray, counts: list[int]) -> None:
+        self.remaining.extend(np.split(order, np.cumsum(counts[:-1], dtype=int)))
 
     def _rows(self, indices: np.ndarray, optimizer: Optimizer) -> Rows | Rollout:
         is_all = len(indices) == len(self._data)

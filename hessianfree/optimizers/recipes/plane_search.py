@@ -55,15 +55,13 @@ class PlaneSearch:
         # With and without a trial, for each of an epoch's two sizes of batch.
         self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
 
-    def step_on_trust(
-        self, task: Task, system: LinearSystem, rate: float, most_gain: float
-    ) -> None:
+    def step_on_trust(self, task: Task, system: LinearSystem, most_gain: float) -> None:
         """Replace the last step with the next, shortened if the model promises too much of it."""
-        self._run(task, system, rate, most_gain, tries=False)
+        self._run(task, system, most_gain, tries=False)
 
-    def try_step(self, task: Task, system: LinearSystem, rate: float) -> Trial:
-        """Replace the last step with `rate` of the best one, and measure the loss after it."""
-        self._run(task, system, rate, math.inf, tries=True)
+    def try_step(self, task: Task, system: LinearSystem) -> Trial:
+        """Replace the last step with the task's share of the best; measure the loss after it."""
+        self._run(task, system, math.inf, tries=True)
         numbers = self.backend.download(self._scalars).tolist()
         u, v = numbers[PlaneState.U_SHARE : _LOSS]
 
@@ -84,10 +82,8 @@ class PlaneSearch:
             squared_length=squared_length,
         )
 
-    def _run(
-        self, task: Task, system: LinearSystem, rate: float, most_gain: float, tries: bool
-    ) -> None:
-        settings = np.array([system.shift, rate, most_gain])
+    def _run(self, task: Task, system: LinearSystem, most_gain: float, tries: bool) -> None:
+        settings = np.array([system.shift, task.share, most_gain])
         self.backend.upload(settings, self._scalars[: len(settings)])
         if task.iterations > 1:
             self._solver.arm(system.shift)

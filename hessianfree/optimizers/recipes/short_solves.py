@@ -48,7 +48,7 @@ class ShortSolves(Recipe):
         preconditioner.fit(point, shift)
         system = LinearSystem(curvature, self._search.gradient, shift, point.free, preconditioner)
         if self._may_trust(task) and self._trust.spend():
-            self._search.step_on_trust(task, system, 1, self._trust.most_gain)
+            self._search.step_on_trust(task, system, self._trust.most_gain)
             fallen = step_control.bounded(damping * self._schedule(task).fall, self.backend.dtype)
             outcome = Outcome(task.last_solution, fallen)
         else:
@@ -73,7 +73,7 @@ class ShortSolves(Recipe):
             if solves > 1:
                 system = system._replace(shift=damping + task.weight_decay)
                 self.preconditioner.damp(system.shift)
-            trial = self._search.try_step(task, system, rate)
+            trial = self._search.try_step(task, system)
             base.require_finite_loss(trial.before)
             if not trial.squared_length:
                 base.require_finite_gradient(backend, system.gradient)
@@ -101,13 +101,8 @@ class ShortSolves(Recipe):
         The same system is solved again for what is left of the loss's slope after the step. This is
         geodesic acceleration (Transtrum and Sethna 2012), and far cheaper than a new factor.
         """
-        backend, step, candidate, best = (
-            self.backend,
-            task.last_solution,
-            self._candidate,
-            trial.after,
-        )
-        expected = trial.model_value(system.shift)
+        backend, step, candidate = self.backend, task.last_solution, self._candidate
+        best, expected = trial.after, trial.model_value(system.shift)
         for _ in range(_CORRECTIONS):
             if not math.isfinite(best) or best - trial.before < _GOOD_ENOUGH * expected:
                 break
