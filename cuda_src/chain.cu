@@ -145,9 +145,26 @@ struct Held {
     }
 };
 
-// The tile's share of a layer's gradient: sourcesᵀ cotangents, and then the cotangents' sums.
-// A thread takes a square of packs at a time. The last threads go first, as the first have a product.
-inline __device__ void write_gradient(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
+// Writes pack `x` of the rows of a matrix from `top` on, as far as they exist.
+template <int ROWS>
+__device__ void write_patch(const Real (&patch)[ROWS][PACK], int top, int x, int inputs, int units, Real* matrix) {
+    Real* corner = matrix + (top * units + PACK * x);
+    const int rows = inputs - top, cols = units - PACK * x;
+    if (cols <= 0) return;
+    if (units % PACK == 0 && holds_pack(matrix, PACK)) {
+#pragma unroll
+        for (int i = 0; i < ROWS; ++i)
+            if (i < rows) *reinterpret_cast<Pack<Real>*>(corner + i * units) = {{patch[i][0], patch[i][1], patch[i][2], patch[i][3]}};
+    } else {
+#pragma unroll
+        for (int i = 0; i < ROWS * PACK; ++i)
+            if (i / PACK < rows && i % PACK < cols) (corner + i / PACK * units)[i % PACK] = patch[i / PACK][i % PACK];
+    }
+}
+
+// sourcesᵀ cotangents. A thread takes a square of packs at a time. The last threads go first, as the
+// first have a product.
+inline __device__ void write_outer_product(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
     const unsigned across = (units + PACK - 1) / PACK, down = (inputs + PACK - 1) / PACK;
     for (unsigned square = BLOCK - 1 - threadIdx.x; square < across * down; square += BLOCK) {
         const int y = square / across, x = square - y * across;
@@ -158,18 +175,45 @@ inline __device__ void write_gradient(const Tile& sources, const Tile& cotangent
 #pragma unroll
             for (int i = 0; i < PACK * PACK; ++i) sums[i / PACK][i % PACK] += source[i / PACK] * cotangent[i % PACK];
         }
-        Real* corner = out + PACK * (y * units + x);
-        const int rows = inputs - PACK * y, cols = units - PACK * x;
-        if (units % PACK == 0 && holds_pack(out, PACK)) {
+        write_patch(sums, PACK * y, x, inputs, units, out);
+    }
+}
+
+// The same on tensor cores. A warp takes a chunk of inputs and two of units at a time, and each of
+// its groups supplies two of those inputs and a pack of those units.
+inline __device__ void write_outer_product_tf32(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
+    static_assert(NARROW == 8 * CHUNK);
+    const int shift = (units > 2 * CHUNK) + (units > 4 * CHUNK);  // 1, 2 or 4 warps across
+    // Swaps the two low bits, so that neighbouring lanes write neighbouring packs.
+    const auto pack_of = [](int group) { return (group & 4) | (group & 1) << 1 | (group & 2) >> 1; };
+#pragma unroll 1
+    for (int turn = (BLOCK - 1 - threadIdx.x) / WARP; (turn >> shift) * CHUNK < inputs; turn += BLOCK / WARP) {
+        const int input = (turn >> shift) * CHUNK + 2 * lane_group(), left = (turn & ((1 << shift) - 1)) * 2 * CHUNK / PACK;
+        float sums[PACK][ENTRIES] = {};
+#pragma unroll
+        for (int first = 0; first < CHAIN_TILE; first += 8) {
+            const int row = first + lane_in_group(), x = left + pack_of(lane_group());
+            const Real *upper = &sources[row][input / PACK].items[input % PACK], *lower = &sources[row + 4][input / PACK].items[input % PACK];
+            const Pack<Real> packs[] = {cotangents[row][x], cotangents[row + 4][x]};
 #pragma unroll
             for (int i = 0; i < PACK; ++i)
-                if (i < rows) *reinterpret_cast<Pack<Real>*>(corner + i * units) = {{sums[i][0], sums[i][1], sums[i][2], sums[i][3]}};
-        } else {
+                mma(sums[i], {float(upper[0]), float(upper[1]), float(lower[0]), float(lower[1])}, {float(packs[0][i]), float(packs[1][i])});
+        }
 #pragma unroll
-            for (int i = 0; i < PACK * PACK; ++i)
-                if (i / PACK < rows && i % PACK < cols) (corner + i / PACK * units)[i % PACK] = sums[i / PACK][i % PACK];
+        for (int which = 0; which < 2; ++which) {
+            Real patch[2][PACK];
+#pragma unroll
+            for (int i = 0; i < 2 * PACK; ++i) patch[i / PACK][i % PACK] = sums[i % PACK][i / PACK * 2 + which];
+            write_patch(patch, input, left + pack_of(example_of(which)), inputs, units, out);
         }
     }
+}
+
+// The tile's share of a layer's gradient: that of its matrix, and then of its bias.
+template <bool TENSOR>
+__device__ void write_gradient(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
+    if constexpr (TENSOR) write_outer_product_tf32(sources, cotangents, inputs, units, out);
+    else write_outer_product(sources, cotangents, inputs, units, out);
     if (const int unit = threadIdx.x; unit < units) {
         Real sum = 0;
 #pragma unroll
@@ -234,7 +278,7 @@ __device__ void sweep_chain(Sweep sweep) {
             slope = Held::of(links[index - 1].slope);
         }
         __syncthreads();
-        if (sweep.partials.data) write_gradient(sources, signals, inputs, units, &sweep.partials(blockIdx.x, link.start));
+        if (sweep.partials.data) write_gradient<TENSOR>(sources, signals, inputs, units, &sweep.partials(blockIdx.x, link.start));
         signal = {};
         if (Held::warp_has(inputs) && (index || sweep.below.data)) signal.add_product<TENSOR>(signals, units, &sweep.weights(1, link.packed));
         __syncthreads();

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from hessianfree.backend import Array, CGState, CGStop, CGVectors, VectorBackend
 from hessianfree.objective import Curvature
-from hessianfree.optimizers.looks import Looks
+from hessianfree.optimizers.looks import STRETCHES, Looks
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed
 
@@ -76,21 +76,15 @@ class ConjugateGradient(Generic[AnyBackend]):
         list of Iterate
             Snapshots at growing intervals, then the final solution. They last until the next solve.
         """
-        due = snapshot_iterations(max_iterations)
         with np.errstate(all="ignore"):  # overflow ends in a breakdown, which keeps the solution
-            self._begin(system, start, tolerance)
-            iterate = self._recorded(system, _iterate)
-            self._looks.restart(queues=system.recording_key() is not None)
-            for iteration in range(max_iterations):
-                if iteration == self._capacity:
-                    self._grow_state()
-                    iterate = self._recorded(system, _iterate)
-                iterate()
-                if iteration in due:
-                    self._take_snapshot(due.index(iteration))
-                if self._looks.finds_set(self._state[CGState.STOP : CGState.STOP + 1]):
-                    break
-        return self._iterates(due)
+            self.backend.copy(start, self._solution)
+            scalars = self._run(system, max_iterations, tolerance, may_give_up=True)
+            if not math.isfinite(scalars[CGState.MODEL]):
+                if system.curvature.recover:
+                    system.curvature.recover()
+                self.backend.fill(self._solution, 0)
+                scalars = self._run(system, max_iterations, tolerance, may_give_up=False)
+        return self._iterates(scalars, snapshot_iterations(max_iterations))
 
     def arm(self, shift: float, tolerance: float = 0) -> None:
         """Set the scalars for a new solve. Without a tolerance there is no test of progress."""
@@ -126,29 +120,52 @@ class ConjugateGradient(Generic[AnyBackend]):
         """The model's value at `x`, from one product."""
         return self.backend.inner(x, system.gradient) + self.curvature_along(system, x) / 2
 
-    def _begin(self, system: LinearSystem, start: Array, tolerance: float) -> None:
-        backend = self.backend
+    def _run(
+        self, system: LinearSystem, max_iterations: int, tolerance: float, may_give_up: bool
+    ) -> np.ndarray:
+        """Iterate from the solution as it stands, and return the scalars."""
+        backend, looks = self.backend, self._looks
         self.arm(system.shift, tolerance)
-        backend.copy(start, self._solution)
         backend.copy(system.gradient, self._direction)  # where a recording finds it
         self._recorded(system, _measure_start)()
-        if not math.isfinite(backend.download(self._state[CGState.MODEL :][:1])[0]):
-            if system.curvature.recover:
-                system.curvature.recover()
-            backend.fill(self._solution, 0)
-            self._recorded(system, _measure_start)()
+        looks.restart(queues=system.recording_key() is not None)
+        # A device is not waited for: if the start has overflowed, the first iteration breaks down.
+        if may_give_up and not looks.queues:
+            scalars = backend.download(self._state)
+            if not math.isfinite(scalars[CGState.MODEL]):
+                return scalars
         self._recorded(system, _aim)()
+
+        done, due = 0, snapshot_iterations(max_iterations)
+        for index, end in enumerate([*(iteration + 1 for iteration in due), max_iterations]):
+            while done < end:
+                if done == self._capacity:
+                    self._grow_state()
+                count = looks.stretch(min(end, self._capacity) - done)
+                self._recorded(system, _iterate, count)()
+                done += count
+                if done == end and index < len(due):
+                    self._take_snapshot(index)
+                if looks.finds_set(self._stop, count):
+                    return backend.download(self._state)
+        return backend.download(self._state)
 
     def _vectors(self, system: LinearSystem) -> CGVectors:
         return CGVectors(
             self._solution, self._residual, self._direction, self._product, system.free
         )
 
-    def _recorded(self, system: LinearSystem, work: Callable[..., None]) -> Callable[[], None]:
-        bound = partial(work, self.backend, system, self._vectors(system), self._state)
+    def _recorded(
+        self, system: LinearSystem, work: Callable[..., None], times: int = 1
+    ) -> Callable[[], None]:
+        def bound() -> Callable[[], None]:
+            return partial(
+                _repeat, work, times, self.backend, system, self._vectors(system), self._state
+            )
+
         if (key := system.recording_key()) is None:
-            return bound
-        return self._recordings.get((work, key), lambda: self.backend.record(bound))
+            return bound()
+        return self._recordings.get((work, times, key), lambda: self.backend.record(bound()))
 
     def _take_snapshot(self, index: int) -> None:
         if index == len(self._snapshots):
@@ -157,8 +174,7 @@ class ConjugateGradient(Generic[AnyBackend]):
             self._snapshots.append((vector, self.backend.record(copy)))
         self._snapshots[index][1]()
 
-    def _iterates(self, due: list[int]) -> list[Iterate]:
-        scalars = self.backend.download(self._state)
+    def _iterates(self, scalars: np.ndarray, due: list[int]) -> list[Iterate]:
         last = int(scalars[CGState.ITERATIONS]) - 1
         model = scalars[CGState.MODEL + 1 :].tolist()
         # The host may have queued iterations, and snapshots, beyond the one that stopped.
@@ -172,13 +188,19 @@ class ConjugateGradient(Generic[AnyBackend]):
     def _allocate_state(self, capacity: int) -> None:
         self._capacity = capacity
         self._state = self.backend.vector(CGState.MODEL + 1 + capacity, np.float64)
-        # Three kinds of work for each of an epoch's two sizes of batch.
-        self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(6)
+        self._stop = self._state[CGState.STOP : CGState.STOP + 1]
+        # The start, the aim and each length of stretch, for each of an epoch's two sizes of batch.
+        self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2 * (2 + len(STRETCHES)))
 
     def _grow_state(self) -> None:
         scalars = self.backend.download(self._state)
         self._allocate_state(4 * self._capacity)
         self.backend.upload(scalars, self._state[: len(scalars)])
+
+
+def _repeat(work: Callable[..., None], times: int, *arguments: Any) -> None:
+    for _ in range(times):
+        work(*arguments)
 
 
 def _measure_start(

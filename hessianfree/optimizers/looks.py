@@ -10,6 +10,8 @@ from hessianfree.backend import Array, VectorBackend
 # The device must have this much work queued while the host looks, and queues more.
 _SECONDS_QUEUED = 2e-4
 _MOST_QUEUED = 16
+#: How many iterations may be one recording. The device idles for some microseconds between two.
+STRETCHES = 8, 4, 2, 1
 
 
 class Looks:
@@ -26,15 +28,20 @@ class Looks:
 
     def restart(self, queues: bool) -> None:
         """Start a solve. Unless its iterations can be queued, each is looked at straight away."""
-        self._queues = queues and self._backend.runs_ahead
+        self.queues = queues and self._backend.runs_ahead
         self._count, self._since = 0, 0.0
         self._pending: Callable[[], np.ndarray] | None = None
 
-    def finds_set(self, flag: Array) -> bool:
-        """Count an iteration, and return whether ``flag[0]`` is known not to be 0."""
-        if not self._queues:
+    def stretch(self, most: int) -> int:
+        """How many iterations to queue at once: several only if each is over quickly."""
+        most = min(most, self._interval) if self.queues else 1
+        return next(count for count in STRETCHES if count <= most)
+
+    def finds_set(self, flag: Array, count: int) -> bool:
+        """Count some iterations, and return whether ``flag[0]`` is known not to be 0."""
+        if not self.queues:
             return bool(self._backend.download(flag)[0])
-        self._count += 1
+        self._count += count
         if self._count < self._interval:
             return False
         is_set = self._pending is not None and bool(self._pending()[0])
