@@ -4,6 +4,7 @@ All have their activations cached before the clock starts.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,8 @@ def library(problem: Any, precision: str, use_gpu: bool) -> Contestant:
     vector, product = backend.to_device(problem.vector.astype(dtype)), backend.vector(size)
     curvature.apply(vector, product)
     solver, start = ConjugateGradient(backend, size), backend.vector(size)
+    if dtype == np.float64:  # so that the residual stays above the floor where CG stops
+        backend.combine(1e100, vector, 0, vector, vector)
     system = LinearSystem(curvature, vector, DAMPING, free=None)
 
     def solve() -> None:
@@ -107,9 +110,11 @@ def jax_solver(
     with jax.default_matmul_precision(
         "tensorfloat32" if precision in ("tf32", "bf16") else "highest"
     ):
-        linearize = jax.jit(lambda w, x: jax.linearize(lambda w: outputs(w, x), w)[1])
+        # What is not timed need not be tuned, which is most of the compiling.
+        untuned = partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+        linearize = untuned(lambda w, x: jax.linearize(lambda w: outputs(w, x), w)[1])
         jvp = linearize(weights, inputs)
-        product = np.asarray(jax.jit(multiply)(jvp, vector))
+        product = np.asarray(untuned(multiply)(jvp, vector))
         compiled = jax.jit(conjugate_gradient).lower(jvp, vector).compile()
     return Contestant(product, lambda: compiled(jvp, vector).block_until_ready())
 
