@@ -11,6 +11,7 @@ import hessianfree as hf
 from hessianfree.gpu import ElementwiseKernel, ReductionKernel, libraries
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.gpu.device import current_device
+from hessianfree.gpu.ops import reductions
 from hessianfree.gpu.toolbox import loops
 from tests.conftest import EMULATED, need
 from tests.strided import LAYOUTS, Twin, assert_same, random
@@ -393,14 +394,15 @@ def test_a_compile_error_shows_the_users_line(rng):
         ReductionKernel("T x", "T z", "x", "a + c", "z = a", 0)(x)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f2", "c8", "i8"])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "c8", "i8", "i1"])
 def test_nvcc_takes_the_generated_text(rng, monkeypatch, dtype):
     monkeypatch.undo()  # the emulator's stand-in for finding it
     need(nvcc := libraries.find_nvcc(), "nvcc is not installed")
     monkeypatch.setattr(current_device(), "generated", texts := {})
+    reductions._kernel.cache_clear()  # its plans hold kernels that were compiled before
     x = Twin(np.ones(3, dtype))
     ElementwiseKernel(*(TOTAL if dtype == "i8" else SQUARED_DIFFERENCE))(x, x)
-    ReductionKernel(*MSE)(x, x)
+    hf.gpu.ops.sum(x) if dtype == "i1" else ReductionKernel(*MSE)(x, x)
     for text in texts:
         flags = ["-std=c++17", "-Werror", "all-warnings", "-arch=sm_75", "-ptx", "-x", "cu"]
         command = [nvcc, *flags, "-", "-o", "/dev/stdout"]

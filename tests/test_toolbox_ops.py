@@ -108,6 +108,18 @@ def test_sums_do_not_overflow_or_stall(make):
     assert_same(ops.sum(x, 1, out=out), x.host.sum(1))
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2"])
+def test_sums_of_narrow_integers_are_exact(gpu, dtype):
+    low, high = (0, 1) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    values = np.random.default_rng(0).integers(low, high, (3, 40_003), dtype, endpoint=True)
+    values[0], values[1] = low, high
+    for x in Twin(values), Twin(values[:, :4096].copy()):
+        for axis in None, 0, 1:
+            check("sum", x, axis=axis)
+    check("sum", x, dtype="i1")
+    check("sum", x, dtype="?")
+
+
 def test_transpose(make):
     for shape, axes in [((37, 50), None), ((3, 20, 9), (0, -1, 1)), ((4,), None), ((0, 3), None)]:
         check("transpose", make(shape), axes=axes)

@@ -69,9 +69,15 @@ struct PackedAxis {
 // Calls body(0) to body(count - 1), unrolled so that the items stay in registers.
 template <int N, class Body>
 __device__ void for_items(int count, Body body) {
+    if constexpr (N <= 2) {  // in spite of the pragma, nvcc may leave so short a loop as a jump table
+        if (count > 0) body(0);
+        if constexpr (N == 2)
+            if (count > 1) body(1);
+    } else {
 #pragma unroll
-    for (int item = 0; item != N; ++item)
-        if (item < count) body(item);
+        for (int item = 0; item != N; ++item)
+            if (item < count) body(item);
+    }
 }
 
 // What one instruction moves. Left to itself, nvcc would move narrow items a few at a time.

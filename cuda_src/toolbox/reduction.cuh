@@ -20,6 +20,20 @@ struct alignas(8) Loop {
     Index parts;        // in a second launch, how many results the first has left for each output
 };
 
+// The sum of a pack of 8 or 16-bit integers. It is exact, and far quicker than one in 64 bits.
+template <class T>
+__device__ int narrow_sum(const Pack<T, PACK>& pack) {
+    int sum = 0;
+#if __CUDA_ARCH__ >= 610
+    if constexpr (sizeof(T) == 1) {
+        for (const unsigned word : pack.bits.words)
+            sum = int(T(-1)) < 0 ? __dp4a(int(word), 0x01010101, sum) : __dp4a(word, 0x01010101u, unsigned(sum));
+    } else
+#endif
+        for_items<PACK>(PACK, [&](int item) { sum += pack[item]; });
+    return sum;
+}
+
 // One thread's share of a reduction.
 template <class Code>
 struct Folder {
@@ -39,12 +53,22 @@ struct Folder {
 
     __device__ void fold(int item, const Value& value) { values[item] = code._reduce(values[item], value); }
 
+    // A whole pack as one value, in a chain, which takes fewer instructions than an item at a time.
     template <class... Packs>
-    __device__ void fold_packs(int count, const Packs&... packs) {
-        if (count == PACK && loop.width == 1) {  // in a chain, which takes fewer instructions
+    __device__ Value folded(const Packs&... packs) const {
+        if constexpr (Code::_SUMS_NARROW_INTEGERS) {
+            return Value(narrow_sum(packs...));
+        } else {
             Value value = code._map(packs[0]...);
             for_items<PACK>(PACK, [&](int item) { if (item) value = code._reduce(value, code._map(packs[item]...)); });
-            fold(0, value);
+            return value;
+        }
+    }
+
+    template <class... Packs>
+    __device__ void fold_packs(int count, const Packs&... packs) {
+        if (count == PACK && loop.width == 1) {
+            fold(0, folded(packs...));
         } else {
             for_items<PACK>(count, [&](int item) { fold(item, code._map(packs[item]...)); });
         }

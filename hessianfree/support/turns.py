@@ -51,8 +51,14 @@ class Turns:
 
         @functools.wraps(function)
         def in_turn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            with self.taken():
+            # Not `taken`, whose generator a small call would notice.
+            if self._is_mine():
                 return function(*args, **kwargs)
+            try:
+                self._acquire()
+                return function(*args, **kwargs)
+            finally:
+                self._release()
 
         return in_turn
 

@@ -17,6 +17,10 @@ from hessianfree.support.turns import gpu_turn
 _FOLDS = {"sum": ("a + b", 0), "prod": ("a * b", 1)}
 
 
+class _NarrowSum(ReductionKernel):
+    _sums_narrow_integers = True
+
+
 @gpu_turn
 def sum(
     a: Any,
@@ -84,9 +88,13 @@ def fold(
     shape = reduced_shape(a.shape, axis, keepdims)
     # Unlike its ufuncs, NumPy's sums may be written to any integers.
     is_integral = out is not None and dtype.kind in "iu" and out.dtype.kind in "iu"
-    out = output(call, out, shape, out.dtype if is_integral else dtype)
-    _kernel(name, dtype).run(call, a, out, axis=axis, keepdims=keepdims)
-    return out
+    result = output(call, out, shape, out.dtype if is_integral else dtype)
+    kernel = _kernel(name, a.dtype, dtype)
+    if out is None:  # a new array overlaps nothing
+        kernel.launch(call, [a, result], (axis, bool(keepdims)))
+    else:
+        kernel.run(call, a, result, axis=axis, keepdims=keepdims)
+    return result
 
 
 @cache
@@ -95,9 +103,10 @@ def _default_type(own: np.dtype, out: np.dtype | None) -> np.dtype:
 
 
 @cache
-def _kernel(name: str, dtype: np.dtype) -> ReductionKernel:
+def _kernel(name: str, own: np.dtype, dtype: np.dtype) -> ReductionKernel:
     (folding, identity), rounded = _FOLDS[name], f"({C_TYPES[dtype]})"
-    return ReductionKernel(
+    is_narrow_sum = name == "sum" and own.kind in "biu" and own.itemsize < 4 and dtype.kind in "iu"
+    return (_NarrowSum if is_narrow_sum else ReductionKernel)(
         "X x",
         "Z out",
         f"{rounded}x",

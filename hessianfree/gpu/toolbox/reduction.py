@@ -64,6 +64,8 @@ class ReductionKernel(Kernel):
     """
 
     template = "reduction"
+    #: A promise that it only adds up one array of 8 or 16-bit integers, as integers.
+    _sums_narrow_integers = False
 
     def __init__(
         self,
@@ -176,7 +178,10 @@ class ReductionKernel(Kernel):
         for grid, x_is_folded, parts in stages:
             fields = [*loop.head(), *counts, width, x_is_folded, parts]
             plan.launches.append((grid, loop.encode(fields)))
-        self._generate(call, plan, arguments, loop, pack, value_bytes=value_bytes)
+        narrow = _literal(self._sums_narrow_integers)
+        self._generate(
+            call, plan, arguments, loop, pack, value_bytes=value_bytes, sums_narrow_integers=narrow
+        )
 
     def _value_bytes(self, plan: Plan) -> int:
         name = self._code["reduce_type"]
