@@ -76,6 +76,19 @@ def test_a_full_card_is_a_memory_error(
     assert train(net) < new_net().error(None, X, X) / 2
 
 
+def test_host_memory_that_cannot_be_pinned_is_a_memory_error(machine, fresh_device, monkeypatch):
+    runner = hf.gpu.BatchRunner()
+    runner.replace(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "pagelocked_empty", Mock(side_effect=driver.MemoryError))
+        with pytest.raises(MemoryError, match="cannot pin"):
+            runner.tanh()
+        feeder = GpuBackend(np.float32).feeder()
+        with pytest.raises(MemoryError, match="cannot pin"), feeder.fed([X], np.arange(2)):
+            pass
+    np.testing.assert_allclose(runner.tanh(), np.tanh(X), atol=1e-6)
+
+
 def test_a_cublas_that_does_not_start_is_done_without(machine, fresh_device, monkeypatch):
     monkeypatch.setattr(blas, "cublasCreate", failing("cublasNotInitialized"))
     with pytest.warns(RuntimeWarning, match="cublasNotInitialized.*shared_dot"):

@@ -14,7 +14,13 @@ from hessianfree.gpu import sources
 from hessianfree.gpu.array import DeviceArray
 from hessianfree.gpu.blas import Cublas
 from hessianfree.gpu.kernels import PACK, WARP, Kernels
-from hessianfree.gpu.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda, succeeded
+from hessianfree.gpu.libraries import (
+    INSTALL_EXTRA,
+    GPUUnavailableError,
+    cuda,
+    pinned_empty,
+    succeeded,
+)
 from hessianfree.gpu.memory import Pool
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.launchers import local_rank
@@ -190,7 +196,7 @@ class Device:
     def staging(self, size: int) -> np.ndarray:
         """Pinned host memory, for whoever has the turn. Pinning is slow, so it is kept."""
         if self._staging.size < size:
-            self._staging = cuda().driver.pagelocked_empty(size, np.uint8)
+            self._staging = pinned_empty(size, np.uint8)
         return self._staging[:size]
 
     def release(self) -> None:

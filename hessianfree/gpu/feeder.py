@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.libraries import cuda, pinned_empty
 from hessianfree.support.stored import read_rows
 
 
@@ -54,7 +54,7 @@ class _Buffers:
     def __init__(self, backend: Any, forms: list[tuple[tuple[int, int], np.dtype]]) -> None:
         driver = cuda().driver
         self.forms = forms
-        self.pinned = [driver.pagelocked_empty(shape, dtype) for shape, dtype in forms]
+        self.pinned = [pinned_empty(shape, dtype) for shape, dtype in forms]
         self.on_device = [
             backend.vector(math.prod(shape), dtype).reshape(*shape) for shape, dtype in forms
         ]

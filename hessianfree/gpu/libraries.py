@@ -13,6 +13,9 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from hessianfree.support import extras
 
 INSTALL_EXTRA = extras.how_to_install("gpu")
@@ -50,6 +53,8 @@ def cuda() -> Cuda:
             pycuda[0].Device(0)
         except pycuda[0].Error as error:
             missing.append(_no_gpu(error))
+        except UnicodeDecodeError:  # PyCUDA words its error with text that such a driver never gave
+            missing.append(_no_gpu("libcuda is a stub, or is broken"))
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -82,6 +87,18 @@ def no_room_for(what: str) -> MemoryError:
     )
 
 
+def pinned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Host memory that the GPU can copy to and from while the host goes on."""
+    try:
+        return cuda().driver.pagelocked_empty(shape, dtype)
+    except cuda().driver.MemoryError:
+        size = np.prod(shape) * np.dtype(dtype).itemsize
+        raise MemoryError(
+            f"the host cannot pin {size / 2**20:,.1f} MiB for copies to and from the GPU. Free "
+            "some of the host's memory, or lower minibatch_size or memory_limit"
+        ) from None
+
+
 def compiled(program: str) -> Any:
     """The module of a program, for the current card. PyCUDA keeps it on disk."""
     driver, nvcc = cuda().driver, cuda().nvcc
@@ -112,7 +129,7 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
-def _no_gpu(error: Exception) -> str:
+def _no_gpu(error: Exception | str) -> str:
     return (
         f"a visible NVIDIA GPU ({error}): install NVIDIA's driver, and check nvidia-smi and "
         "CUDA_VISIBLE_DEVICES"

@@ -12,7 +12,7 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.gpu.array import DeviceArray
 from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.libraries import cuda, pinned_empty
 
 _SWITCH = "HESSIANFREE_CUDA_AWARE_MPI"
 #: Before MPI 4 a message's count is a 32-bit integer, so longer ones go in pieces of this many.
@@ -61,7 +61,7 @@ class Buffers:
     def _through_the_host(self, array: DeviceArray, stream: Any) -> Iterator[list[Any]]:
         driver, size = cuda().driver, array.size * array.dtype.itemsize
         if self._pinned.size < size:
-            self._pinned = driver.pagelocked_empty(size, np.uint8)
+            self._pinned = pinned_empty(size, np.uint8)
         host = self._pinned[:size].view(array.dtype)
         driver.memcpy_dtoh_async(host, array.pointer, stream)
         stream.synchronize()
