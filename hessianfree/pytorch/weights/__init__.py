@@ -1,21 +1,22 @@
 """Moving a layer's weights to and from the matching module of ``torch.nn``."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
+from hessianfree import nn
 from hessianfree.ffnet import FFNet
+from hessianfree.pytorch.weights import affine, mixed_scale, recurrent
 from hessianfree.support import extras, validation
 
 # For each kind of layer, the module here that has its `to_module` and `from_module`.
 _CONVERTERS = {
-    "Recurrent": "recurrent_weights",
-    "LSTM": "recurrent_weights",
-    "GRU": "recurrent_weights",
-    "MixedScaleDense": "mixed_scale_weights",
-    "Dense": "affine_weights",
-    "Conv": "affine_weights",
+    nn.Recurrent: recurrent,
+    nn.LSTM: recurrent,
+    nn.GRU: recurrent,
+    nn.MixedScaleDense: mixed_scale,
+    nn.Dense: affine,
+    nn.Conv: affine,
 }
 
 
@@ -68,7 +69,7 @@ def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
         )
     index %= len(model.layers)
     layer = model.layers[index]
-    kinds = [kind.__name__ for kind in type(layer).__mro__ if kind.__name__ in _CONVERTERS]
+    kinds = [kind for kind in type(layer).__mro__ if kind in _CONVERTERS]
     if not kinds or not any(key[1] == index for key in model.blocks):
         raise ValueError(f"layer {index}, {layer!r}, has no weights that a torch module has")
 
@@ -76,5 +77,4 @@ def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
         return [(b.matrix(weights), b.bias(weights)) for b in model.parts.get((pre, index), ())]
 
     extras.require("torch", "moving weights")
-    converter = importlib.import_module(f"{__package__}.{_CONVERTERS[kinds[0]]}")
-    return converter, layer, [views(pre) for pre in model.sources[index]], views(index)
+    return _CONVERTERS[kinds[0]], layer, [views(pre) for pre in model.sources[index]], views(index)

@@ -5,16 +5,14 @@ from typing import Any
 import numpy as np
 
 from hessianfree.nn import MixedScaleDense
-from hessianfree.pytorch import affine_weights
+from hessianfree.pytorch.weights.modules import built, read, require_match
 
 
 def to_module(layer: MixedScaleDense, links: Any, loops: Any) -> Any:
     """Build the module."""
     import torch
 
-    return torch.nn.ModuleList(
-        affine_weights.built(torch.nn.Conv2d, *twin) for twin in _twins(layer, links)
-    )
+    return torch.nn.ModuleList(built(torch.nn.Conv2d, *twin) for twin in _twins(layer, links))
 
 
 def from_module(layer: MixedScaleDense, module: Any, links: Any, loops: Any) -> None:
@@ -30,9 +28,9 @@ def from_module(layer: MixedScaleDense, module: Any, links: Any, loops: Any) -> 
     twins = _twins(layer, links)
     for index, (member, (settings, _, _)) in enumerate(zip(module, twins, strict=True)):
         name = f"new channel {index} of {layer!r}"
-        affine_weights.require_match(name, member, torch.nn.Conv2d, settings)
+        require_match(name, member, torch.nn.Conv2d, settings)
     for member, (_, weight, bias) in zip(module, twins, strict=True):
-        affine_weights.read(member, weight, bias)
+        read(member, weight, bias)
 
 
 def _twins(layer: MixedScaleDense, links: Any) -> list[tuple[dict[str, Any], np.ndarray, Any]]:

@@ -13,6 +13,7 @@ from hessianfree.nn.directions import Directed
 from hessianfree.nn.gated import Gated
 from hessianfree.nonlinearities import ReLU, Tanh
 from hessianfree.nonlinearities.base import is_plain
+from hessianfree.pytorch.weights.modules import require_match, values_of
 
 _SUFFIXES = "_l0", "_l0_reverse"
 _NAMES = "weight_ih", "bias_ih", "weight_hh", "bias_hh"
@@ -44,12 +45,11 @@ def to_module(layer: Directed, links: Any, loops: Any) -> Any:
 def from_module(layer: Directed, module: Any, links: Any, loops: Any) -> None:
     """Read the module. The first source gets its input bias."""
     kind, settings = _twin(layer, links)
-    if not isinstance(module, kind):
-        raise ValueError(f"{layer!r} needs a torch.nn.{kind.__name__}, not {module!r}")
-    for name, wanted in (settings | {"proj_size": 0}).items():
-        if (found := getattr(module, name)) != wanted:
-            raise ValueError(f"{layer!r} needs a module with {name}={wanted!r}, not {found!r}")
-    ways = [[_read(module, name + suffix) for name in _NAMES] for suffix in _SUFFIXES[: len(loops)]]
+    require_match(repr(layer), module, kind, settings | {"proj_size": 0})
+    ways: list[list[Any]] = [
+        [values_of(module, name + suffix).T for name in _NAMES]
+        for suffix in _SUFFIXES[: len(loops)]
+    ]
     if layer.skip_input and any((way[0] != _identities(layer, links)).any() for way in ways):
         raise ValueError(f"{layer!r} has no input matrix, so weight_ih must be stacked identities")
 
@@ -85,9 +85,3 @@ def _twin(layer: Directed, links: Any) -> tuple[Any, dict[str, Any]]:
 
 def _identities(layer: Directed, links: Any) -> np.ndarray:
     return np.tile(np.eye(layer.size), (len(links), layer.gates))
-
-
-def _read(module: Any, name: str) -> Any:
-    """A parameter with our axes; 0 for a bias that the module lacks."""
-    values = getattr(module, name, None)
-    return 0 if values is None else values.detach().cpu().double().numpy().T
