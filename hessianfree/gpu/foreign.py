@@ -10,7 +10,7 @@ from hessianfree.backend.memory import MemoryLimitError, in_words
 from hessianfree.gpu.array import DeviceArray
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.gpu.kernels import NO_LIMIT, Grid
-from hessianfree.gpu.toolbox.tensor import Tensor, require_aligned
+from hessianfree.gpu.toolbox.tensor import c_strides, from_interface, require_aligned
 from hessianfree.support.stored import Stored
 from hessianfree.support.turns import gpu_turn
 
@@ -47,24 +47,18 @@ class Resident:
         cls, name: str, array: Any, dtype: np.dtype, memory_limit: int | None = None
     ) -> "Resident":
         """Take in an array as `dtype`. It is copied, on the device, only if it has to be."""
-        try:
-            interface = array.__cuda_array_interface__
-        except (RuntimeError, KeyError) as error:
-            raise TypeError(f"{name} cannot be read on the GPU: {error}") from None
-        shape, given = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
-        is_readable = given.kind in _ELEMENTS and given.isnative and given.itemsize <= 8
-        if not is_readable or interface.get("mask") is not None:
-            raise TypeError(f"{name} must hold real numbers without a mask, not {given}")
+        tensor, _ = from_interface(name, array)
+        address, shape, strides, given = tensor.pointer, tensor.shape, tensor.strides, tensor.dtype
+        if not (given.kind in _ELEMENTS and given.isnative and given.itemsize <= 8):
+            raise TypeError(f"{name} must hold real numbers, not {given}")
         if not 1 <= len(shape) <= 4 or 0 in shape:
             raise ValueError(f"{name} must have 1 to 4 axes and some rows, not shape {shape}")
-        packed = tuple(given.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        strides, address = tuple(interface.get("strides") or packed), int(interface["data"][0])
-        require_aligned(name, Tensor(address, shape, strides, given))
+        require_aligned(name, tensor)
 
         backend = GpuBackend(dtype)
         backend.device.require_reachable(name, address)
         backend.device.context.synchronize()  # its owner may still be writing it, on any stream
-        if given == dtype and strides == packed:
+        if given == dtype and strides == c_strides(shape, given.itemsize):
             return cls(
                 backend, DeviceArray.contiguous(address, (math.prod(shape),), dtype, array), shape
             )

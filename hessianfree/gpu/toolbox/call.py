@@ -10,7 +10,7 @@ import numpy as np
 from hessianfree.gpu.device import device_in_turn
 from hessianfree.gpu.kernels import Grid
 from hessianfree.gpu.libraries import cuda
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor, c_strides
+from hessianfree.gpu.toolbox.tensor import Shape, Tensor, from_interface
 
 # The driver's handle of the default stream, with which the main lane is always ordered.
 _DEFAULT_STREAM = 1
@@ -88,27 +88,14 @@ class Call:
             function.prepared_async_call(*grid, self.lane.stream, *arguments)
 
     def _take_foreign(self, name: str, value: Any, is_written: bool) -> Tensor:
-        try:
-            interface = value.__cuda_array_interface__
-        except AttributeError:
-            raise TypeError(
-                f"{name} must be an array on the GPU (see pycuda.gpuarray.to_gpu), "
-                f"not {type(value).__name__}"
-            ) from None
-        except (RuntimeError, KeyError) as error:  # PyTorch's, for a tensor that it keeps to itself
-            raise TypeError(f"{name} cannot be read on the GPU: {error}") from None
-        shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
-        strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype.itemsize)))
-        pointer, is_read_only = interface["data"]
-        if interface.get("mask") is not None:
-            raise TypeError(f"{name} must not have a mask")
-        if is_written and is_read_only:
+        tensor, interface = from_interface(name, value)
+        if is_written and interface["data"][1]:
             raise ValueError(f"{name} is read-only")
-        if pointer:
-            self.device.require_reachable(name, int(pointer))
+        if tensor.pointer:
+            self.device.require_reachable(name, tensor.pointer)
         if (stream := interface.get("stream")) is not None:
             self._follow(stream)
-        return Tensor(int(pointer or 0), shape, strides, dtype, 0, value)
+        return tensor
 
     def _follow(self, stream: int) -> None:
         """Order this call after what another library's stream has been given, and before more."""

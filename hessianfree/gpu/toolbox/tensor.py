@@ -77,6 +77,25 @@ class Tensor:
         return self.pointer == other.pointer and self.layout == other.layout
 
 
+def from_interface(name: str, array: Any) -> tuple[Tensor, dict[str, Any]]:
+    """Another library's array, and its ``__cuda_array_interface__``."""
+    try:
+        interface = array.__cuda_array_interface__
+    except AttributeError:
+        raise TypeError(
+            f"{name} must be an array on the GPU (see pycuda.gpuarray.to_gpu), "
+            f"not {type(array).__name__}"
+        ) from None
+    except (RuntimeError, KeyError) as error:  # PyTorch's, for a tensor that it keeps to itself
+        raise TypeError(f"{name} cannot be read on the GPU: {error}") from None
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} must not have a mask")
+    shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+    strides = interface.get("strides")
+    strides = tuple(map(int, strides)) if strides else c_strides(shape, dtype.itemsize)
+    return Tensor(int(interface["data"][0] or 0), shape, strides, dtype, 0, array), interface
+
+
 def require_aligned(name: str, array: Tensor) -> None:
     """Raise an error unless the GPU can address each element."""
     itemsize = array.dtype.itemsize
