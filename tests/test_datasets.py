@@ -29,7 +29,7 @@ def server(tmp_path, monkeypatch):
     """Serves the current folder on loopback, with an empty cache and no local data."""
     monkeypatch.delenv("HESSIANFREE_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(datasets, "_cache", lambda: tmp_path / "cache")
+    monkeypatch.setattr(datasets.downloads, "_cache", lambda: tmp_path / "cache")
     with HTTPServer(
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
     ) as http:

@@ -4,9 +4,10 @@ from hessianfree.demos.autoencoders import autoencoder
 from hessianfree.demos.classifiers import connections, crossentropy, mnist, xor
 from hessianfree.demos.closed_loop import controller
 from hessianfree.demos.convolutions import convolution
-from hessianfree.demos.dynamics import plant, tanks
+from hessianfree.demos.dynamics import plant
 from hessianfree.demos.formulas import formula
 from hessianfree.demos.gaps import lstm
+from hessianfree.demos.identification import tanks
 from hessianfree.demos.mixed_scale import denoise, segment
 from hessianfree.demos.parallel import processes
 from hessianfree.demos.physics import poisson

@@ -87,5 +87,5 @@ def mnist(
 
 def _pickled_mnist() -> tuple[datasets.Images, datasets.Images]:
     """The classic file: (pixels, labels) for training, validation and test."""
-    train, _, test = pickles.load_plain("mnist.pkl", pickles.NUMPY_ARRAYS)
+    train, _, test = pickles.load_arrays("mnist.pkl")
     return datasets.Images(*train), datasets.Images(*test)

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-#: What NumPy's arrays and scalars are rebuilt with.
-NUMPY_ARRAYS = frozenset(
+# What NumPy's arrays and scalars are rebuilt with.
+_NUMPY_ARRAYS = frozenset(
     {
         "_codecs.encode",
         "numpy.dtype",
@@ -23,12 +23,12 @@ _OLD_SPELLINGS = {"numpy.core": "numpy._core", "__builtin__": "builtins"}
 _LONGEST_LINE = 1000
 
 
-def load_plain(path: str | os.PathLike[str], allowed: Collection[str]) -> Any:
-    """Unpickle a file from Python 2 or 3 that names nothing but what is `allowed`."""
+def load_arrays(path: str | os.PathLike[str]) -> Any:
+    """Unpickle a file from Python 2 or 3 that names nothing but NumPy's arrays and scalars."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return super().find_class(*_permitted(module, name, allowed).rsplit(".", 1))
+            return super().find_class(*_permitted(module, name, _NUMPY_ARRAYS).rsplit(".", 1))
 
     with open(path, "rb") as file, _refusing(path):
         return Unpickler(file, encoding="latin1").load()
