@@ -74,10 +74,15 @@ def _draw(
 ) -> None:
     figure = pictures.new_figure(8, 6)
     curve, filters, mistakes = figure.subplots(3, height_ratios=[5, 1, 1])
-    curve.plot(history.seconds, 100 * np.array(history.test_error), marker=".")
-    curve.set(xlabel="seconds", ylabel="wrong test digits, %", xlim=0, ylim=0)
-    curve.set_title(f"A convolutional net of {net.W.size:,} weights")
-    curve.grid(alpha=0.3)
+    # By update, since a CPU may have time for only one epoch.
+    curve.semilogy(net.optimizer.plots["training error (log)"])
+    curve.set(xlabel="update", ylabel="loss on the minibatch")
+    curve.locator_params("x", integer=True)
+    curve.set_title(
+        f"A convolutional net of {net.W.size:,} weights: "
+        f"{history.test_error[-1]:.2%} of test digits wrong after {history.seconds[-1]:.0f} s"
+    )
+    curve.grid(which="both", alpha=0.3)
 
     first = net.W[: net.offsets[0, 1][1]].reshape(*LAYERS[1].size, -1).transpose(2, 0, 1)
     tiles = [np.pad(each / abs(each).max(), 1, constant_values=np.nan) for each in first]
