@@ -26,7 +26,7 @@ MODULES = {
     "hessianfree.checking": ("hf.checking", "your-own.md"),
     "hessianfree.estimators": ("hf", "scikit-learn.md"),
     "hessianfree.pytorch": ("hessianfree.pytorch", "pytorch.md"),
-    "hessianfree.gpu": ("hf.gpu", "gpu.md"),
+    "hessianfree.gpu": ("hf.gpu", "toolbox.md"),
     "hessianfree.gpu.ops": ("hf.gpu.ops", "toolbox.md"),
     "hessianfree.gpu.profiling": ("hf.gpu.profiling", "performance.md"),
     "hessianfree.dataplotter": ("hf.dataplotter", "training.md"),
