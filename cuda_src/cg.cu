@@ -115,7 +115,7 @@ KERNEL cg_turn(View<const Real> preconditioned, View<const double> state, View<R
     });
 }
 
-constexpr int SHORT_VECTOR_BYTES = 40960;
+constexpr int SHORT_VECTOR_BYTES = 49152;  // the most that fits without spilling
 
 // The four launches above as one block, for vectors so short that it can hold them in registers.
 // It only `turns` if there is no preconditioner to apply first.

@@ -31,7 +31,14 @@ inline __device__ void write_partial(double value, View<double> partials) {
 
 // ...and any block of a later one can add them up.
 inline __device__ double sum_of(View<const double> partials) {
+    constexpr int IN_FLIGHT = 5;  // reads, which cover a grid that fills an H100
     double value = 0;
-    for (Index i = thread_rank(); i < partials.cols; i += BLOCK) value += partials[i];
+    for (int first = thread_rank(); first < partials.cols; first += IN_FLIGHT * BLOCK) {
+        double found[IN_FLIGHT];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) found[k] = first + k * BLOCK < partials.cols ? partials[first + k * BLOCK] : 0;
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) value += found[k];
+    }
     return block_sum(value);
 }

@@ -3,6 +3,7 @@
 import argparse
 import math
 import statistics
+from bisect import bisect
 from collections.abc import Iterable
 from itertools import pairwise, starmap
 from pathlib import Path
@@ -46,7 +47,9 @@ def shares(batch: int, updates: int = 200) -> dict[str, float]:
     ]
 
     def outside(first: int, last: int) -> float:
-        within = ((max(a, first), min(b, last)) for a, b in kernels if b > first and a < last)
+        # None lasts a millisecond.
+        nearby = kernels[bisect(kernels, (first - 10**6,)) : bisect(kernels, (last,))]
+        within = ((max(a, first), min(b, last)) for a, b in nearby if b > first)
         return 1 - covered(within) / (last - first)
 
     return {

@@ -38,17 +38,15 @@ class DeviceArray:
     @property
     def T(self) -> "DeviceArray":
         """The transposed view."""
-        return replace(
-            self,
-            shape=self.shape[::-1],
-            padded_shape=self.padded_shape[::-1],
-            transposed=not self.transposed,
-        )
+        shapes = self.shape[::-1], self.padded_shape[::-1]
+        return self._view(self.pointer, *shapes, self.stride, not self.transposed)
 
     @property
     def padded(self) -> "DeviceArray":
         """The view that includes the margin."""
-        return replace(self, shape=self.padded_shape)
+        return self._view(
+            self.pointer, self.padded_shape, self.padded_shape, self.stride, self.transposed
+        )
 
     @property
     def size(self) -> int:
@@ -85,9 +83,18 @@ class DeviceArray:
                 shape[axis] = padded[axis] = len(chosen)
                 offset += chosen.start * strides[axis]
         pointer = self.pointer + offset * self.dtype.itemsize
-        return replace(
-            self, pointer=pointer, shape=tuple(shape), stride=stride, padded_shape=tuple(padded)
-        )
+        return self._view(pointer, tuple(shape), tuple(padded), stride, False)
+
+    def _view(
+        self,
+        pointer: int,
+        shape: tuple[int, ...],
+        padded: tuple[int, ...],
+        stride: int,
+        transposed: bool,
+    ) -> "DeviceArray":
+        # ``dataclasses.replace`` is several times slower, and a first update makes thousands.
+        return DeviceArray(pointer, shape, self.dtype, stride, padded, transposed, self.owner)
 
 
 def with_margins(*arrays: Any) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ from hessianfree.gpu.scans import GpuScans
 
 ENTRIES_EACH = 4  # as in cuda_src/j_dot.cu
 LINE_BYTES = 16  # as in cuda_src/pointwise.cu
-SHORT_VECTOR_BYTES = 40960  # as in cuda_src/cg.cu
+SHORT_VECTOR_BYTES = 49152  # as in cuda_src/cg.cu
 _FLOAT64 = np.dtype(np.float64)
 
 

@@ -3,29 +3,45 @@
 import gc
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 from hessianfree.gpu.libraries import cuda, succeeded
+from hessianfree.gpu.memsets import replace_memsets
 
 _thread = threading.local()
+
+
+#: Given an address and a count of bytes, work that clears them with one kernel; or None.
+Clearing: TypeAlias = Callable[[int, int], Callable[[], None] | None]
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting someone's garbage could free device memory, which is illegal in a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Graph:
     """The launches that `work` makes on `stream`, and on streams that branch from it."""
 
-    def __init__(self, stream: Any, work: Callable[[], None]) -> None:
+    def __init__(self, stream: Any, work: Callable[[], None], clearing: Clearing) -> None:
         bindings = cuda().bindings
         self._stream = stream
-        # Collecting someone's garbage could free device memory, which is illegal in a capture.
-        collecting = gc.isenabled()
-        gc.disable()
+
+        def capture_clearing(address: int, count: int) -> Any:
+            return (clear := clearing(address, count)) and self._capture(clear)
+
+        graph = self._capture(work)
         try:
-            graph = self._capture(work)
-        finally:
-            if collecting:
-                gc.enable()
-        try:
+            replace_memsets(graph, capture_clearing)
             (self._executable,) = succeeded(bindings.cuGraphInstantiate(graph, 0))
         finally:
             bindings.cuGraphDestroy(graph)
@@ -35,6 +51,7 @@ class Graph:
         """Queue the work again."""
         succeeded(cuda().bindings.cuGraphLaunch(self._executable, self._stream.handle))
 
+    @_without_collection()
     def _capture(self, work: Callable[[], None]) -> Any:
         bindings, handle = cuda().bindings, self._stream.handle
         mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -53,8 +70,8 @@ class Graph:
 class Replay:
     """Runs `work` directly the first time, which compiles what it needs, and then as a graph."""
 
-    def __init__(self, stream: Any, work: Callable[[], None]) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, work: Callable[[], None], clearing: Clearing) -> None:
+        self._stream, self._clearing = stream, clearing
         self._work = work  # it also keeps alive the arrays that the graph points at
         self._has_run = False
         self._graph: Graph | None = None
@@ -66,7 +83,7 @@ class Replay:
             self._run_whole()
             self._has_run = True
         else:
-            self._graph = self._graph or Graph(self._stream, self._run_whole)
+            self._graph = self._graph or Graph(self._stream, self._run_whole, self._clearing)
             self._graph.launch()
 
     def _run_whole(self) -> None:

@@ -1,5 +1,6 @@
 """The memory and scheduling half of the GPU backend."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from hessianfree.gpu.array import BFLOAT16, DeviceArray
 from hessianfree.gpu.device import Lane, current_device
 from hessianfree.gpu.feeder import PinnedFeeder
 from hessianfree.gpu.graphs import Replay
-from hessianfree.gpu.kernels import NO_LIMIT, Grid, ceil_div
+from hessianfree.gpu.kernels import NO_LIMIT, Grid, Kernels, ceil_div
 from hessianfree.gpu.libraries import cuda
 from hessianfree.support.turns import gpu_turn
 
@@ -141,13 +142,13 @@ class GpuRuntime(Backend):
             yield
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        return Replay(self.lane.stream, work)
+        return self._replay(self.lane, work)
 
     def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
         if self._background == []:
             return self.record(work)
         trunk, *sides = self._background or self.device.background
-        replay = Replay(trunk.stream, work)
+        replay = self._replay(trunk, work)
 
         def start() -> None:
             usual = self.lane, self._sides
@@ -189,6 +190,10 @@ class GpuRuntime(Backend):
         """Launch a kernel of ``cuda_src`` on the current lane."""
         self.device.kernels.launch(kernel, grid, self.lane.stream, self.dtype, **arguments)
 
+    def _replay(self, lane: Lane, work: Callable[[], None]) -> Replay:
+        clearing = partial(_clearing, self.device.kernels, lane.stream, self.dtype)
+        return Replay(lane.stream, work, clearing)
+
     def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
         if over.size:
             self.launch(kernel, Grid.over_packs(over.shape, NO_LIMIT), **arguments)
@@ -207,7 +212,7 @@ class GpuRuntime(Backend):
         # The pool reuses memory at once. That is safe as all its users are on the main stream,
         # or on a branch that is joined before they let go.
         shared = self.device.settled_pool()
-        memory = (self.own_pool or shared).allocate(int(np.prod(shape)) * dtype.itemsize)
+        memory = (self.own_pool or shared).allocate(math.prod(shape) * dtype.itemsize)
         return DeviceArray.contiguous(int(memory), shape, dtype, memory)
 
     def _zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
@@ -218,6 +223,16 @@ class GpuRuntime(Backend):
     def _clear(self, contiguous: DeviceArray) -> None:
         count = contiguous.size * contiguous.dtype.itemsize
         cuda().driver.memset_d8_async(contiguous.pointer, 0, count, self.lane.stream)
+
+
+def _clearing(
+    kernels: Kernels, stream: Any, dtype: np.dtype, address: int, count: int
+) -> Callable[[], None] | None:
+    if address % dtype.itemsize or count % dtype.itemsize:
+        return None
+    out = DeviceArray.contiguous(address, (count // dtype.itemsize,), dtype, None)
+    grid = Grid.over_packs(out.shape, NO_LIMIT)
+    return partial(kernels.launch, "fill", grid, stream, dtype, out=out, value=0)
 
 
 def _download(contiguous: DeviceArray, lane: Lane) -> np.ndarray:

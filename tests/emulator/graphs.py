@@ -104,3 +104,7 @@ def cuStreamWaitEvent(handle, event, flags):
     else:
         machine.streams[handle].wait_for_event(event)
     return (SUCCESS,)
+
+
+def cuGraphGetNodes(graph, count):
+    return SUCCESS, [], 0
