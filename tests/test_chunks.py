@@ -200,6 +200,19 @@ def test_sampled_preconditioners_converge_alike(case, preconditioner, use_gpu):
     assert chunked[-1] < chunked[0] / 3 and 0.5 < chunked[-1] / whole[-1] < 2
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [(None, "exact"), ("diagonal", "kronecker"), ("kronecker", "exact")]
+)
+def test_the_preconditioner_may_change_under_a_limit(first, second):
+    free, limited = dense(), dense(memory_limit=2**24)
+    for net in free, limited:
+        optimizer = hf.opt.HessianFree(5, preconditioner=first)
+        net.run_epochs(X, Y, optimizer, 4, **QUIET)
+        optimizer.preconditioner = second
+        net.run_epochs(X, Y, optimizer, 4, **QUIET)
+    np.testing.assert_array_equal(limited.W, free.W)
+
+
 def test_minibatches_and_curvature_batches_in_chunks(use_gpu):
     def trained(**options):
         net = CASES["dropout"][0](**options)

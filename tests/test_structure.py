@@ -1,4 +1,4 @@
-"""Imports point down only, and the optional libraries stay optional."""
+"""Imports point down only, the optimizers keep to themselves, and extras stay optional."""
 
 import ast
 import os
@@ -49,6 +49,19 @@ def test_imports_point_down(path):
     ours = (name.partition(".")[2] for name in imports(path) if name.startswith("hessianfree."))
     assert [
         name for name in map(part_of, ours) if name != own and HEIGHT[name] >= HEIGHT[own]
+    ] == []
+
+
+def test_only_their_own_folder_reads_the_private_names_of_optimizers():
+    def is_private_read(node):
+        is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_")
+        return is_private and ast.unparse(node.value).endswith(("optimizer", "optimizer()"))
+
+    assert [
+        f"{path.relative_to(PACKAGE)}: {ast.unparse(node)}"
+        for path in PACKAGE.rglob("*.py")
+        if path.relative_to(PACKAGE).parts[0] not in ("optimizers", "pytorch")
+        for node in filter(is_private_read, ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
     ] == []
 
 

@@ -19,7 +19,7 @@ from hessianfree.objective.contract import Piece
 from hessianfree.objective.criterion import accepts_any_targets, read_loss
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.forward import HostForward
-from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.optimizers import Optimizer
 from hessianfree.support.overrides import is_overridden
 from hessianfree.training.learner import Learner
 
@@ -59,11 +59,6 @@ class HookedLearner(Learner):
         if not self._shown.is_empty and self.shown().new_edits():
             self._take_up(self._shown.edits)
         return super().own_objective()
-
-    def let_go(self) -> None:
-        super().let_go()
-        if isinstance(self.net.optimizer, HessianFree):
-            self.net.optimizer._let_go()
 
     def optimizer(self) -> Optimizer | None:
         return self.net._optimizer

@@ -48,7 +48,7 @@ class Optimizer:
 class DeviceOptimizer(Optimizer, ABC):
     """An optimizer that works on the net's device, where training leaves its updates."""
 
-    #: Whether it raises `LossNotFiniteError` itself, and proposes only finite weights.
+    # `driving.py` says what the private names are for.
     _guards_itself = False
 
     def __init__(self, plotting: bool) -> None:
@@ -65,11 +65,9 @@ class DeviceOptimizer(Optimizer, ABC):
 
     @property
     def _calls_user_code(self) -> bool:
-        """Whether an update runs a user's code."""
         return False
 
     def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
-        """Get ready for an update, and return the precision that its gradient needs."""
         return Precision.FULL
 
     @abstractmethod

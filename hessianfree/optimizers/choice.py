@@ -36,7 +36,7 @@ _SAMPLE, _RECURRENT_SAMPLE = (2500, 7500), (1000, 2000)
 # Updates of one iteration are so quick that an inversion serves this many.
 _INVERSION_PERIOD = 20
 
-_KINDS: dict[str, Callable[[Backend, int], Preconditioner]] = {
+KINDS: dict[str, Callable[[Backend, int], Preconditioner]] = {
     "diagonal": preconditioners.Diagonal,
     "kronecker": preconditioners.Kronecker,
     "exact": preconditioners.Exact,
@@ -134,7 +134,7 @@ def recipe_for(
             recipe = LongSolves(solver, preconditioners.Supplied(*shape, setting))
         else:
             kind = ShortSolves if choice.has_short_solves else LongSolves
-            recipe = kind(solver, _KINDS[name](*shape))
+            recipe = kind(solver, KINDS[name](*shape))
     if isinstance(recipe.preconditioner, preconditioners.Kronecker):
         recipe.preconditioner.period = _INVERSION_PERIOD if choice.iterations == 1 else 1
         recipe.preconditioner.worth = sizes.worth
@@ -144,9 +144,7 @@ def recipe_for(
 def _is(preconditioner: Preconditioner | None, name: str | None, setting: Any) -> bool:
     if isinstance(preconditioner, preconditioners.Supplied):
         return preconditioner.operator is setting
-    return (
-        name is None if preconditioner is None else type(preconditioner) is _KINDS.get(name or "")
-    )
+    return name is None if preconditioner is None else type(preconditioner) is KINDS.get(name or "")
 
 
 def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array, Backend, Mirror, Precision
 from hessianfree.objective import Objective
+from hessianfree.objective.costs import Demand
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers import choice
+from hessianfree.optimizers import choice, demand
 from hessianfree.optimizers.base import DeviceOptimizer
 from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
 from hessianfree.optimizers.precision import AutoPrecision, available, parse_precision
@@ -101,9 +102,7 @@ class HessianFree(DeviceOptimizer):
         self.CG_tol = validation.non_negative("CG_tol", CG_tol)
         self.precision = precision
         wishes = choice.Wishes.of(self.preconditioner, self.CG_iter, curvature_batch)
-        if is_overridden(self, "conjugate_gradient") and (
-            wishes.name not in (None, "auto") or curvature_batch
-        ):
+        if self._solves_itself and (wishes.name not in (None, "auto") or curvature_batch):
             raise ValueError(
                 f"{type(self).__name__} replaces conjugate_gradient, so it can have neither a "
                 "preconditioner nor a curvature_batch"
@@ -120,6 +119,8 @@ class HessianFree(DeviceOptimizer):
         self._last_net: Any = None
         self._cg: ConjugateGradient | None = None
         self._recipe: Recipe | None = None
+        # Its preconditioner's name. `last_choice` is ahead of it once an update has been announced.
+        self._recipe_name: str | None = None
         self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
 
     @property
@@ -145,8 +146,12 @@ class HessianFree(DeviceOptimizer):
         )
 
     @property
+    def _solves_itself(self) -> bool:
+        return is_overridden(self, "conjugate_gradient")
+
+    @property
     def _calls_user_code(self) -> bool:
-        return self._wishes().name == "user" or is_overridden(self, "conjugate_gradient")
+        return self._wishes().name == "user" or self._solves_itself
 
     def conjugate_gradient(
         self, init_delta: ArrayLike, grad: ArrayLike, iters: int = 250, printing: bool = False
@@ -189,17 +194,8 @@ class HessianFree(DeviceOptimizer):
             return [(iterate.iteration, backend.download(iterate.vector)) for iterate in iterates]
 
     def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
-        wishes = self._wishes()
-        if is_overridden(self, "conjugate_gradient"):
-            sizes = sizes._replace(foreign=True)
-        self._sizes, self._is_plain = sizes, wishes.name is None
-        self.last_choice = choice.choose(wishes, sizes, backend.dtype)
-        if self.last_choice.preconditioner == "exact":
-            self._precision = Precision.FULL
-        elif named := parse_precision(self.precision):
-            self._precision = available(named, backend)
-        else:
-            self._precision = self._auto_precision.choose(sizes, backend)
+        sizes, self.last_choice, self._precision = self._choose_methods(sizes, backend)
+        self._sizes, self._is_plain = sizes, self._wishes().name is None
         # The sampling noise of a minibatch dwarfs rounding, until the fit is precise.
         is_noisy = not sizes.is_full_batch and not self._auto_precision.needs_exact_loss
         may_round = is_noisy and self.last_choice.has_short_solves and not sizes.foreign
@@ -211,8 +207,9 @@ class HessianFree(DeviceOptimizer):
         self._recipe = choice.recipe_for(
             self.last_choice, self._sizes, self.preconditioner, solver, self._recipe
         )
+        self._recipe_name = self.last_choice.preconditioner
         learnt, self._learnt = self._learnt, None
-        if learnt and learnt["for"] == [self.last_choice.preconditioner, solver.size]:
+        if learnt and learnt["for"] == [self._recipe_name, solver.size]:
             self._recipe.recall(learnt)
         if self._last_solution is None or self._last_solution.size != solver.size:
             self._last_solution = Mirror(np.zeros(solver.size, backend.dtype), watched=False)
@@ -226,7 +223,7 @@ class HessianFree(DeviceOptimizer):
             self.weight_decay,
             self.last_choice.iterations,
             self.CG_tol,
-            self._solve_with_override if is_overridden(self, "conjugate_gradient") else None,
+            self._solve_with_override if self._solves_itself else None,
         )
         if self._last_net is not None and self._last_net is not self.net and not self._is_plain:
             self._safeguards = Safeguards()  # the damping that it brings was right for another net
@@ -253,9 +250,29 @@ class HessianFree(DeviceOptimizer):
 
     def _wishes(self) -> choice.Wishes:
         """The settings as they are now, checked."""
-        if is_overridden(self, "conjugate_gradient"):  # attributes of these names are then its own
+        if self._solves_itself:  # attributes of these names are then its own
             return choice.Wishes.of(None, self.CG_iter, None)
         return choice.Wishes.of(self.preconditioner, self.CG_iter, self.curvature_batch)
+
+    def _choose_methods(
+        self, sizes: Sizes, backend: Backend
+    ) -> tuple[Sizes, choice.Choice, Precision]:
+        """The problem as it sees it, how it would solve that, and the precision of the products."""
+        if self._solves_itself:
+            sizes = sizes._replace(foreign=True)
+        chosen = choice.choose(self._wishes(), sizes, backend.dtype)
+        if chosen.preconditioner == "exact":
+            return sizes, chosen, Precision.FULL
+        if named := parse_precision(self.precision):
+            return sizes, chosen, available(named, backend)
+        return sizes, chosen, self._auto_precision.choose(sizes, backend)
+
+    def _memory_demand(self, sizes: Sizes, backend: Backend) -> Demand:
+        try:
+            sizes, chosen, precision = self._choose_methods(sizes, backend)
+        except ValueError:  # which the update will raise, if it comes to these sizes
+            return demand.OF_SOLVER
+        return demand.of_choice(chosen, sizes, precision, backend, self._solves_itself)
 
     def _solver(self, objective: Objective) -> ConjugateGradient:
         if self._cg is None or self._cg.backend is not objective.backend:
@@ -305,7 +322,6 @@ class HessianFree(DeviceOptimizer):
         return {name: getattr(self, name) for name in names}
 
     def _learnt_so_far(self) -> dict[str, Any]:
-        """All that the next update depends on but the settings, as plain data."""
         return {
             "damping": self.damping,
             "updates": self._updates,
@@ -324,14 +340,17 @@ class HessianFree(DeviceOptimizer):
         self._recipe, self._learnt = None, learnt["recipe"]
 
     def _learnt_by_recipe(self) -> dict[str, Any] | None:
-        if self._recipe is None or self.last_choice is None:
+        if self._recipe is None:
             return self._learnt
         with self._recipe.backend.turn():
-            purpose = [self.last_choice.preconditioner, self._recipe.solver.size]
-            return self._recipe.learnt() | {"for": purpose}
+            return self._recipe.learnt() | {"for": [self._recipe_name, self._recipe.solver.size]}
+
+    def _move_to_host(self) -> None:
+        self._learnt = self._learnt_by_recipe()
+        self._let_go()
+        self.init_delta = self.init_delta
 
     def _let_go(self) -> None:
-        """Free the device's memory. The preconditioner then starts afresh."""
         self._cg = self._recipe = None
 
     def __getstate__(self) -> dict[str, Any]:

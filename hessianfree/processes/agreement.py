@@ -13,7 +13,7 @@ from hessianfree.gpu.backend import GpuBackend
 from hessianfree.gpu.libraries import cuda
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import stays_on_device
-from hessianfree.optimizers.memory import settings_of
+from hessianfree.optimizers.state import go_on_from, learnt_by, settings_of
 from hessianfree.processes.team import Team
 from hessianfree.saving import nets
 from hessianfree.support.overrides import is_overridden
@@ -65,10 +65,9 @@ def require_alike(team: Team, net: Any, optimizer: Any, arguments: Mapping[str, 
 
 def share_what_was_learnt(team: Team, optimizer: Any) -> None:
     """Let every optimizer go on from where rank 0's stands."""
-    if isinstance(optimizer, HessianFree):
-        learnt = optimizer._learnt_so_far()
-        if team.differ(zlib.crc32(pickle.dumps(learnt))):
-            optimizer._go_on_from(team.tell(learnt))
+    learnt = learnt_by(optimizer)
+    if learnt is not None and team.differ(zlib.crc32(pickle.dumps(learnt))):
+        go_on_from(optimizer, team.tell(learnt))
 
 
 def warn_of_idle_gpus(team: Team, backend: object) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from hessianfree import loss_funcs, nn
 from hessianfree import nonlinearities as nl
-from hessianfree.optimizers import SGD, HessianFree, Optimizer
-from hessianfree.optimizers.memory import settings_of
+from hessianfree.optimizers import SGD, Optimizer
+from hessianfree.optimizers.state import arguments_of, hessian_free_from
 from hessianfree.support import archive
 
 _PARTS = nn.Layer, nl.Nonlinearity, loss_funcs.LossFunction
@@ -42,15 +42,9 @@ def _continuous(base: Any, coeff: Any) -> nl.Continuous:
     return made
 
 
-def _hessian_free(has_started: bool, **settings: Any) -> HessianFree:
-    made = HessianFree(**settings)
-    made._safeguards.has_started = bool(has_started)  # then its damping suits these weights
-    return made
-
-
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{_stored_name(kind): kind for kind in [*_ARGUMENTS, SGD]},
-    "HessianFree": _hessian_free,
+    "HessianFree": hessian_free_from,
     "Continuous": _continuous,
     "StructuralDamping": lambda opt, **rest: loss_funcs.StructuralDamping(**rest, optimizer=opt),
 }
@@ -82,7 +76,7 @@ class Describer:
         if type(value) in (list, tuple):
             return type(value)(map(self, value))
         if isinstance(value, Optimizer) or hasattr(value, "compute_update"):
-            arguments = _optimizer_arguments(value)
+            arguments = arguments_of(value)
             if arguments is None or not archive.is_plain(arguments):
                 return None
         elif not isinstance(value, _PARTS):
@@ -112,16 +106,6 @@ class Describer:
             "attributes": saved,
             "unsaved": unsaved,
         }
-
-
-def _optimizer_arguments(optimizer: Any) -> dict[str, Any] | None:
-    if type(optimizer) is HessianFree:
-        state = {
-            "init_damping": optimizer.damping,
-            "has_started": optimizer._safeguards.has_started,
-        }
-        return settings_of(optimizer) | state
-    return settings_of(optimizer) if type(optimizer) is SGD else None
 
 
 def attributes_of(value: object) -> dict[str, Any]:

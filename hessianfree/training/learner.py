@@ -27,8 +27,7 @@ from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
-from hessianfree.optimizers import Optimizer, demand
-from hessianfree.optimizers.base import stays_on_device
+from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
 
@@ -119,6 +118,7 @@ class Learner:
     def let_go(self) -> None:
         """Free what can be built again, some of which may be half built."""
         self._device.engine = None
+        driving.let_go(self.optimizer())
 
     def _vacate(self) -> None:
         """Give back what the last limit allowed, so that it does not lie beside the new one's."""
@@ -134,25 +134,23 @@ class Learner:
         """What training on such a problem holds, beside its objective."""
         backend, optimizer = self._device.backend, self.optimizer()
         if optimizer is not self._device.optimizer:
-            demand.release(self._device.optimizer)
+            driving.release(self._device.optimizer)
             self._device.optimizer = optimizer
         if self.epoch_sizes is None:
             examples, foreign = max(sizes.examples, self.drawn_from), self.has_replaced_methods()
             sizes = sizes._replace(examples=examples, foreign=sizes.foreign or foreign)
-        found = demand.demand_of(optimizer, sizes, backend)
+        found = driving.demand_of(optimizer, sizes, backend)
         # A mask; an average of the weights, with the latest; and on the host, the user's copies.
         more = (self.mask is not None) + 2 * (not sizes.is_full_batch) + 2 * backend.is_host
         return found._replace(vectors=found.vectors + _OWN_VECTORS + more)
 
     def settled_demand(self) -> Hashable | None:
         """During an epoch in which no user's code runs, what its demands may differ by."""
-        return (
-            getattr(self.optimizer(), "_precision", self.precision) if self.is_undisturbed else None
-        )
+        return driving.product_precision(self.optimizer()) if self.is_undisturbed else None
 
     def release(self) -> None:
         """Free the optimizer's device memory, without a change to its next update."""
-        demand.release(self.optimizer())
+        driving.release(self.optimizer())
 
     def place_weights(self) -> None:
         """Put the weights on the device now, so that a missing GPU is reported at once."""
@@ -305,11 +303,7 @@ class Learner:
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return (
-            self.has_replaced_methods()
-            or not stays_on_device(optimizer)
-            or optimizer._calls_user_code
-        )
+        return self.has_replaced_methods() or driving.calls_user_code(optimizer)
 
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""

@@ -12,7 +12,7 @@ from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
-from hessianfree.optimizers.memory import OptimizerMemory
+from hessianfree.optimizers.state import OptimizerMemory
 from hessianfree.support import validation
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.support.turns import gpu_turn

@@ -9,6 +9,7 @@ import numpy as np
 
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.mirror import Snapshot
+from hessianfree.optimizers import driving
 from hessianfree.optimizers.base import LossNotFiniteError, Optimizer, stays_on_device
 from hessianfree.support.turns import gpu_turn
 from hessianfree.training.batches import BatchSchedule
@@ -55,10 +56,8 @@ class Updater:
         learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
         try:
             while self.remaining:
-                if stays_on_device(optimizer):
-                    learner.precision = self.precision = optimizer._prepare_update(
-                        sizes, learner.backend
-                    )
+                self.precision = driving.prepare_update(optimizer, sizes, learner.backend)
+                learner.precision = self.precision
                 self._update(self.remaining[0], optimizer, printing)
                 seen += len(self.remaining.popleft())
                 yield seen / total
@@ -101,7 +100,7 @@ class Updater:
     def _update(self, indices: np.ndarray, optimizer: Optimizer, printing: bool) -> None:
         learner = self._learner
         # Checks wait for the device, so after the first an optimizer's own have to do.
-        is_guarded = stays_on_device(optimizer) and optimizer._guards_itself
+        is_guarded = driving.guards_itself(optimizer)
         try:
             self._data.select(indices, is_order_seen=learner.calls_user_code(optimizer))
             loss = None if is_guarded and self._last_good else self._data.objective().value()

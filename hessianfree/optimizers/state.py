@@ -22,6 +22,32 @@ def settings_of(optimizer: Any) -> dict[str, Any]:
     return {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
 
 
+def arguments_of(optimizer: Any) -> dict[str, Any] | None:
+    """What the file of a net keeps of a built-in optimizer; None for any other, or a subclass."""
+    if type(optimizer) is HessianFree:
+        damping, has_started = optimizer.damping, optimizer._safeguards.has_started
+        return settings_of(optimizer) | {"init_damping": damping, "has_started": has_started}
+    return settings_of(optimizer) if type(optimizer) is SGD else None
+
+
+def hessian_free_from(has_started: bool, **settings: Any) -> HessianFree:
+    """The inverse of `arguments_of`."""
+    made = HessianFree(**settings)
+    made._safeguards.has_started = bool(has_started)  # then its damping suits these weights
+    return made
+
+
+def learnt_by(optimizer: Any) -> dict[str, Any] | None:
+    """All that a built-in optimizer's next update depends on, but its settings."""
+    return optimizer._learnt_so_far() if isinstance(optimizer, HessianFree) else None
+
+
+def go_on_from(optimizer: Any, learnt: Any) -> None:
+    """The inverse of `learnt_by`."""
+    if isinstance(optimizer, HessianFree):
+        optimizer._go_on_from(learnt)
+
+
 class OptimizerMemory:
     """Carries an optimizer through a checkpoint, whatever its class."""
 
@@ -42,7 +68,7 @@ class OptimizerMemory:
             "given": self._given,
             "attributes": settings | self._plain(self._own_attributes()),
             "plots": self._plain(plots),
-            "learnt": optimizer._learnt_so_far() if isinstance(optimizer, HessianFree) else None,
+            "learnt": learnt_by(optimizer),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -56,8 +82,7 @@ class OptimizerMemory:
                 given[name] = earlier
         if isinstance(optimizer, DeviceOptimizer) and hasattr(optimizer, "plots"):
             optimizer.plots.update(state["plots"])
-        if isinstance(optimizer, HessianFree):
-            optimizer._go_on_from(state["learnt"])
+        go_on_from(optimizer, state["learnt"])
 
     def _own_attributes(self) -> dict[str, Any]:
         """Those that a user's class adds."""
