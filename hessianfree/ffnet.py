@@ -258,13 +258,15 @@ class FFNet(BatchInterface):
         -------
         ndarray
         """
-        data, engine = self._learner.format.unlabelled("x", x), self._learner.engine()
+        data, evaluator = self._learner.format.unlabelled("x", x), self._learner.evaluator()
         if not is_overridden(self, "forward"):
-            chunks = [each.output(-1) for each in engine.sweep(data, self._weights_on_device(None))]
+            chunks = [
+                each.output(-1) for each in evaluator.sweep(data, self._weights_on_device(None))
+            ]
         else:
             parts = (
                 rows.examples.inputs if isinstance(rows, Rows) else x
-                for rows in engine.chunks(data)
+                for rows in evaluator.chunks(data)
             )
             chunks = [self.forward(part, self.W)[-1] for part in parts]
         return joined(data, chunks, self.n_layers - 1)
@@ -293,7 +295,7 @@ class FFNet(BatchInterface):
         """
         data = self._learner.format.unlabelled("inputs", inputs)
         weights = self._weights_on_device(params, "params")
-        return collected(data, self._learner.engine().sweep(data, weights, deriv), deriv)
+        return collected(data, self._learner.evaluator().sweep(data, weights, deriv), deriv)
 
     @in_turn
     def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
@@ -320,7 +322,7 @@ class FFNet(BatchInterface):
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
         data = self._checked_data(self.inputs if inputs is None else inputs, targets)
-        (loss,) = self._learner.engine().losses(data, [self.loss], self._weights_on_device(W))
+        (loss,) = self._learner.evaluator().losses(data, [self.loss], self._weights_on_device(W))
         return np.float64(loss)
 
     def gauss_newton(self, x: Any, y: Any, damping: float = 0) -> Any:

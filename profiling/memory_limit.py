@@ -65,7 +65,7 @@ def train_autoencoder(images: np.ndarray, limit: int | None, updates: int) -> li
         history = net.run_epochs(images, images, None, updates, max_time=args.seconds, **QUIET)
         losses.extend(history.train_error)
         seconds.extend(np.diff([0, *history.seconds]))
-        plans.append(net._learner.engine()._plan)
+        plans.append(net._learner.engine().holdings.plan)
         return net
 
     peak = with_peak(train, use_gpu=True)

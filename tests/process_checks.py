@@ -18,7 +18,7 @@ from mpi4py import MPI
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.gpu import bounded, device, libraries
-from hessianfree.objective import budget
+from hessianfree.objective.memory import budget
 from hessianfree.processes import buffers, taking_part, team
 from hessianfree.saving import checkpoints
 from tests import emulator
@@ -181,7 +181,7 @@ def chunks_agree(**device):
         net.memory_limit = limit if LAST else None
         for each in whole, net:
             train(each, own, HF(3, **settings), 2, minibatch_size=batch)
-        assert not LAST or net._learner._device.engine._plan.layout is not None
+        assert not LAST or net._learner._device.engine.holdings.plan.layout is not None
         np.testing.assert_allclose(net.W, whole.W, rtol=0, atol=1e-8)
 
 

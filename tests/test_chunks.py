@@ -14,10 +14,10 @@ from hessianfree import loss_funcs, nn
 from hessianfree.backend import NumpyBackend, Precision
 from hessianfree.demos import autoencoders
 from hessianfree.gpu import bounded
-from hessianfree.objective import budget
 from hessianfree.objective.batch import Moment
-from hessianfree.objective.budget import Budget, Plan
 from hessianfree.objective.chunked import Layout
+from hessianfree.objective.memory import budget
+from hessianfree.objective.memory.budget import Budget, Plan
 from hessianfree.support import host_memory
 from tests.cases import cart
 
@@ -421,6 +421,18 @@ def test_a_loss_that_couples_examples_is_refused():
     assert net.error(None, X, Y) == dense(loss_type=Centred()).error(None, X, Y)
     with pytest.raises(ValueError, match="Centred is not a sum over the examples"):
         net.error(None, x, x[:, :2])
+
+
+def test_a_loss_may_run_the_net_at_other_weights_between_chunks():
+    class Peeking(Quartic):
+        def batch_loss(self, activities, targets):
+            net.forward(X[:1], np.zeros_like(net.W))
+            return super().batch_loss(activities, targets)
+
+    x, y = np.tile(X, (100, 1)), np.tile(Y, (100, 1))
+    net = dense(loss_type=Peeking(), memory_limit=2**18)
+    residuals = net.predict(X) - Y
+    assert net.error(None, x, y) == pytest.approx(np.sum(residuals**4 + residuals**2) / len(X))
 
 
 def test_a_plant_works_if_it_fits_and_is_refused_if_not():

@@ -10,7 +10,7 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.loss_funcs import BinaryCrossEntropy, ClassificationError, CrossEntropy
-from hessianfree.objective import engine
+from hessianfree.objective import evaluation
 from tests.cases import CASES, SKIPS, direction
 
 RNG = np.random.default_rng(0)
@@ -127,13 +127,13 @@ def test_chunks_change_nothing(use_gpu, monkeypatch):
         return [*outputs, *derivatives, net.predict(inputs), net.error(None, inputs, targets)]
 
     whole = results()
-    monkeypatch.setattr(engine, "CHUNK_VALUES", 30)
+    monkeypatch.setattr(evaluation, "CHUNK_VALUES", 30)
     for expected, found in zip(whole, results(), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 def test_predict_takes_bounded_memory(monkeypatch):
-    monkeypatch.setattr(engine, "CHUNK_VALUES", 2**16)
+    monkeypatch.setattr(evaluation, "CHUNK_VALUES", 2**16)
     net, x = hf.FFNet([2, 500, 1], rng=0), np.zeros((20_000, 2), np.float32)
     assert peak_bytes(lambda: net.predict(x)) < len(x) * 500 * 4 / 10
 

@@ -9,9 +9,10 @@ import numpy as np
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.model import Model, Site
 from hessianfree.nn.taps import Tap
+from hessianfree.objective.buffers import Batch
 from hessianfree.objective.contract import Curvature
 from hessianfree.objective.criterion import Criterion, read_loss
-from hessianfree.objective.data import Batch, Extent, Rollout, Rows
+from hessianfree.objective.data import Extent, Rollout, Rows
 from hessianfree.objective.derivatives import GaussNewton, WindowedJacobian
 from hessianfree.objective.forward import ForwardPass, HostForward
 from hessianfree.objective.root import CurvatureRoot

@@ -16,7 +16,8 @@ from hessianfree.nn.model import Model
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
 from hessianfree.nonlinearities.stateful import batch_size_set
-from hessianfree.objective.data import Batch, Dataset, Rollout, Rows
+from hessianfree.objective.buffers import Batch
+from hessianfree.objective.data import Dataset, Rollout, Rows
 
 #: A user's replacement for the sweep: (inputs, weights, whether to differentiate).
 HostForward: TypeAlias = Callable[[Any, np.ndarray, bool], Any]

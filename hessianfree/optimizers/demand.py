@@ -4,7 +4,7 @@ Which vectors a recipe allocates depends on values, so they cannot be counted by
 """
 
 from hessianfree.backend import Backend, Precision
-from hessianfree.objective.costs import Demand
+from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import cg
 from hessianfree.optimizers.choice import KINDS, Choice

@@ -5,7 +5,7 @@ private, and only this folder reads it.
 """
 
 from hessianfree.backend import Backend, Precision
-from hessianfree.objective.costs import Demand
+from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import demand
 from hessianfree.optimizers.base import Optimizer, stays_on_device

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array, Backend, Mirror, Precision
 from hessianfree.objective import Objective
-from hessianfree.objective.costs import Demand
+from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import choice, demand
 from hessianfree.optimizers.base import DeviceOptimizer

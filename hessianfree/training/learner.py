@@ -20,11 +20,12 @@ from hessianfree.nn.model import Model
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
-from hessianfree.objective.costs import Demand
 from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
+from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
+from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer, driving
@@ -189,6 +190,10 @@ class Learner:
             device.engine_key = key
         return device.engine
 
+    def evaluator(self) -> Evaluator:
+        """That of the `engine`."""
+        return self.engine().evaluator
+
     def select(self, rows: Rows | Rollout) -> None:
         """Make `rows` the current batch. A plant makes it now, with the current weights."""
         self.draws += self.model.drops
@@ -205,7 +210,7 @@ class Learner:
             if self.rows is not None:
                 self.rows = self.rows.detached()
             if self._device.engine is not None:
-                self._device.engine.unload()
+                self._device.engine.holdings.unload()
 
     def own_objective(self) -> BatchObjective | Chunked:
         """The library's objective on the current batch."""
@@ -325,7 +330,7 @@ class Learner:
     ) -> list[float]:
         """Each measure, or for None the loss, on a whole data set at the current weights."""
         losses = [measure or self.loss for measure in measures]
-        return self.engine().losses(data, losses, self.device_weights(), precision)
+        return self.evaluator().losses(data, losses, self.device_weights(), precision)
 
     def inspect_batch(self) -> None:
         """Called before each update."""

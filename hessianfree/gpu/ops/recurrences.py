@@ -15,7 +15,8 @@ from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Model, Site
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
-from hessianfree.objective.data import Batch, Extent
+from hessianfree.objective.buffers import Batch
+from hessianfree.objective.data import Extent
 from hessianfree.objective.forward import ForwardPass, SequenceState
 from hessianfree.support import validation
 from hessianfree.support.turns import gpu_turn

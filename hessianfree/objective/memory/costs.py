@@ -11,8 +11,9 @@ from hessianfree.backend import Backend, Precision
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Nonlinearity, Plant
 from hessianfree.objective.batch import BatchObjective, Lent, Moment
+from hessianfree.objective.buffers import Batch
 from hessianfree.objective.criterion import Criterion
-from hessianfree.objective.data import Batch, DataForm
+from hessianfree.objective.data import Dataset, Extent, PlantSource, Rows, Source
 from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.summed import Summed
 from hessianfree.objective.truncation import Truncation
@@ -40,6 +41,44 @@ class Demand(NamedTuple):
         return self._replace(vectors=vectors, curvature_batch=part, is_part=True)
 
 
+class DataForm(NamedTuple):
+    """All that the buffers for some data depend on: an example's shapes, and what it comes with."""
+
+    inputs: tuple[int, ...]
+    #: None if the inputs are the targets too, or there are none.
+    targets: tuple[int, ...] | None
+    dtype: np.dtype
+    steps: int | None
+    is_padded: bool
+    is_weighted: bool
+
+    @classmethod
+    def of(cls, data: Source, model: Model, dtype: np.dtype) -> "DataForm":
+        """The form of `data`, as a model takes it."""
+        inputs, targets = (Extent(1, data.steps).shape(model.shapes[i])[1:] for i in (0, -1))
+        if isinstance(data, PlantSource):
+            return cls(inputs, targets, dtype, data.steps, False, False)
+        has_targets = data.targets is not None and data.targets is not data.inputs
+        extras = data.lengths is not None, data.weights is not None
+        return cls(inputs, targets if has_targets else None, dtype, data.steps, *extras)
+
+    def blank(self, count: int) -> Rows:
+        """So many examples, which take no memory, and stream."""
+
+        def zeros(shape: tuple[int, ...]) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), self.dtype), (count, *shape))
+
+        inputs = zeros(self.inputs)
+        data = Dataset(
+            inputs,
+            inputs if self.targets is None else zeros(self.targets),
+            np.broadcast_to(self.steps or 1, count) if self.is_padded else None,
+            zeros((self.steps or 1, 1)) if self.is_weighted else None,
+        )
+        data.streams = data.is_blank = True
+        return Rows(data, np.broadcast_to(0, count))
+
+
 class Work(NamedTuple):
     """All that the buffers of a chunk depend on, but for the model and its size."""
 
@@ -48,8 +87,23 @@ class Work(NamedTuple):
     criterion: Criterion
     calls_user_loss: bool
     precision: Precision
-    truncation: Truncation | None = None
-    differentiate: bool = True
+    truncation: Truncation | None
+    differentiate: bool
+
+    @classmethod
+    def of(
+        cls,
+        backend: Backend,
+        model: Model,
+        data: Source,
+        criterion: Criterion,
+        precision: Precision,
+        truncation: Truncation | None = None,
+        differentiate: bool = True,
+    ) -> "Work":
+        """That of a model on `data`."""
+        form, outline = DataForm.of(data, model, backend.dtype), criterion.outline(model)
+        return cls(form, outline, criterion.calls_user_loss, precision, truncation, differentiate)
 
     @property
     def least_chunk(self) -> int:

@@ -9,7 +9,7 @@ from hessianfree.backend import Backend
 from hessianfree.backend.memory import MemoryLimitError, in_words
 from hessianfree.nn.model import Model
 from hessianfree.objective.chunked import Chunked, Layout
-from hessianfree.objective.costs import Costs, Demand, TrainingCosts, Work
+from hessianfree.objective.memory.costs import Costs, Demand, TrainingCosts, Work
 from hessianfree.support.cache import RecentlyUsed
 
 # Of the free memory. A pool that has no limit rounds its blocks up, and others need some too.

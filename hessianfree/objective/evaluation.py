@@ -1,0 +1,142 @@
+"""Forward passes over whole data sets, a chunk at a time: their losses and their outputs."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.nn.model import Model
+from hessianfree.objective.buffers import Batch
+from hessianfree.objective.criterion import Criterion, read_loss
+from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
+from hessianfree.objective.forward import ForwardPass, HostForward, SequenceState
+from hessianfree.objective.memory.costs import Work
+from hessianfree.objective.memory.holdings import Holdings
+
+#: A chunk has at most as many examples as have this many activations between them.
+CHUNK_VALUES = 2**26
+
+
+class Evaluator:
+    """Evaluates a model at any weights. Losses come from a user's `replacement`, if any."""
+
+    def __init__(
+        self, backend: Backend, model: Model, replacement: HostForward | None, holdings: Holdings
+    ) -> None:
+        self._backend, self._model = backend, model
+        self._replacement = replacement
+        self._holdings = holdings
+
+    def losses(
+        self,
+        data: Source,
+        losses: Sequence[LossFunction],
+        weights: Array,
+        precision: Precision = Precision.FULL,
+    ) -> list[float]:
+        """Each loss on a whole data set, from one pass; infinite if anything overflows."""
+        criteria = [Criterion.of(loss, self._model, self._replacement is None) for loss in losses]
+        joint = Criterion(tuple(term for criterion in criteria for term in criterion.terms))
+        passes = self._passes_over(data, weights, joint, precision, False, self._replacement)
+        totals = None
+        try:
+            for forward, rows in passes:
+                forward.run(rows)
+                if totals is None:
+                    totals = self._backend.vector(len(losses), np.float64)
+                    if rows.extent.count < len(data):
+                        joint.require_sum_over_examples(forward)
+                for index, criterion in enumerate(criteria):
+                    criterion.add_value(forward, 1 / len(data), totals[index : index + 1])
+                forward.batch.unload()
+        except OverflowError:
+            return [np.inf] * len(losses)
+        return [read_loss(total) for total in self._backend.download(totals)]
+
+    def sweep(
+        self,
+        data: Source,
+        weights: Array,
+        differentiate: bool = False,
+        start: SequenceState | None = None,
+        whole: bool = False,
+    ) -> Iterator[ForwardPass]:
+        """Run the model's own forward sweep, and yield it after each chunk."""
+        options = Precision.FULL, differentiate, None, whole or start is not None
+        is_away = isinstance(data, Dataset) and data.device_bytes(self._backend)[0] > 0
+        for forward, rows in self._passes_over(data, weights, Criterion(()), *options):
+            # Only the chunk goes to the device, however large the data set is.
+            if isinstance(rows, Rows) and is_away and not rows.data.streams:
+                rows = rows.examples.rows()
+            forward.run(rows, start)
+            forward.batch.unload()
+            yield forward
+
+    def chunks(self, data: Source) -> Iterator[Rows | Rollout]:
+        """Split a data set into the parts that are evaluated at a time."""
+        return _split(data, self._chunk_size(data, Criterion(()))[0])
+
+    @cached_property
+    def _weights(self) -> Array:
+        """Those that all its passes read."""
+        return self._backend.vector(self._model.size)
+
+    def _passes_over(
+        self,
+        data: Source,
+        weights: Array,
+        criterion: Criterion,
+        precision: Precision,
+        differentiate: bool,
+        replacement: HostForward | None,
+        whole: bool = False,
+    ) -> Iterator[tuple[ForwardPass, Rows | Rollout]]:
+        """Each chunk of a data set, with a pass of its size that has these weights."""
+        backend, model, holdings = self._backend, self._model, self._holdings
+        whole = whole or replacement is not None
+        size, work = self._chunk_size(data, criterion, precision, differentiate, whole)
+        options = differentiate, criterion.reads_logits, replacement, precision
+        if work is not None:
+            holdings.make_room_for_passes(work, options, size, len(data))
+        if isinstance(data, Dataset):
+            holdings.stream_if_large(data)
+
+        def build(extent: Extent) -> ForwardPass:
+            batch = Batch(backend, model, extent)
+            return ForwardPass(backend, model, batch, self._weights, *options)
+
+        for index, rows in enumerate(_split(data, size)):
+            forward = holdings.forward_pass(rows.extent, work, options, partial(build, rows.extent))
+            if index == 0 or criterion.calls_user_loss:  # which may run the net at other weights
+                backend.copy(weights, self._weights)
+            yield forward, rows
+
+    def _chunk_size(
+        self,
+        data: Source,
+        criterion: Criterion,
+        precision: Precision = Precision.FULL,
+        differentiate: bool = False,
+        whole: bool = False,
+    ) -> tuple[int, Work | None]:
+        """How many examples to take at a time, and the work if that needed a plan."""
+        budget, count, steps = self._holdings.budget, len(data), data.steps or 1
+        whole = whole or isinstance(data, PlantSource)
+        usual = min(count, max(1, CHUNK_VALUES // (steps * budget.values_per_row)))
+        # A user's loss need not be a sum over the examples, so it gets all if there is room.
+        wanted = count if whole or criterion.calls_user_loss else usual
+        if budget.is_ample(wanted * steps, 0) or (whole and not budget.is_given):
+            return wanted, None
+        work = Work.of(self._backend, self._model, data, criterion, precision, None, differentiate)
+        if whole or (
+            work.calls_user_loss and budget.can_evaluate(work, count, self._holdings.room)
+        ):
+            return count, work
+        return budget.evaluation_size(work, count, usual), work
+
+
+def _split(data: Source, size: int) -> Iterator[Rows | Rollout]:
+    for start in range(0, len(data), size):
+        yield data.rows(np.arange(start, min(start + size, len(data))))
