@@ -8,6 +8,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
+from hessianfree.objective.data import Rows
 from tests.cases import CASES, direction, hidden_losses, log_cosh, smoother
 
 RNG = np.random.default_rng(0)
@@ -186,6 +187,17 @@ def test_a_target_in_no_window_gets_a_warning():
     with pytest.warns(UserWarning, match="from step 3 on, lie in no window") as caught:
         net.run_epochs(x, y, max_epochs=3, print_period=None)
     assert len(caught) == 1
+
+
+def test_targets_in_no_window_are_looked_for_without_fetching_batches(gpu, monkeypatch):
+    x, y = np.ones((4, 6, 1), np.float32), np.ones((4, 6, 1), np.float32)
+    y[:, ::3] = np.nan
+    net = hf.RNNet([1, 2, 1], truncation=(3, 2), use_gpu=True)
+    monkeypatch.setattr(Rows, "examples", property(lambda _: pytest.fail("a batch was fetched")))
+    net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
+    y[2, 3] = 1
+    with pytest.warns(UserWarning, match="at 1 steps, from step 3 on, lie in no window"):
+        net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
 
 
 @pytest.mark.parametrize("name", ["continuous", "overlapping and partial windows"])

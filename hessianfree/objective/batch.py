@@ -17,7 +17,12 @@ from hessianfree.objective.derivatives import GaussNewton, WindowedJacobian
 from hessianfree.objective.forward import ForwardPass, HostForward
 from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.terms import Derivatives
-from hessianfree.objective.truncation import Truncation, warn_of_unreached_targets, windows
+from hessianfree.objective.truncation import (
+    Truncation,
+    unowned_steps,
+    warn_of_unreached_targets,
+    windows,
+)
 from hessianfree.support.cache import RecentlyUsed
 
 
@@ -86,7 +91,7 @@ class BatchObjective:
         if truncation is not None:
             model.require_causal("a truncation")
         self._windows = windows(extent.steps or 1, truncation)
-        self._may_miss_targets = truncation is not None and truncation.length < truncation.period
+        self._unowned_steps = unowned_steps(self._windows)  # until there has been a warning
         self._scale = 1 / extent.count
         self._total = backend.vector(1, np.float64)
         self._slopes = Derivatives(self.forward)
@@ -178,9 +183,7 @@ class BatchObjective:
 
     def gradient(self) -> Array:
         if "gradient" not in self._current or self._criterion.calls_user_loss or self._lent:
-            if self._may_miss_targets and not self.forward.batch.rows.data.is_blank:
-                targets = self.forward.batch.rows.examples.targets
-                self._may_miss_targets = not warn_of_unreached_targets(targets, self._windows)
+            self._look_for_unreached_targets()
             self._pull_back_slopes(self.forward)
             self._current.add("gradient")
         return self._gradient
@@ -243,6 +246,13 @@ class BatchObjective:
     def _take_on(self, moment: Moment) -> None:
         self._scale = 1 / self.count if moment.scale is None else moment.scale
         self.forward.batch.redraw(moment.draw)
+
+    def _look_for_unreached_targets(self) -> None:
+        data = self.forward.batch.rows.data
+        if not self._unowned_steps or data.is_blank or data.has_target is None:
+            return
+        if warn_of_unreached_targets(data.has_target, self._unowned_steps):
+            self._unowned_steps = []
 
     def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""

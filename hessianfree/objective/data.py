@@ -97,11 +97,18 @@ class Dataset:
         return Rows(self, indices)
 
     @cached_property
+    def has_target(self) -> np.ndarray | None:
+        """Whether any example has a target, for each step; None unless targets come by step."""
+        if np.ndim(self.targets) != 3 or self.targets.shape[1] != self.steps:
+            return None
+        if self.targets.dtype.kind != "f":
+            return np.ones(self.targets.shape[1], bool)
+        return ~np.isnan(surveyed(self.targets)).all(axis=(0, 2))
+
+    @property
     def steps_with_targets(self) -> int:
         """At how many steps any example has a target."""
-        if self.steps is None or np.ndim(self.targets) != 3 or self.targets.dtype.kind != "f":
-            return self.steps or 1
-        return int((~np.isnan(surveyed(self.targets)).all(axis=(0, 2))).sum())
+        return (self.steps or 1) if self.has_target is None else int(self.has_target.sum())
 
     @cached_property
     def targets_per_example(self) -> float:

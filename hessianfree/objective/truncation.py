@@ -46,13 +46,15 @@ def windows(steps: int, truncation: Truncation | None) -> list[Window]:
     return found
 
 
-def warn_of_unreached_targets(targets: Any, found: Sequence[Window]) -> bool:
-    """Warn, and return True, if a step that no window owns has a target."""
-    steps = found[-1].steps.stop
-    unowned = np.setdiff1d(range(steps), [step for window in found for step in window.owned])
-    if np.ndim(targets) != 3 or targets.shape[1] != steps:
-        return False
-    unreached = unowned[~np.isnan(targets[:, unowned]).all(axis=(0, 2))]
+def unowned_steps(found: Sequence[Window]) -> list[int]:
+    """The steps whose losses no derivative is taken of."""
+    owned = {step for window in found for step in window.owned}
+    return [step for step in range(found[-1].steps.stop) if step not in owned]
+
+
+def warn_of_unreached_targets(has_target: np.ndarray, unowned: Sequence[int]) -> bool:
+    """Warn, and return True, if one of the `unowned` steps has a target."""
+    unreached = np.compress(has_target[unowned], unowned)
     if unreached.size:
         warnings.warn(
             f"the targets at {unreached.size} steps, from step {unreached[0]} on, lie in no window "
