@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.compat.batch_interface import BatchInterface, in_turn
+from hessianfree.compat.batch_interface import BatchInterface
 from hessianfree.compat.hooks import HookedLearner, warn_of_bypassed_overrides
 from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
@@ -24,8 +24,7 @@ from hessianfree.nn import Layer, blueprint, initializers
 from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
-from hessianfree.objective.criterion import accepts_any_targets
-from hessianfree.objective.data import Dataset, Rows, Source
+from hessianfree.objective.data import Rows
 from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.processes import taking_part
@@ -33,20 +32,8 @@ from hessianfree.saving import nets
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History
+from hessianfree.training.access import from_learner, in_turn
 from hessianfree.training.stopping import Limits
-
-
-def from_learner(name: str, doc: str) -> Any:
-    """An attribute that the learner holds."""
-
-    def holder(net: Any) -> dict[str, Any]:
-        return vars(vars(net).get("_learner", net))  # a subclass may set it before the constructor
-
-    return property(
-        lambda net: holder(net).get(name),
-        lambda net, value: holder(net).update({name: value}),
-        doc=doc,
-    )
 
 
 @built_in
@@ -224,8 +211,11 @@ class FFNet(BatchInterface):
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
-            test_data = crew.test_data(test, partial(self._checked_test_data, measure=measure))
-            check = partial(self._checked_data, measure=measure if test_data is None else None)
+            check = partial(self._learner.format.for_testing, loss=self.loss, measure=measure)
+            test_data = crew.test_data(test, check)
+            check = partial(
+                self._learner.checked_data, measure=measure if test_data is None else None
+            )
             data = crew.training_data(inputs, targets, check)
             optimizer = optimizer or self.optimizer or HessianFree()
             file = crew.checkpoint(optimizer, checkpoint)
@@ -321,7 +311,7 @@ class FFNet(BatchInterface):
             targets = None
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
-        data = self._checked_data(self.inputs if inputs is None else inputs, targets)
+        data = self._learner.checked_data(self.inputs if inputs is None else inputs, targets)
         (loss,) = self._learner.evaluator().losses(data, [self.loss], self._weights_on_device(W))
         return np.float64(loss)
 
@@ -508,13 +498,3 @@ class FFNet(BatchInterface):
         if values is not None:
             return self._learner.backend.to_device(self._learner.checked_vector(name, values))
         return self._learner.device_weights()
-
-    def _checked_test_data(self, test: Any, measure: LossFunction | None) -> Source:
-        if not isinstance(test, list | tuple) or len(test) < 2:
-            raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
-        any_targets = accepts_any_targets(measure or self.loss)
-        data = self._learner.format.labelled(test[0], test[1], any_targets, prefix="test ")
-        labels = isinstance(test[1], np.ndarray) and test[1].dtype.kind in "biu"
-        if measure and any_targets and labels and isinstance(data, Dataset):
-            data.targets = test[1].reshape(data.targets.shape)  # a user's measure may need integers
-        return data

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array
-from hessianfree.compat.batch_interface import in_turn
-from hessianfree.ffnet import FFNet, from_learner
+from hessianfree.ffnet import FFNet
 from hessianfree.nn import LSTM, Layer, blueprint, stability
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
@@ -20,6 +19,7 @@ from hessianfree.objective.results import collected
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
+from hessianfree.training.access import from_learner, in_turn
 
 
 @built_in

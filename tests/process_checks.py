@@ -139,7 +139,7 @@ def also_with_an_empty_shard_a_test_and_other_optimizers():
 def a_curvature_batch_is_a_mean_over_so_many_rows():
     net, v = hf.FFNet([1, 1], layers="linear", dtype=np.float64), np.array([0.0, 1])
     with taking_part(net, WORLD) as crew:
-        feed = crew.training_data(*shard((np.ones(100), np.ones(100))), net._checked_data)
+        feed = crew.training_data(*shard((np.ones(100), np.ones(100))), net._learner.checked_data)
         feed.select(np.arange(100), False)
         for count in 1, 7, 60, 99:
             part, product = feed.objective().part(count, seed=count), np.zeros(2)
@@ -151,7 +151,7 @@ def a_curvature_batch_is_a_mean_over_so_many_rows():
 def the_product_is_the_mean_over_all_rows():
     net, x = hf.FFNet([1, 3], layers="linear", dtype=np.float64), np.array([1.0, 2, 3])
     with taking_part(net, WORLD) as crew:
-        feed = crew.training_data(*shard((x, np.zeros((3, 3)))), net._checked_data)
+        feed = crew.training_data(*shard((x, np.zeros((3, 3)))), net._learner.checked_data)
         feed.select(np.arange(3), False)
         v, product = np.eye(6)[0], np.zeros(6)
         feed.objective().curvature(hf.backend.Precision.FULL).apply(v, product)

@@ -189,3 +189,11 @@ def test_suspicious_labels_and_masks():
     net.mask = np.arange(26) % 2
     with pytest.warns(UserWarning, match="pass booleans"):
         net.run_epochs(X, Y, max_epochs=1, print_period=np.inf)
+
+
+@pytest.mark.parametrize("frozen", [(), (3,), (0, 1, 7)])
+def test_a_tuple_as_mask_holds_indices(frozen):
+    net = cached()
+    net.mask, start = frozen, net.W.copy()
+    net.run_epochs(X, Y, hf.opt.SGD(), max_epochs=1, print_period=None)
+    assert tuple(np.flatnonzero(start == net.W)) == frozen

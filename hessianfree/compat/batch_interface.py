@@ -1,8 +1,7 @@
 """The methods with which users drive a net by hand, one batch at a time."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,31 +10,16 @@ from hessianfree.backend import Array, NumpyBackend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
 from hessianfree.gpu import interop
-from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
-from hessianfree.loss_funcs import LossFunction
-from hessianfree.loss_funcs.output import check_targets
+from hessianfree.gpu.foreign import Resident, is_foreign
 from hessianfree.nonlinearities import Plant
-from hessianfree.objective.criterion import accepts_any_targets
-from hessianfree.objective.data import Dataset, Rows, Source
+from hessianfree.objective.data import Dataset, Rows
 from hessianfree.optimizers import Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
 from hessianfree.support.stored import Stored, is_readable_by_rows
+from hessianfree.training.access import in_turn
 from hessianfree.training.feed import Feed
 from hessianfree.training.updates import Updater
-
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def in_turn(method: Method) -> Method:
-    """Decorate a method of a net that uses the device."""
-
-    @functools.wraps(method)
-    def wrapper(net: Any, *args: Any, **kwargs: Any) -> Any:
-        with net._learner.turn():
-            return method(net, *args, **kwargs)
-
-    return cast(Method, wrapper)
 
 
 def _shown(compute: Callable[[Any, Rows], Any]) -> Any:
@@ -72,7 +56,7 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
-        data = self._checked_data(
+        data = self._learner.checked_data(
             *_take_rows(inputs, targets, minibatch, self._learner.format.dtype)
         )
         if isinstance(data, Dataset):
@@ -215,24 +199,11 @@ class BatchInterface:
         """Make one pass over the data with ``net.optimizer``, and nothing else."""
         if self._optimizer is None:
             raise RuntimeError("the net has no optimizer: set net.optimizer first")
-        data = Feed(self._learner, self._checked_data(inputs, targets))
+        data = Feed(self._learner, self._learner.checked_data(inputs, targets))
         updater = Updater(self._learner, data, minibatch_size)
         with self._learner.training(self._optimizer):
             for _ in updater.epoch(self._optimizer, printing=False):
                 pass
-
-    def _checked_data(
-        self, inputs: Any, targets: Any, measure: LossFunction | None = None
-    ) -> Source:
-        """Check data for the net's loss, and for `measure` too if there is one."""
-        if isinstance(inputs, Plant) and targets is not None:
-            raise ValueError("targets must be None with a plant, which makes its own")
-        learner = self._learner
-        any_targets = all(map(accepts_any_targets, [learner.loss, measure or learner.loss]))
-        data = learner.format.labelled(inputs, targets, any_targets)
-        if isinstance(data, Dataset):
-            check_targets(learner.loss, surveyed(data.targets))
-        return data
 
     def _damped_product(self, v: Array, damping: float) -> Array:
         backend = self._learner.backend

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
+from hessianfree.loss_funcs import LossFunction
+from hessianfree.loss_funcs.output import check_targets
 from hessianfree.nonlinearities import Plant
+from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.support import validation
 from hessianfree.support.stored import Padded, Stored, is_readable_by_rows
@@ -40,6 +43,30 @@ class DataFormat(NamedTuple):
     def most_copied(self) -> int:
         """The bytes beyond which data is read where it lies."""
         return min(_MOST_COPIED, (self.memory_limit or 2**62) // _COPIED_SHARE)
+
+    def for_training(
+        self, inputs: Any, targets: Any, loss: LossFunction, measure: LossFunction | None = None
+    ) -> Source:
+        """Return examples that are checked for `loss`, and for `measure` too if there is one."""
+        if isinstance(inputs, Plant) and targets is not None:
+            raise ValueError("targets must be None with a plant, which makes its own")
+        data = self.labelled(
+            inputs, targets, all(map(accepts_any_targets, [loss, measure or loss]))
+        )
+        if isinstance(data, Dataset):
+            check_targets(loss, surveyed(data.targets))
+        return data
+
+    def for_testing(self, test: Any, loss: LossFunction, measure: LossFunction | None) -> Source:
+        """Return the argument ``test``, checked for `measure`, or else for `loss`."""
+        if not isinstance(test, list | tuple) or len(test) < 2:
+            raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
+        any_targets = accepts_any_targets(measure or loss)
+        data = self.labelled(test[0], test[1], any_targets, prefix="test ")
+        labels = isinstance(test[1], np.ndarray) and test[1].dtype.kind in "biu"
+        if measure and any_targets and labels and isinstance(data, Dataset):
+            data.targets = test[1].reshape(data.targets.shape)  # a user's measure may need integers
+        return data
 
     def unlabelled(self, name: str, inputs: Any) -> Source:
         """Return checked inputs, without targets."""

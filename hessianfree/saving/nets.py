@@ -10,6 +10,7 @@ import numpy as np
 from hessianfree import nn
 from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
+from hessianfree.training.mask import free_of
 from hessianfree.version import __version__
 
 FORMAT, VERSION = "hessianfree", 2
@@ -37,7 +38,9 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
         "loss": described(learner.loss),
         "optimizer": described(net.optimizer),
         "truncation": learner.truncation,
-        "frozen": None if learner.mask is None else np.flatnonzero(~learner.free_on_host()),
+        "frozen": None
+        if learner.mask is None
+        else np.flatnonzero(~free_of(learner.mask, model.size)),
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
         "debug": bool(net.debug),
         "weights": weights,

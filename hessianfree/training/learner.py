@@ -2,7 +2,6 @@
 
 import gc
 import traceback
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,6 +30,7 @@ from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
+from hessianfree.training.mask import DeviceMask
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
@@ -173,6 +173,12 @@ class Learner:
         """Return a user's `values` as a vector like the weights."""
         return validation.flat_vector(name, values, self.model.size, self.format.dtype)
 
+    def checked_data(
+        self, inputs: Any, targets: Any, measure: LossFunction | None = None
+    ) -> Source:
+        """Return a user's examples, checked for the loss, and for `measure` too if there is one."""
+        return self.format.for_training(inputs, targets, self.loss, measure)
+
     def engine(self) -> Engine:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
@@ -247,31 +253,14 @@ class Learner:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
         return self.objective(), self.free_weights()
 
-    def free_on_host(self) -> np.ndarray:
-        """Whether each weight is free of `mask`, which must not be None."""
-        free = np.ones(self.model.size, bool)
-        if _looks_like_flags(self.mask, free.size):
-            warnings.warn(
-                "mask holds a 0 or a 1 for each weight, but integers are indices: pass booleans",
-                stacklevel=2,
-            )
-        try:
-            free[list(self.mask) if isinstance(self.mask, set) else self.mask] = False
-        except IndexError as error:
-            raise ValueError(
-                f"mask must be {free.size} booleans, or indices into W: {error}"
-            ) from None
-        return free
-
     def free_weights(self) -> Array | None:
         """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
         if self.mask is None:
             return None
-        backend, device, free = self.backend, self._device, self.free_on_host()
-        if device.free_on_host is None or not np.array_equal(free, device.free_on_host):
-            backend.upload(free, device.free(free.size))
-            device.free_on_host = free
-        return device.free(free.size)
+        backend = self.backend  # first, because it may replace the device's state
+        if self._device.mask is None:
+            self._device.mask = DeviceMask(backend, self.model.size)
+        return self._device.mask.following(self.mask)
 
     def state(self) -> dict[str, Any]:
         """What a run changes beside the weights."""
@@ -342,11 +331,6 @@ class Learner:
         return _DeviceState(self.use_gpu, self.format.dtype, self.memory_limit)
 
 
-def _looks_like_flags(mask: Any, size: int) -> bool:
-    is_integers = isinstance(mask, np.ndarray | list) and np.asarray(mask).dtype.kind in "iu"
-    return is_integers and len(mask) == size > 2 and np.max(mask) <= 1
-
-
 class _DeviceState:
     """What lives on one device, all of which can be rebuilt."""
 
@@ -354,21 +338,15 @@ class _DeviceState:
     memory_limit: int | None = None
     #: The last one that memory was planned for.
     optimizer: Optimizer | None = None
+    mask: DeviceMask | None = None
 
     def __init__(self, use_gpu: bool, dtype: np.dtype, memory_limit: int | None) -> None:
         self.use_gpu, self.memory_limit = use_gpu, memory_limit
         self.engine: Engine | None = None
         self.engine_key: Hashable = None
-        self.free_on_host: np.ndarray | None = None
         self._dtype = dtype
-        self._free: Array = None
 
     @cached_property
     def backend(self) -> Backend:
         kind = GpuBackend if self.use_gpu else NumpyBackend
         return kind(self._dtype, memory_limit=self.memory_limit)
-
-    def free(self, size: int) -> Array:
-        if self._free is None:
-            self._free = self.backend.vector(size)
-        return self._free
