@@ -25,6 +25,8 @@ from hessianfree import nn
 from hessianfree.estimators import evidence, spectrum, trainer
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
+from hessianfree.objective import gram
+from tests.test_chunks import laid_out
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"hidden_layer_sizes": 4, "max_iter": 15, "random_state": 0}
@@ -125,12 +127,30 @@ class TestEvidence:
     def test_exact_spectrum_is_that_of_the_nets_own_matrix(
         self, output, outputs, rows, monkeypatch
     ):
-        monkeypatch.setattr(spectrum, "_CHUNK_ROWS", 32)
+        monkeypatch.setattr(gram, "_CHUNK_VALUES", 32)
         net, table = self.problem(output, outputs, rows)
         net.cache_minibatch(*table.for_net())
         expected = np.linalg.eigvalsh([net.calc_G(axis) for axis in np.eye(net.W.size)])
         values = spectrum.exact(net, table).values
         np.testing.assert_allclose(values, expected[-len(values) :], atol=1e-12)
+
+    def test_a_float32_net_has_the_small_eigenvalues_too(self, use_gpu):
+        x = np.random.default_rng(0).normal(size=(40, 2)) @ [[1, 1], [0, 1e-5]]
+        net = hf.FFNet([nn.Input(2), nn.Dense(1)], rng=0, use_gpu=use_gpu)
+        expected = np.linalg.svd(np.c_[x, np.ones(40)], compute_uv=False)[::-1] ** 2 / 40
+        found = spectrum.exact(net, Table(x, x[:, :1], np.ones(40)))
+        np.testing.assert_allclose(found.values, expected, rtol=1e-3)
+
+    def test_rows_in_chunks_form_no_large_matrix(self, monkeypatch):
+        net, table = self.problem("linear", 2, 6)
+        expected = spectrum.exact(net, table).log_determinant(0.1)
+        with laid_out(4):
+            assert spectrum.exact(net, table).log_determinant(0.1) == pytest.approx(expected)
+            monkeypatch.setattr(spectrum, "_EXACT_SIDE", 20)
+            monkeypatch.setattr(spectrum, "_PROBES", 50)
+            assert spectrum.exact(net, table) is None
+            estimate = spectrum.measure(net, table, np.random.default_rng(0))
+        assert estimate.log_determinant(0.1) == pytest.approx(expected, rel=0.2)
 
     def test_estimate_is_close(self, monkeypatch):
         x, y = datasets.load_digits(return_X_y=True)

@@ -1,23 +1,19 @@
 """The eigenvalues of a net's Gauss-Newton matrix G, exactly or as an estimate."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
-from hessianfree.nonlinearities import Logistic, Softmax
+from hessianfree.objective.gram import Gram
 
 # G, or its twin in residual space, is formed if it has at most this many rows.
 _EXACT_SIDE = 1000
 # G is measured on at most this many rows, which have at most this many activations.
 _MOST_ROWS, _MOST_VALUES = 5000, 2**24
-_CHUNK_ROWS = 1000
 _PROBES, _LANCZOS_STEPS = 2, 40
-
-# Of each connection: its inputs beside a 1, and the slopes of one residual by its outputs.
-Factors = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Spectrum(NamedTuple):
@@ -36,32 +32,34 @@ class Spectrum(NamedTuple):
 
 
 def measure(net: FFNet, table: Table, rng: np.random.Generator) -> Spectrum:
-    """The spectrum of the mean G of a chain of dense layers."""
+    """The spectrum of the mean G on a table."""
     table = table.sample(min(_MOST_ROWS, max(1, _MOST_VALUES // sum(net.shape))), rng)
-    if min(net.W.size, table.targets.size) <= _EXACT_SIDE:
-        return exact(net, table)
+    if min(net.W.size, table.targets.size) <= _EXACT_SIDE and (found := exact(net, table)):
+        return found
     net.cache_minibatch(*table.for_net())
     return estimated(net.calc_G, net.W.size, rng)
 
 
-def exact(net: FFNet, table: Table) -> Spectrum:
-    """G is RᵀR, with a row of R for each residual. RRᵀ has the same eigenvalues, but for zeros."""
-    shares = table.counts / table.total
-    if net.W.size <= table.targets.size:
-        gram = np.zeros((net.W.size, net.W.size))
-        for start in range(0, table.size, _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            for factors in _factors(net, table.inputs[rows], shares[rows]):
-                root = np.hstack(
-                    [(a[:, :, None] * d[:, None]).reshape(len(a), -1) for a, d in factors]
-                )
-                gram += root.T @ root
-    else:
-        gram = np.zeros((table.targets.size, table.targets.size))
-        for connection in zip(*_factors(net, table.inputs, shares), strict=True):
-            a, d = (np.vstack(side) for side in zip(*connection, strict=True))
-            gram += (a @ a.T) * (d @ d.T)
-    return Spectrum(np.linalg.eigvalsh(gram).clip(0), np.ones(len(gram)))
+def exact(net: FFNet, table: Table) -> Spectrum | None:
+    """From the matrix itself; None if the rows need chunks, and G is too large for that."""
+    # The rounding of a float32 matrix would swamp a weak decay.
+    twin = FFNet(
+        net._learner.current_model().layers,
+        loss_type=net.loss,
+        load_weights=net.W.astype(np.float64),
+        dtype=np.float64,
+        use_gpu=net.use_gpu,
+    )
+    learner = twin._learner
+    with learner.turn():
+        twin.cache_minibatch(*table.for_net())
+        objective, gram = learner.own_objective(), Gram(learner.backend, net.W.size)
+        learner.let_go()  # or the buffers would wait for the garbage collector
+        if objective.is_split and net.W.size > _EXACT_SIDE:
+            return None
+        gram.form(objective)
+        values = np.linalg.eigvalsh(learner.backend.download(gram.matrix))
+    return Spectrum(values.clip(0), np.ones(len(values)))
 
 
 def estimated(
@@ -90,23 +88,3 @@ def _tridiagonal(multiply: Callable[[np.ndarray], np.ndarray], start: np.ndarray
             break
         previous, vector = vector, product / norm
     return np.diag(diagonal) + np.diag(beside[:-1], 1) + np.diag(beside[:-1], -1)
-
-
-def _factors(net: FFNet, inputs: np.ndarray, shares: np.ndarray) -> Iterator[Factors]:
-    """For each output, the factors whose outer products are its rows of R."""
-    activations, slopes = net.forward(inputs, deriv=True)
-    sources = [np.hstack([each, np.ones((len(each), 1))]) for each in activations[:-1]]
-    outputs = activations[-1].astype(float)
-    for unit, axis in enumerate(np.eye(net.shape[-1])):
-        # A row of a square root of the loss's curvature at the logits.
-        p, root = outputs[:, [unit]], axis
-        if isinstance(net.layers[-1], Softmax):
-            root = np.sqrt(p) * (axis - outputs)
-        elif isinstance(net.layers[-1], Logistic):
-            root = np.sqrt(p * (1 - p)) * axis
-        cotangents = [np.sqrt(shares)[:, None] * root]
-        for layer in range(net.n_layers - 2, 0, -1):
-            connection = net.get_weights(net.W, (layer, layer + 1))
-            assert connection is not None
-            cotangents.insert(0, cotangents[0] @ connection[0].T * slopes[layer])
-        yield list(zip(sources, cotangents, strict=True))
