@@ -2,7 +2,6 @@
 
 import gc
 import traceback
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,17 +19,18 @@ from hessianfree.nn.model import Model
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
-from hessianfree.objective.costs import Demand
 from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
+from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.forward import HostForward
+from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
-from hessianfree.optimizers import Optimizer, demand
-from hessianfree.optimizers.base import stays_on_device
+from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
+from hessianfree.training.mask import DeviceMask
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
@@ -119,6 +119,7 @@ class Learner:
     def let_go(self) -> None:
         """Free what can be built again, some of which may be half built."""
         self._device.engine = None
+        driving.let_go(self.optimizer())
 
     def _vacate(self) -> None:
         """Give back what the last limit allowed, so that it does not lie beside the new one's."""
@@ -134,25 +135,23 @@ class Learner:
         """What training on such a problem holds, beside its objective."""
         backend, optimizer = self._device.backend, self.optimizer()
         if optimizer is not self._device.optimizer:
-            demand.release(self._device.optimizer)
+            driving.release(self._device.optimizer)
             self._device.optimizer = optimizer
         if self.epoch_sizes is None:
             examples, foreign = max(sizes.examples, self.drawn_from), self.has_replaced_methods()
             sizes = sizes._replace(examples=examples, foreign=sizes.foreign or foreign)
-        found = demand.demand_of(optimizer, sizes, backend)
+        found = driving.demand_of(optimizer, sizes, backend)
         # A mask; an average of the weights, with the latest; and on the host, the user's copies.
         more = (self.mask is not None) + 2 * (not sizes.is_full_batch) + 2 * backend.is_host
         return found._replace(vectors=found.vectors + _OWN_VECTORS + more)
 
     def settled_demand(self) -> Hashable | None:
         """During an epoch in which no user's code runs, what its demands may differ by."""
-        return (
-            getattr(self.optimizer(), "_precision", self.precision) if self.is_undisturbed else None
-        )
+        return driving.product_precision(self.optimizer()) if self.is_undisturbed else None
 
     def release(self) -> None:
         """Free the optimizer's device memory, without a change to its next update."""
-        demand.release(self.optimizer())
+        driving.release(self.optimizer())
 
     def place_weights(self) -> None:
         """Put the weights on the device now, so that a missing GPU is reported at once."""
@@ -174,6 +173,12 @@ class Learner:
         """Return a user's `values` as a vector like the weights."""
         return validation.flat_vector(name, values, self.model.size, self.format.dtype)
 
+    def checked_data(
+        self, inputs: Any, targets: Any, measure: LossFunction | None = None
+    ) -> Source:
+        """Return a user's examples, checked for the loss, and for `measure` too if there is one."""
+        return self.format.for_training(inputs, targets, self.loss, measure)
+
     def engine(self) -> Engine:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
@@ -191,6 +196,10 @@ class Learner:
             device.engine_key = key
         return device.engine
 
+    def evaluator(self) -> Evaluator:
+        """That of the `engine`."""
+        return self.engine().evaluator
+
     def select(self, rows: Rows | Rollout) -> None:
         """Make `rows` the current batch. A plant makes it now, with the current weights."""
         self.draws += self.model.drops
@@ -207,7 +216,7 @@ class Learner:
             if self.rows is not None:
                 self.rows = self.rows.detached()
             if self._device.engine is not None:
-                self._device.engine.unload()
+                self._device.engine.holdings.unload()
 
     def own_objective(self) -> BatchObjective | Chunked:
         """The library's objective on the current batch."""
@@ -244,31 +253,14 @@ class Learner:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
         return self.objective(), self.free_weights()
 
-    def free_on_host(self) -> np.ndarray:
-        """Whether each weight is free of `mask`, which must not be None."""
-        free = np.ones(self.model.size, bool)
-        if _looks_like_flags(self.mask, free.size):
-            warnings.warn(
-                "mask holds a 0 or a 1 for each weight, but integers are indices: pass booleans",
-                stacklevel=2,
-            )
-        try:
-            free[list(self.mask) if isinstance(self.mask, set) else self.mask] = False
-        except IndexError as error:
-            raise ValueError(
-                f"mask must be {free.size} booleans, or indices into W: {error}"
-            ) from None
-        return free
-
     def free_weights(self) -> Array | None:
         """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
         if self.mask is None:
             return None
-        backend, device, free = self.backend, self._device, self.free_on_host()
-        if device.free_on_host is None or not np.array_equal(free, device.free_on_host):
-            backend.upload(free, device.free(free.size))
-            device.free_on_host = free
-        return device.free(free.size)
+        backend = self.backend  # first, because it may replace the device's state
+        if self._device.mask is None:
+            self._device.mask = DeviceMask(backend, self.model.size)
+        return self._device.mask.following(self.mask)
 
     def state(self) -> dict[str, Any]:
         """What a run changes beside the weights."""
@@ -305,11 +297,7 @@ class Learner:
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return (
-            self.has_replaced_methods()
-            or not stays_on_device(optimizer)
-            or optimizer._calls_user_code
-        )
+        return self.has_replaced_methods() or driving.calls_user_code(optimizer)
 
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""
@@ -331,7 +319,7 @@ class Learner:
     ) -> list[float]:
         """Each measure, or for None the loss, on a whole data set at the current weights."""
         losses = [measure or self.loss for measure in measures]
-        return self.engine().losses(data, losses, self.device_weights(), precision)
+        return self.evaluator().losses(data, losses, self.device_weights(), precision)
 
     def inspect_batch(self) -> None:
         """Called before each update."""
@@ -343,11 +331,6 @@ class Learner:
         return _DeviceState(self.use_gpu, self.format.dtype, self.memory_limit)
 
 
-def _looks_like_flags(mask: Any, size: int) -> bool:
-    is_integers = isinstance(mask, np.ndarray | list) and np.asarray(mask).dtype.kind in "iu"
-    return is_integers and len(mask) == size > 2 and np.max(mask) <= 1
-
-
 class _DeviceState:
     """What lives on one device, all of which can be rebuilt."""
 
@@ -355,21 +338,15 @@ class _DeviceState:
     memory_limit: int | None = None
     #: The last one that memory was planned for.
     optimizer: Optimizer | None = None
+    mask: DeviceMask | None = None
 
     def __init__(self, use_gpu: bool, dtype: np.dtype, memory_limit: int | None) -> None:
         self.use_gpu, self.memory_limit = use_gpu, memory_limit
         self.engine: Engine | None = None
         self.engine_key: Hashable = None
-        self.free_on_host: np.ndarray | None = None
         self._dtype = dtype
-        self._free: Array = None
 
     @cached_property
     def backend(self) -> Backend:
         kind = GpuBackend if self.use_gpu else NumpyBackend
         return kind(self._dtype, memory_limit=self.memory_limit)
-
-    def free(self, size: int) -> Array:
-        if self._free is None:
-            self._free = self.backend.vector(size)
-        return self._free
