@@ -19,7 +19,7 @@ struct Link {
 };
 constexpr int LINK_WORDS = sizeof(Link) / sizeof(Index);
 
-inline __device__ int chunks_of(int size) { return (size + CHUNK - 1) / CHUNK; }
+inline __device__ int chunks_of(unsigned size) { return (size + CHUNK - 1) / CHUNK; }
 
 // A packed matrix is padded to whole chunks. For each chunk of units and each of inputs, it has two
 // packs of inputs for each lane: those of the units that leave the lane with a pack of results.
@@ -45,7 +45,8 @@ KERNEL chain_pack(View<const Index> table, View<const Real> vector, Index transp
     if (threadIdx.x < CHUNK && !transposed) out[link.packed + chunks_of(units) * chunks * CHUNK * CHUNK + unit] = bias;
 }
 
-// The extra chunk puts the packs of neighbouring rows on different banks.
+// The extra chunk puts the packs of neighbouring rows on different banks. For tensor cores, rows r
+// and r + 8 are interleaved, as they take them: r has the first two columns of both, r + 8 the rest.
 using Tile = Pack<Real>[CHAIN_TILE][(NARROW + CHUNK) / PACK];
 
 // A thread's two packs of the block's rows of a matrix. Those beyond the matrix are zero.
@@ -101,7 +102,11 @@ struct Held {
     __device__ void publish(Tile& tile, int cols) const {
         if (!warp_has(cols)) return;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) tile[8 * half + lane_group()][col() / PACK] = TENSOR ? for_tensor_cores(packs[half]) : packs[half];
+        for (int half = 0; half < 2; ++half) {
+            const int i = 2 * half;
+            const Pack<Real> interleaved = {{packs[0][i], packs[1][i], packs[0][i + 1], packs[1][i + 1]}};
+            tile[8 * half + lane_group()][col() / PACK] = TENSOR ? for_tensor_cores(interleaved) : packs[half];
+        }
     }
 
     // Adds the product of a tile with a packed matrix.
@@ -124,9 +129,14 @@ struct Held {
                 for (int chunk = 0; chunk < BATCH; ++chunk) {
                     if (first + chunk >= chunks) break;
                     const int at = 4 * (first + chunk) + lane_in_group();
-                    const Pack<Real> rows[] = {upper[at], lower[at]};
-                    multiply_chunk(sums[0], rows, mine[chunk][0]);
-                    multiply_chunk(sums[1], rows, mine[chunk][1]);
+#pragma unroll
+                    for (int i = 0; i < PACK; i += 2) {
+                        const Pack<Real> rows = i ? lower[at] : upper[at];
+#pragma unroll
+                        for (int pair = 0; pair < 2; ++pair)
+                            mma(sums[pair], {float(rows[0]), float(rows[1]), float(rows[2]), float(rows[3])},
+                                {float(mine[chunk][pair][i]), float(mine[chunk][pair][i + 1])});
+                    }
                 }
             }
             each([&](Real& value, int half, int i) { value = sums[i / 2][2 * half + i % 2]; });
@@ -145,80 +155,72 @@ struct Held {
     }
 };
 
-// Writes pack `x` of the rows of a matrix from `top` on, as far as they exist.
-template <int ROWS>
-__device__ void write_patch(const Real (&patch)[ROWS][PACK], int top, int x, int inputs, int units, Real* matrix) {
-    Real* corner = matrix + (top * units + PACK * x);
-    const int rows = inputs - top, cols = units - PACK * x;
-    if (cols <= 0) return;
-    if (units % PACK == 0 && holds_pack(matrix, PACK)) {
-#pragma unroll
-        for (int i = 0; i < ROWS; ++i)
-            if (i < rows) *reinterpret_cast<Pack<Real>*>(corner + i * units) = {{patch[i][0], patch[i][1], patch[i][2], patch[i][3]}};
-    } else {
-#pragma unroll
-        for (int i = 0; i < ROWS * PACK; ++i)
-            if (i / PACK < rows && i % PACK < cols) (corner + i / PACK * units)[i % PACK] = patch[i / PACK][i % PACK];
-    }
-}
+// A tile's share of a layer's gradient: a row for each input, then the bias. Its rows are padded to
+// whole chunks, as single numbers are several times slower to write than packs.
+struct Share {
+    Real* data;
+    int inputs, units;
 
-// sourcesᵀ cotangents. A thread takes a square of packs at a time. The last threads go first, as the
-// first have a product.
-inline __device__ void write_outer_product(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
-    const unsigned across = (units + PACK - 1) / PACK, down = (inputs + PACK - 1) / PACK;
+    __device__ Real* row(int input) const { return data + input * chunks_of(units) * CHUNK; }
+    __device__ void write(int input, int pack, Pack<Real> values) const {
+        if (input < inputs && PACK * pack < units) reinterpret_cast<Pack<Real>*>(row(input))[pack] = values;
+    }
+};
+
+// A thread takes a square of packs at a time. The last threads go first, as the first have a product.
+inline __device__ void write_share(const Tile& sources, const Tile& cotangents, Share out) {
+    const unsigned across = (out.units + PACK - 1) / PACK, down = (out.inputs + PACK - 1) / PACK;
     for (unsigned square = BLOCK - 1 - threadIdx.x; square < across * down; square += BLOCK) {
         const int y = square / across, x = square - y * across;
-        Real sums[PACK][PACK] = {};
+        Pack<Real> sums[PACK] = {};
 #pragma unroll 4
         for (int row = 0; row < CHAIN_TILE; ++row) {
             const Pack<Real> source = sources[row][y], cotangent = cotangents[row][x];
 #pragma unroll
-            for (int i = 0; i < PACK * PACK; ++i) sums[i / PACK][i % PACK] += source[i / PACK] * cotangent[i % PACK];
+            for (int i = 0; i < PACK * PACK; ++i) sums[i / PACK].items[i % PACK] += source[i / PACK] * cotangent[i % PACK];
         }
-        write_patch(sums, PACK * y, x, inputs, units, out);
+#pragma unroll
+        for (int i = 0; i < PACK; ++i) out.write(PACK * y + i, x, sums[i]);
+    }
+    if (const int unit = BLOCK - 1 - threadIdx.x; unit < out.units) {
+        Real sum = 0;
+#pragma unroll
+        for (int row = 0; row < CHAIN_TILE; ++row) sum += cotangents[row][unit / PACK].items[unit % PACK];
+        out.row(out.inputs)[unit] = sum;
     }
 }
 
-// The same on tensor cores. A warp takes a chunk of inputs and two of units at a time, and each of
-// its groups supplies two of those inputs and a pack of those units.
-inline __device__ void write_outer_product_tf32(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
+// A warp takes a chunk of inputs and two of units at a time. Each of its groups supplies two of those
+// inputs, and a pack of those units.
+inline __device__ void write_share_tf32(const Tile& sources, const Tile& cotangents, Share out) {
     static_assert(NARROW == 8 * CHUNK);
-    const int shift = (units > 2 * CHUNK) + (units > 4 * CHUNK);  // 1, 2 or 4 warps across
+    const int shift = (out.units > 2 * CHUNK) + (out.units > 4 * CHUNK);  // 1, 2 or 4 warps across
     // Swaps the two low bits, so that neighbouring lanes write neighbouring packs.
     const auto pack_of = [](int group) { return (group & 4) | (group & 1) << 1 | (group & 2) >> 1; };
 #pragma unroll 1
-    for (int turn = (BLOCK - 1 - threadIdx.x) / WARP; (turn >> shift) * CHUNK < inputs; turn += BLOCK / WARP) {
+    for (int turn = (BLOCK - 1 - threadIdx.x) / WARP; (turn >> shift) * CHUNK < out.inputs; turn += BLOCK / WARP) {
         const int input = (turn >> shift) * CHUNK + 2 * lane_group(), left = (turn & ((1 << shift) - 1)) * 2 * CHUNK / PACK;
         float sums[PACK][ENTRIES] = {};
 #pragma unroll
-        for (int first = 0; first < CHAIN_TILE; first += 8) {
+        for (int first = 0; first < 8; first += 4) {
             const int row = first + lane_in_group(), x = left + pack_of(lane_group());
-            const Real *upper = &sources[row][input / PACK].items[input % PACK], *lower = &sources[row + 4][input / PACK].items[input % PACK];
-            const Pack<Real> packs[] = {cotangents[row][x], cotangents[row + 4][x]};
+            const Pack<Real> a = sources[input % PACK / 2 * 8 + row][input / PACK], b[] = {cotangents[row][x], cotangents[8 + row][x]};
 #pragma unroll
             for (int i = 0; i < PACK; ++i)
-                mma(sums[i], {float(upper[0]), float(upper[1]), float(lower[0]), float(lower[1])}, {float(packs[0][i]), float(packs[1][i])});
+                mma(sums[i], {float(a[0]), float(a[2]), float(a[1]), float(a[3])}, {float(b[i / 2][i % 2 * 2]), float(b[i / 2][i % 2 * 2 + 1])});
         }
 #pragma unroll
-        for (int which = 0; which < 2; ++which) {
-            Real patch[2][PACK];
-#pragma unroll
-            for (int i = 0; i < 2 * PACK; ++i) patch[i / PACK][i % PACK] = sums[i % PACK][i / PACK * 2 + which];
-            write_patch(patch, input, left + pack_of(example_of(which)), inputs, units, out);
-        }
+        for (int entry = 0; entry < ENTRIES; ++entry)
+            out.write(input + entry / 2, left + pack_of(example_of(entry)), {{sums[0][entry], sums[1][entry], sums[2][entry], sums[3][entry]}});
     }
-}
-
-// The tile's share of a layer's gradient: that of its matrix, and then of its bias.
-template <bool TENSOR>
-__device__ void write_gradient(const Tile& sources, const Tile& cotangents, int inputs, int units, Real* out) {
-    if constexpr (TENSOR) write_outer_product_tf32(sources, cotangents, inputs, units, out);
-    else write_outer_product(sources, cotangents, inputs, units, out);
-    if (const int unit = threadIdx.x; unit < units) {
+    if (const int unit = BLOCK - 1 - threadIdx.x; unit < out.units) {
         Real sum = 0;
 #pragma unroll
-        for (int row = 0; row < CHAIN_TILE; ++row) sum += cotangents[row][unit / PACK][unit % PACK];
-        out[inputs * units + unit] = sum;
+        for (int row = 0; row < 8; ++row) {
+            const Real* both = &cotangents[unit % PACK / 2 * 8 + row][unit / PACK].items[unit % 2 * 2];
+            sum += both[0] + both[1];
+        }
+        out.row(out.inputs)[unit] = sum;
     }
 }
 
@@ -242,22 +244,22 @@ __device__ void sweep_chain(Sweep sweep) {
 
     // A layer's sources are asked for while the one before it is at work.
     Held source = Held::of(links[sweep.v.data ? 0 : last].source);
-    for (int index = 0; sweep.v.data && index <= last; ++index) {
+    for (int index = 0; sweep.v.data && index < int(sweep.table.rows); ++index) {
         const Link& link = links[index];
-        const int packed = link.packed, inputs = link.source.cols, units = link.signal.cols;
+        const int inputs = link.source.cols, units = link.signal.cols;
         source.publish<TENSOR>(sources, inputs);
         signal.publish<TENSOR>(signals, inputs);
         if (index < last) source = Held::of(links[index + 1].source);
         __syncthreads();
         signal = {};
         if (Held::warp_has(units)) {
-            const Real* biases = sweep.v.data + (packed + chunks_of(inputs) * chunks_of(units) * CHUNK * CHUNK);
+            const Real* biases = sweep.v.data + (int(link.packed) + chunks_of(inputs) * chunks_of(units) * CHUNK * CHUNK);
             const Pack<Real> bias = *reinterpret_cast<const Pack<Real>*>(biases + Held::col());
-            signal = {{bias, bias}};
             const Held slope = Held::of(link.slope);
 #pragma unroll 1
             for (int term = 0; term < (index || sweep.below.data ? 2 : 1); ++term)
-                signal.add_product<TENSOR>(term ? signals : sources, inputs, (term ? sweep.weights.data : sweep.v.data) + packed);
+                signal.add_product<TENSOR>(term ? signals : sources, inputs, (term ? sweep.weights.data : sweep.v.data) + int(link.packed));
+            signal += {{bias, bias}};  // last, so that the weights are not asked for after it has come
             signal *= slope;
         }
         __syncthreads();
@@ -278,7 +280,7 @@ __device__ void sweep_chain(Sweep sweep) {
             slope = Held::of(links[index - 1].slope);
         }
         __syncthreads();
-        if (sweep.partials.data) write_gradient<TENSOR>(sources, signals, inputs, units, &sweep.partials(blockIdx.x, link.start));
+        if (sweep.partials.data) (TENSOR ? write_share_tf32 : write_share)(sources, signals, {&sweep.partials(blockIdx.x, link.packed), inputs, units});
         signal = {};
         if (Held::warp_has(inputs) && (index || sweep.below.data)) signal.add_product<TENSOR>(signals, units, &sweep.weights(1, link.packed));
         __syncthreads();
@@ -298,9 +300,40 @@ KERNEL chain(View<const Index> table, View<const Real> weights, View<const Real>
     sweep_chain<false>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
 }
 
-KERNEL chain_tf32(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
-                  View<const Signal> below, View<const Signal> top, View<Signal> result, View<Real> partials,
-                  Index goes_down, Index increment) {
+ROOMY_KERNEL chain_tf32(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
+                        View<const Signal> below, View<const Signal> top, View<Signal> result, View<Real> partials,
+                        Index goes_down, Index increment) {
     if constexpr (HAS_TF32)
         sweep_chain<true>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
+}
+
+constexpr int SUM_PACKS = 8;  // per block
+
+// Adds up the tiles' shares, into a flat vector. Blocks are SUM_PACKS wide, and a row of them has a link.
+KERNEL chain_sum(View<const Index> table, View<const Real> partials, View<Real> out) {
+    constexpr int IN_FLIGHT = 4, TALL = BLOCK / SUM_PACKS;
+    __shared__ Pack<Real> sums[TALL][SUM_PACKS];
+    const Link link = reinterpret_cast<const Link*>(table.data)[blockIdx.y];
+    const unsigned units = link.signal.cols, across = (units + PACK - 1) / PACK, packs = (unsigned(link.source.cols) + 1) * across;
+    if (blockIdx.x * SUM_PACKS >= packs) return;
+    const unsigned pack = blockIdx.x * SUM_PACKS + threadIdx.x, row = pack / across, col = (pack - row * across) * PACK;
+    const Index place = link.packed + row * chunks_of(units) * CHUNK + col;
+
+    Pack<Real> mine = {};
+    for (int tile = threadIdx.y; pack < packs && tile < partials.rows; tile += IN_FLIGHT * TALL) {
+        Pack<Real> shares[IN_FLIGHT] = {};
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k)
+            if (tile + k * TALL < partials.rows) shares[k] = *reinterpret_cast<const Pack<Real>*>(&partials(tile + k * TALL, place));
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT * PACK; ++i) mine.items[i % PACK] += shares[i / PACK][i % PACK];
+    }
+    sums[threadIdx.y][threadIdx.x] = mine;
+    __syncthreads();
+    if (const unsigned i = threadIdx.y; i < PACK && pack < packs && col + i < units) {
+        Real total[2] = {};
+#pragma unroll
+        for (int k = 0; k < TALL; ++k) total[k % 2] += sums[k][threadIdx.x].items[i];
+        out[link.start + row * units + col + i] = total[0] + total[1];
+    }
 }

@@ -9,11 +9,11 @@ import numpy as np
 
 from hessianfree.backend import Array, Chain, ChainLink, Precision
 from hessianfree.backend.chains import Workspace
-from hessianfree.gpu.kernels import BLOCK, NARROW, Grid, ceil_div
+from hessianfree.gpu.kernels import BLOCK, NARROW, PACK, Grid, ceil_div
 from hessianfree.gpu.runtime import GpuRuntime
 
 # As in cuda_src/chain.cu and tensor_cores.cuh.
-CHAIN_TILE, MOST_LINKS, CHUNK = 16, 16, 16
+CHAIN_TILE, MOST_LINKS, CHUNK, SUM_PACKS = 16, 16, 16, 8
 
 # Each tile reads all of a layer's weights, writes as much for its gradient, and has a fixed cost
 # like that of so many weights. With more traffic than this, cuBLAS's larger tiles win; without
@@ -65,8 +65,8 @@ class _Chain:
         self._weights = workspace.derived(key, partial(self._new_packed_weights, weights))
         self._v = workspace.derived((*key, "v"), lambda: (backend.vector(self._packed_size), None))
         workspace.load_before_jvp(self._load)
-        tiles, size = ceil_div(rows, CHAIN_TILE), self._span.stop - self._span.start
-        self._partials = workspace.matrix(tiles, size, Precision.FULL)
+        tiles = ceil_div(rows, CHAIN_TILE)
+        self._partials = workspace.matrix(tiles, self._packed_size, Precision.FULL)
 
     def jvp(self) -> None:
         self._sweep(v=self._v, goes_down=False)
@@ -75,12 +75,12 @@ class _Chain:
         self._sweep(increment=increment, partials=None if out is None else self._partials)
         if out is not None:
             with self._backend.branch():
-                self._backend.sum_cols(self._partials, out[self._span])
+                self._add_up(out)
 
     def round_trip(self, v: Array, curvature: Array, out: Array) -> None:
         self._load(v)
         self._sweep(v=self._v, curvature=curvature, partials=self._partials)
-        self._backend.sum_cols(self._partials, out[self._span])
+        self._add_up(out)
 
     def _sweep(self, goes_down: bool = True, increment: bool = False, **given: Any) -> None:
         result = self._below if goes_down else self._top
@@ -95,6 +95,14 @@ class _Chain:
             goes_down=goes_down,
             increment=increment,
             **dict.fromkeys(["v", "curvature", "partials"]) | given,
+        )
+
+    def _add_up(self, out: Array) -> None:
+        links = self._links
+        packs = max((x.source.shape[1] + 1) * ceil_div(x.signal.shape[1], PACK) for x in links)
+        grid = Grid((ceil_div(packs, SUM_PACKS), len(links)), (SUM_PACKS, BLOCK // SUM_PACKS, 1))
+        self._backend.launch(
+            "chain_sum", grid, table=self._table, partials=self._partials, out=out[self._span]
         )
 
     def _load(self, v: Array) -> None:

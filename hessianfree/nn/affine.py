@@ -12,6 +12,8 @@ from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.state import ALL, State
 from hessianfree.nn.taps import Feed, Tap
 
+_NARROWING = 8
+
 
 def affine(backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
     """Write the sum to rows of the logits, and return the bias that has yet to be added, if any.
@@ -73,6 +75,8 @@ class AffineSweeps:
             (signal, scratch.right_operand(block, wiring.weights, transposed=True))
             for signal, block in varying
         ]
+        # Both its products are then passes over memory, and one would only hold up the other.
+        self._narrows = any(block.rows >= _NARROWING * block.cols for _, block in varying)
         self._skipping = [
             link.signal for link in wiring.links if link.signal and _skips_matrix(link)
         ]
@@ -92,10 +96,12 @@ class AffineSweeps:
     def vjp(self, cotangent: Array, out: Array | None) -> None:
         """Pass `cotangent` on. It must stay unchanged until the backend's branches are joined."""
         # Earlier layers wait for the sources' cotangents only, so the rest runs on branches.
-        if out is not None:
+        if out is not None and not self._narrows:
             self._products.transpose(cotangent, out)
         for signal, matrix_t in self._downward:
             self._scratch.matmul(cotangent, matrix_t, signal.array, signal.claim())
+        if out is not None and self._narrows:
+            self._products.transpose(cotangent, out)
         for signal in self._skipping:
             for gate in _gates(cotangent, signal.array):
                 add_cotangent(self._scratch.backend, gate, signal)
