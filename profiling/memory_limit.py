@@ -14,9 +14,9 @@ from measuring import median_ms
 
 import hessianfree as hf
 from hessianfree.demos import autoencoders
-from hessianfree.gpu.device import current_device
-from hessianfree.gpu.libraries import cuda
-from hessianfree.gpu.memory import Pool
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.gpu.driver.memory import Pool
 
 MIB = 2**20
 QUIET: dict[str, Any] = {"print_period": None, "target_err": None}

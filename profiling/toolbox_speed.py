@@ -13,8 +13,8 @@ from measuring import median_ms, report
 
 import hessianfree as hf
 from hessianfree.gpu import ops
-from hessianfree.gpu.device import current_device
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.libraries import cuda
 
 SIDE = 8192  # a square of float32 has 256 MiB
 CALLS = 20

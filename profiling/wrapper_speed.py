@@ -10,8 +10,8 @@ import numpy as np
 from measuring import median_ms, report
 
 import hessianfree as hf
-from hessianfree.gpu.device import current_device
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.libraries import cuda
 
 SIDE, PRODUCT_SIDE = 8192, 4096  # a square of the first has 256 MiB
 CALLS = 10

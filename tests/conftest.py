@@ -11,7 +11,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import pytest
 
-from hessianfree.gpu import device, libraries
+from hessianfree.gpu.driver import device, libraries
 from tests import emulator
 
 

@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.gpu import bounded, device, libraries
+from hessianfree.gpu.driver import bounded, device, libraries
 from hessianfree.objective.memory import budget
 from hessianfree.processes import buffers, taking_part, team
 from hessianfree.saving import checkpoints

@@ -13,7 +13,7 @@ import hessianfree as hf
 from hessianfree import loss_funcs, nn
 from hessianfree.backend import NumpyBackend, Precision
 from hessianfree.demos import autoencoders
-from hessianfree.gpu import bounded
+from hessianfree.gpu.driver import bounded
 from hessianfree.objective.batch import Moment
 from hessianfree.objective.chunked import Layout
 from hessianfree.objective.memory import budget

@@ -8,8 +8,9 @@ import pytest
 
 from hessianfree import formulas
 from hessianfree.backend import CGState, CGStop
-from hessianfree.gpu import backend, chains, convolution, images, kernels, products, scans, sources
-from hessianfree.gpu.libraries import find_nvcc
+from hessianfree.gpu.backend import chains, convolution, images, primitives, products, scans, solves
+from hessianfree.gpu.driver import kernels, sources
+from hessianfree.gpu.driver.libraries import find_nvcc
 from tests.conftest import need
 
 
@@ -65,8 +66,9 @@ def test_shared_constants_agree():
     shared = {
         kernels: ["BLOCK", "WARP", "PACK", "NARROW"],
         scans: ["SCAN_TILE", "STEP_TILE", "CLUSTER", "CLUSTER_WIDTH", "CLUSTER_EXAMPLES"],
-        chains: ["CHAIN_TILE", "MOST_LINKS", "CHUNK"],
-        backend: ["ENTRIES_EACH", "LINE_BYTES", "SHORT_VECTOR_BYTES"],
+        chains: ["CHAIN_TILE", "MOST_LINKS", "CHUNK", "SUM_PACKS"],
+        primitives: ["ENTRIES_EACH", "LINE_BYTES"],
+        solves: ["SHORT_VECTOR_BYTES"],
         products: ["ROW_LANES", "IN_FLIGHT"],
         images: ["EXAMPLES_EACH"],
         convolution: ["NARROW_TILES", "WIDE_TILES", "ROW_GROUPS"],

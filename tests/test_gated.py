@@ -11,7 +11,8 @@ import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
 from hessianfree.demos import datasets
-from hessianfree.gpu import gates, sources
+from hessianfree.gpu.backend import gates
+from hessianfree.gpu.driver import sources
 from hessianfree.nn.model import Site
 from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
-from hessianfree.gpu import libraries
 from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.device import current_device
-from hessianfree.gpu.kernels import Kernels
+from hessianfree.gpu.driver import libraries
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.kernels import Kernels
 from tests.emulator import blas, compiler, driver, graphs
 from tests.strided import Twin
 

@@ -69,6 +69,20 @@ def test_results_do_not_depend_on_when_the_host_looks(gpu, monkeypatch):
     np.testing.assert_array_equal(trained(0), trained(1e6))
 
 
+def test_quick_iterations_share_a_launch(machine, monkeypatch):
+    monkeypatch.setattr(looks, "_SECONDS_QUEUED", 1e6)
+    net = new_net()
+    net.optimizer = optimizer = hf.opt.HessianFree(init_damping=1e-4, CG_tol=0)
+    net.cache_minibatch(X, Y)
+    gradient = net.calc_grad()
+
+    def solve(iters):
+        return counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, iters))
+
+    solve(37), solve(37), solve(37)
+    assert (solve(37) - solve(30))["graph launches"] == 3  # of 4, 2 and 1
+
+
 def test_the_launches_of_one_iteration(machine):
     net = new_net()
     net.optimizer = optimizer = hf.opt.HessianFree()

@@ -172,7 +172,7 @@ def test_the_gpu_at_every_precision(name, gpu):
 
 @pytest.mark.parametrize("values", [2000, 2**20])
 def test_stored_patches_at_every_precision(values, thread_order, monkeypatch):
-    monkeypatch.setattr(hf.gpu.convolution, "MOST_CHANNELS", 0)
+    monkeypatch.setattr(hf.gpu.backend.convolution, "MOST_CHANNELS", 0)
     monkeypatch.setattr(convolution, "TILE_VALUES", values)
     assert_close_at_every_precision("dilations")
 

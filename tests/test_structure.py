@@ -12,6 +12,8 @@ PACKAGE = Path(__file__).parents[1] / "hessianfree"
 FLOORS = [
     ["version", "support"],
     ["backend", "formulas"],
+    ["gpu.driver"],
+    ["gpu.backend"],
     ["gpu"],
     ["nonlinearities"],
     ["loss_funcs", "nn"],

@@ -2,7 +2,7 @@
 
 from hessianfree.demos.classifiers import mnist
 from hessianfree.demos.sequences import integrator
-from hessianfree.gpu.profiler import profiled
+from hessianfree.gpu.driver.profiler import profiled
 
 
 def profile(func: str, max_epochs: int = 1, use_GPU: bool = False, cprofile: bool = True) -> None:

@@ -7,7 +7,8 @@ import importlib
 from typing import Any
 
 from hessianfree.gpu import kernel_wrappers, ops
-from hessianfree.gpu.device import free_memory, init_kernels
+from hessianfree.gpu.driver.device import free_memory, init_kernels
+from hessianfree.gpu.driver.libraries import GPUUnavailableError
 from hessianfree.gpu.image_data import GPUImageData, get1dgridsize, get2dgridsize
 from hessianfree.gpu.kernel_wrappers import (
     J_dot,
@@ -19,7 +20,6 @@ from hessianfree.gpu.kernel_wrappers import (
     sum_cols,
 )
 from hessianfree.gpu.kernel_wrappers import cublas_dot as dot
-from hessianfree.gpu.libraries import GPUUnavailableError
 from hessianfree.gpu.runner import BatchRunner
 from hessianfree.gpu.toolbox import CompileError, ElementwiseKernel, ReductionKernel
 from hessianfree.gpu.versions import info

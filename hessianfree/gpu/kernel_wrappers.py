@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.device import current_device
+from hessianfree.gpu.driver.device import current_device
 from hessianfree.gpu.interop import checked, is_gpu_array, output, overlap, view
 from hessianfree.support.turns import gpu_turn
 

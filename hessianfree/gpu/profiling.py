@@ -16,10 +16,10 @@ import numpy as np
 from hessianfree import nn
 from hessianfree.backend import Precision
 from hessianfree.ffnet import FFNet
-from hessianfree.gpu.device import current_device, init_kernels
+from hessianfree.gpu.driver.device import current_device, init_kernels
+from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.gpu.driver.profiler import profiled
 from hessianfree.gpu.kernel_wrappers import cublas_dot, shared_dot
-from hessianfree.gpu.libraries import cuda
-from hessianfree.gpu.profiler import profiled
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.rnnet import RNNet
 from hessianfree.support import pictures

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hessianfree.gpu import ops
-from hessianfree.gpu.device import Lane, current_device
-from hessianfree.gpu.kernels import ceil_div
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.driver.device import Lane, current_device
+from hessianfree.gpu.driver.kernels import ceil_div
+from hessianfree.gpu.driver.libraries import cuda
 from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied

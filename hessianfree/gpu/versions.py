@@ -5,8 +5,8 @@ import re
 import subprocess
 from typing import Any
 
-from hessianfree.gpu.device import current_device
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.libraries import cuda
 from hessianfree.support.turns import gpu_turn
 from hessianfree.version import __version__
 

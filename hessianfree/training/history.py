@@ -65,7 +65,7 @@ class History:
             ax.plot(self.seconds, errors, label=label, marker="." if len(errors) < 50 else None)
         is_positive = min(self.train_error + self.test_error, default=0) > 0
         ax.set(xlabel="seconds", ylabel="error", yscale="log" if is_positive else "linear")
-        ax.set_title(f"{len(self.seconds)} epochs, {self.stop_reason or 'running'}")
+        ax.set_title(f"{epochs_in_words(self)}, {self.stop_reason or 'running'}")
         ax.grid(alpha=0.3)
         ax.legend()
         if path is not None:
@@ -76,7 +76,7 @@ class History:
         if not self.seconds:
             return f"<History of 0 epochs, stop_reason {self.stop_reason!r}>"
         return (
-            f"<History of {len(self.seconds)} epochs in {self.seconds[-1]:.3g} s: train_error "
+            f"<History of {epochs_in_words(self)} in {self.seconds[-1]:.3g} s: train_error "
             f"{self.train_error[-1]:.4g}, test_error {self.test_error[-1]:.4g}, "
             f"stop_reason {self.stop_reason!r}>"
         )
@@ -85,3 +85,9 @@ class History:
         # What an older pickle did not record is unknown.
         unknown = {name: [None] * len(state["seconds"]) for name in vars(History())}
         vars(self).update(unknown | state)
+
+
+def epochs_in_words(history: History) -> str:
+    """Such as "1 epoch" or "2 epochs"."""
+    count = len(history.seconds)
+    return f"{count} epoch{'s' * (count != 1)}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from hessianfree.training.history import History
+from hessianfree.training.history import History, epochs_in_words
 
 _SECONDS_PER_REDRAW = 0.1
 
@@ -33,7 +33,7 @@ class Lines:
     def close(self, history: History) -> None:
         """Say why the run stopped, if it stopped for a reason."""
         if history.seconds and history.stop_reason:
-            stop = f"stopped after {len(history.seconds)} epochs ({history.stop_reason})"
+            stop = f"stopped after {epochs_in_words(history)} ({history.stop_reason})"
             _print(f"{stop}  {_time_and_errors(history)}")
 
 

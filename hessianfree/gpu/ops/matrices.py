@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.array import DeviceArray
-from hessianfree.gpu.blas import MAX_SIZE
+from hessianfree.gpu.driver.array import DeviceArray
+from hessianfree.gpu.driver.blas import MAX_SIZE
 from hessianfree.gpu.ops.rules import common_type, output, working_type
 from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call

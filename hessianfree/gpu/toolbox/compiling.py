@@ -5,9 +5,9 @@ from functools import cache
 from string import Template
 from typing import Any
 
-from hessianfree.gpu import sources
-from hessianfree.gpu.device import Device
-from hessianfree.gpu.libraries import compiled, cuda
+from hessianfree.gpu.driver import sources
+from hessianfree.gpu.driver.device import Device
+from hessianfree.gpu.driver.libraries import compiled, cuda
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 # Where a message points: "operation(2)" from nvcc, and "operation:2:" from its preprocessor.

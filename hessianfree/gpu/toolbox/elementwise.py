@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.kernels import BLOCK, Grid, ceil_div
+from hessianfree.gpu.driver.kernels import BLOCK, Grid, ceil_div
 from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.kernels import Grid
+from hessianfree.gpu.driver.kernels import Grid
 from hessianfree.gpu.toolbox import compiling
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.loops import Loop

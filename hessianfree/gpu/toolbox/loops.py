@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.kernels import ceil_div
+from hessianfree.gpu.driver.kernels import ceil_div
 from hessianfree.gpu.toolbox.tensor import ALIGNMENT, Shape, Tensor
 
 # Up to here, 32 bits have room for an offset, and for a thread that steps past the end.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
+from hessianfree.gpu.driver.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
 from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied

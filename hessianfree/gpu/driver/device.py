@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu import sources
-from hessianfree.gpu.array import DeviceArray
-from hessianfree.gpu.blas import Cublas
-from hessianfree.gpu.kernels import PACK, WARP, Kernels
-from hessianfree.gpu.libraries import (
+from hessianfree.gpu.driver import sources
+from hessianfree.gpu.driver.array import DeviceArray
+from hessianfree.gpu.driver.blas import Cublas
+from hessianfree.gpu.driver.kernels import PACK, WARP, Kernels
+from hessianfree.gpu.driver.libraries import (
     INSTALL_EXTRA,
     GPUUnavailableError,
     cuda,
     pinned_empty,
     succeeded,
 )
-from hessianfree.gpu.memory import Pool
+from hessianfree.gpu.driver.memory import Pool
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.launchers import local_rank
 from hessianfree.support.turns import gpu_turn

@@ -43,7 +43,7 @@ VARIANTS = FLOAT32, FLOAT64, MIXED
 
 def folder() -> Path:
     """``cuda_src``, which is inside the package once it is installed, and else beside it."""
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parents[2]
     installed = package / "cuda_src"
     return installed if installed.is_dir() else package.parent / "cuda_src"
 

@@ -4,19 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, CGState, CGVectors, Formula, Penalty, Precision
-from hessianfree.backend.cg_state import RESIDUAL_FLOOR
-from hessianfree.backend.plane_state import LEAST_SQUARED_SINE
+from hessianfree.backend import Array, Formula, Penalty, Precision
 from hessianfree.backend.rowwise import probability_floor
-from hessianfree.gpu.array import DeviceArray, with_margins
-from hessianfree.gpu.chains import GpuChains
-from hessianfree.gpu.factors import GpuFactors
-from hessianfree.gpu.gates import GpuGates
-from hessianfree.gpu.images import GpuImages
-from hessianfree.gpu.kernels import (
+from hessianfree.gpu.backend.chains import GpuChains
+from hessianfree.gpu.backend.factors import GpuFactors
+from hessianfree.gpu.backend.gates import GpuGates
+from hessianfree.gpu.backend.images import GpuImages
+from hessianfree.gpu.backend.mixed_scale import GpuMixedScale
+from hessianfree.gpu.backend.products import GpuProducts
+from hessianfree.gpu.backend.scans import GpuScans
+from hessianfree.gpu.backend.solves import GpuSolves
+from hessianfree.gpu.driver.array import DeviceArray, with_margins
+from hessianfree.gpu.driver.kernels import (
     BLOCK,
     NO_LIMIT,
-    ONE_BLOCK,
     PACK,
     WARP,
     Grid,
@@ -25,17 +26,14 @@ from hessianfree.gpu.kernels import (
     kind_of,
     power_of_two,
 )
-from hessianfree.gpu.mixed_scale import GpuMixedScale
-from hessianfree.gpu.products import GpuProducts
-from hessianfree.gpu.scans import GpuScans
 
 ENTRIES_EACH = 4  # as in cuda_src/j_dot.cu
 LINE_BYTES = 16  # as in cuda_src/pointwise.cu
-SHORT_VECTOR_BYTES = 49152  # as in cuda_src/cg.cu
-_FLOAT64 = np.dtype(np.float64)
 
 
-class GpuBackend(GpuChains, GpuProducts, GpuScans, GpuFactors, GpuGates, GpuImages, GpuMixedScale):
+class GpuBackend(
+    GpuSolves, GpuChains, GpuProducts, GpuScans, GpuFactors, GpuGates, GpuImages, GpuMixedScale
+):
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
 
     def precisions(self) -> tuple[Precision, ...]:
@@ -190,84 +188,10 @@ class GpuBackend(GpuChains, GpuProducts, GpuScans, GpuFactors, GpuGates, GpuImag
     def shift_multiply(self, x: Array, row: Array, factor: Array, out: Array) -> None:
         self._pointwise("shift_multiply", out, x=x, shift=row, factor=factor, out=out)
 
-    def cg_begin(self, vectors: CGVectors, gradient: Array, state: Array) -> None:
-        arguments = vectors._asdict() | {"gradient": gradient, "state": state}
-        del arguments["direction"]
-        model = state[CGState.MODEL :][:1]
-        self._sum("cg_begin", self._filling(gradient), 0.5, model, False, **arguments)
-
-    def cg_advance_and_turn(self, vectors: CGVectors, state: Array) -> None:
-        if not self._cg_in_one_block(vectors, state, turns=True):
-            super().cg_advance_and_turn(vectors, state)
-
-    def cg_advance(self, vectors: CGVectors, state: Array) -> None:
-        if self._cg_in_one_block(vectors, state, turns=False):
-            return
-        solution, residual, direction, product, free = vectors
-        grid = self._filling(solution)
-        partials = self._partials((2 * grid.block_count,), _FLOAT64)
-        curvatures, squares = partials[: grid.block_count], partials[grid.block_count :]
-        shared = {"direction": direction, "product": product, "state": state}
-        self.launch("cg_measure", grid, free=free, partials=curvatures, **shared)
-        self.launch(
-            "cg_step",
-            grid,
-            curvature_partials=curvatures,
-            solution=solution,
-            residual=residual,
-            partials=squares,
-            **shared,
-        )
-        self.launch(
-            "cg_conclude",
-            ONE_BLOCK,
-            curvature_partials=curvatures,
-            residual_partials=squares,
-            residual_floor=RESIDUAL_FLOOR,
-            state=state,
-        )
-
-    def cg_turn(self, preconditioned: Array, direction: Array, state: Array) -> None:
-        self._pointwise(
-            "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
-        )
-
-    def _cg_in_one_block(self, vectors: CGVectors, state: Array, turns: bool) -> bool:
-        if vectors.solution.size * self.dtype.itemsize > SHORT_VECTOR_BYTES:
-            return False
-        scalars = {"residual_floor": RESIDUAL_FLOOR, "turns": turns, "state": state}
-        self.launch("cg_short", ONE_BLOCK, **vectors._asdict(), **scalars)
-        return True
-
-    def plane_step(self, u: Array, v: Array, state: Array, out: Array) -> None:
-        self._pointwise(
-            "plane_step", out, u=u, v=v, least_squared_sine=LEAST_SQUARED_SINE, state=state, out=out
-        )
-
-    # Rows and sums
+    # Rows and losses
 
     def _rowwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
         self.launch(kernel, Grid.over_whole_rows(over.shape, NO_LIMIT), **arguments)
-
-    def _partials(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        room = self.lane.partials
-        partials = DeviceArray.contiguous(room.pointer, shape, dtype, room.owner)
-        assert partials.size * dtype.itemsize <= room.size
-        return partials
-
-    def _sum(
-        self, kernel: str, grid: Grid, scale: float, total: Array, increment: bool, **arguments: Any
-    ) -> None:
-        partials = self._partials((grid.block_count,), _FLOAT64)
-        self.launch(kernel, grid, partials=partials, **arguments)
-        self.launch(
-            "finish_sum",
-            ONE_BLOCK,
-            partials=partials,
-            scale=scale,
-            total=total,
-            increment=increment,
-        )
 
     def _penalty_arguments(
         self, penalty: Penalty, x: Array, targets: Any, weights: Array

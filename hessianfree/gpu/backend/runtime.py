@@ -12,13 +12,13 @@ from numpy.typing import DTypeLike
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.backend.memory import Feeder
-from hessianfree.gpu import bounded
-from hessianfree.gpu.array import BFLOAT16, DeviceArray
-from hessianfree.gpu.device import Lane, current_device
-from hessianfree.gpu.feeder import PinnedFeeder
-from hessianfree.gpu.graphs import Replay
-from hessianfree.gpu.kernels import NO_LIMIT, Grid, Kernels, ceil_div
-from hessianfree.gpu.libraries import cuda
+from hessianfree.gpu.backend.feeder import PinnedFeeder
+from hessianfree.gpu.driver import bounded
+from hessianfree.gpu.driver.array import BFLOAT16, DeviceArray
+from hessianfree.gpu.driver.device import Lane, current_device
+from hessianfree.gpu.driver.graphs import Replay
+from hessianfree.gpu.driver.kernels import NO_LIMIT, ONE_BLOCK, Grid, Kernels, ceil_div
+from hessianfree.gpu.driver.libraries import cuda
 from hessianfree.support.turns import gpu_turn
 
 # Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
@@ -70,7 +70,7 @@ class GpuRuntime(Backend):
         return PinnedFeeder(self)
 
     def dry(self) -> Any:
-        from hessianfree.gpu.dry import DryGpuBackend  # which is a subclass
+        from hessianfree.gpu.backend.dry import DryGpuBackend  # which is a subclass
 
         return DryGpuBackend(self.dtype)
 
@@ -201,6 +201,26 @@ class GpuRuntime(Backend):
     def _filling(self, over: Array) -> Grid:
         """A grid that just fills the device, and so leaves few partial sums."""
         return Grid.over_packs(over.shape, self.device.resident_blocks)
+
+    def _partials(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        room = self.lane.partials
+        partials = DeviceArray.contiguous(room.pointer, shape, dtype, room.owner)
+        assert partials.size * dtype.itemsize <= room.size
+        return partials
+
+    def _sum(
+        self, kernel: str, grid: Grid, scale: float, total: Array, increment: bool, **arguments: Any
+    ) -> None:
+        partials = self._partials((grid.block_count,), np.dtype(np.float64))
+        self.launch(kernel, grid, partials=partials, **arguments)
+        self.launch(
+            "finish_sum",
+            ONE_BLOCK,
+            partials=partials,
+            scale=scale,
+            total=total,
+            increment=increment,
+        )
 
     def _by_rows(self, over: Array) -> Grid:
         return Grid.warp_per_row(over.shape[0], self.device.resident_blocks)

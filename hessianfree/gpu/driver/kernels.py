@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Formula, Penalty
-from hessianfree.gpu import sources
-from hessianfree.gpu.array import BFLOAT16, PACK, DeviceArray
-from hessianfree.gpu.libraries import compiled
-from hessianfree.gpu.sources import Parameter, Variant
+from hessianfree.gpu.driver import sources
+from hessianfree.gpu.driver.array import BFLOAT16, PACK, DeviceArray
+from hessianfree.gpu.driver.libraries import compiled
+from hessianfree.gpu.driver.sources import Parameter, Variant
 
 # As in cuda_src/common.cuh and tensor_cores.cuh.
 BLOCK, WARP, NARROW = 256, 32, 128

@@ -6,10 +6,10 @@ from typing import Any
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.convolution import Convolution, TiledConvolution
 from hessianfree.backend.images import Response, Stencil
-from hessianfree.gpu.array import with_margins
-from hessianfree.gpu.convolution import ImplicitConvolution, stencil_arguments
-from hessianfree.gpu.kernels import BLOCK, PACK, Grid, ceil_div
-from hessianfree.gpu.runtime import GpuRuntime
+from hessianfree.gpu.backend.convolution import ImplicitConvolution, stencil_arguments
+from hessianfree.gpu.backend.runtime import GpuRuntime
+from hessianfree.gpu.driver.array import with_margins
+from hessianfree.gpu.driver.kernels import BLOCK, PACK, Grid, ceil_div
 
 # As in cuda_src/image_stencil.cuh.
 EXAMPLES_EACH = 4
