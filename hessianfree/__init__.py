@@ -8,6 +8,7 @@ from hessianfree import nonlinearities as nl
 from hessianfree import optimizers as opt
 from hessianfree.checking import check_derivatives
 from hessianfree.ffnet import FFNet
+from hessianfree.gpu.driver import device as _device
 from hessianfree.loading import load
 from hessianfree.rnnet import RNNet
 from hessianfree.training import History
@@ -39,5 +40,5 @@ def __getattr__(name: str) -> Any:
     if name in ("HFClassifier", "HFRegressor"):  # they need scikit-learn
         return getattr(importlib.import_module(f"{__name__}.estimators"), name)
     if name == "gpu_enabled":  # finding out starts the GPU
-        return gpu.device.is_available()
+        return _device.is_available()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

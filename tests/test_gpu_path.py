@@ -214,6 +214,7 @@ def test_nets_work_from_another_thread(gpu):
 
 
 def test_an_interrupt_in_a_sweep_leaves_the_net_usable(gpu, monkeypatch):
+    monkeypatch.setattr(GpuBackend, "can_chain", lambda *_: False)  # so that it sums on a branch
     net = hf.FFNet([5, 2], rng=0, use_gpu=True)
     net.cache_minibatch(X, Y)
     expected = net.calc_G(net.W)
