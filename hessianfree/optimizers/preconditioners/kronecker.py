@@ -34,8 +34,6 @@ _LEAST_SHIFT = 1e-3
 _MARGIN_ROUNDINGS = 64
 # The curvature changes fastest at the start, so the period grows by one with each so many updates.
 _RAMP = 8
-# An inversion is a long chain of small launches. It has this share of its period to finish in.
-_BACKGROUND_SHARE = 0.2
 
 
 class Kronecker(Preconditioner):
@@ -45,7 +43,7 @@ class Kronecker(Preconditioner):
     ----------
     period : int
         The most updates from one inversion to the next. With more than 1, the inversions run in
-        the background of a few updates, and serve from then on.
+        the background of an update, and serve from the next one on.
     worth : float
         How many rows an example's step counts as.
     """
@@ -84,11 +82,9 @@ class Kronecker(Preconditioner):
         self._age += 1
         if self.period == 1:
             return
-        period = min(self.period, 1 + self._updates // _RAMP)
-        due = self._age >= period or not succeeded
+        self._finish_inverting()
+        due = self._age >= min(self.period, 1 + self._updates // _RAMP) or not succeeded
         is_scarce = point.objective.count * self.worth * self.period <= _STEADY_HALF_LIFE / 2
-        if due or is_scarce or self._age >= _BACKGROUND_SHARE * period:
-            self._finish_inverting()
         if due or is_scarce:
             self._sample(point)
         if due:
