@@ -3,14 +3,16 @@
 import argparse
 import importlib
 import os
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contestants import jax_peer, library, torch_peer
+from contestants import arithmetic, jax_peer, library, torch_peer
 from measuring import median_ms, report
 from workloads import ITERATIONS, OTHER_WORKLOADS, WORKLOADS, Problem
+
+from hessianfree.gpu.backend import GpuBackend
 
 PEERS = {"jax": jax_peer, "jax-unrolled": partial(jax_peer, unroll=10), "torch": torch_peer}
 PLAIN_WORKLOADS = WORKLOADS | OTHER_WORKLOADS
@@ -18,6 +20,24 @@ PLAIN_WORKLOADS = WORKLOADS | OTHER_WORKLOADS
 LAYER_WORKLOADS = "lenet", "lstm", "mixed-scale"
 #: The relative error of a product, against float64, that each precision may have.
 TOLERANCE = {"float64": 1e-12, "full": 1e-4, "tf32": 5e-3, "bf16": 5e-2}
+
+
+@cache
+def best_rate(precision: str, side: int = 8192, repeats: int = 3) -> float:
+    """Operations per millisecond of cuBLAS on large random matrices, in its fastest layout."""
+    dtype, level = arithmetic(precision)
+    backend = GpuBackend(dtype)
+    values, out = (backend.matrix(side, side, level) for _ in range(2))
+    backend.copy(backend.to_device(np.random.default_rng(0).random((side, side), dtype)), values)
+
+    def multiply() -> None:
+        for _ in range(repeats):
+            backend.matmul(values, values.T, out, precision=level)
+        backend.lane.stream.synchronize()
+
+    rate = repeats * 2 * side**3 / median_ms(multiply, 3)
+    print(f"cuBLAS in {precision}: {rate / 1e9:.0f} TFLOP/s", flush=True)
+    return rate
 
 
 def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> list[dict[str, Any]]:
@@ -48,6 +68,15 @@ def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> l
     return rows
 
 
+def with_floor(row: dict[str, Any]) -> dict[str, Any]:
+    """A row, with our time over that of its arithmetic at cuBLAS's best rate."""
+    if (workload := PLAIN_WORKLOADS.get(row["workload"])) is None:
+        return row
+    return row | {
+        "ours / floor": row["ours ms"] * best_rate(row["precision"]) / workload.operations
+    }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -66,4 +95,5 @@ if __name__ == "__main__":
     results = [
         row for name in args.workloads for row in race(name, chosen, args.peers, not args.cpu)
     ]
+    results = results if args.cpu else list(map(with_floor, results))
     report(results, not args.cpu, args.json)

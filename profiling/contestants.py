@@ -11,6 +11,7 @@ import numpy as np
 from workloads import DAMPING, ITERATIONS, Problem
 
 import hessianfree as hf
+from hessianfree.backend import Precision
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.precision import available
 
@@ -22,15 +23,22 @@ class Contestant(NamedTuple):
     solve: Callable[[], object]
 
 
+def arithmetic(precision: str) -> tuple[Any, Precision]:
+    """The net's type and the products' precision, for one of those or for "float64"."""
+    if precision == "float64":
+        return np.float64, Precision.FULL
+    return np.float32, Precision(precision)
+
+
 def library(problem: Any, precision: str, use_gpu: bool) -> Contestant:
     """The solver that training uses, with its start, its snapshots and its looks at progress."""
-    dtype, precision = (np.float64, "full") if precision == "float64" else (np.float32, precision)
+    dtype, level = arithmetic(precision)
     net = problem.cached_net(hf, use_gpu, dtype)
     objective = net._learner.objective()
     backend, size = objective.backend, net.W.size
-    if available(hf.backend.Precision(precision), backend) != precision:
+    if available(level, backend) != level:
         raise SystemExit(f"this device has no {precision}")
-    curvature = objective.curvature(hf.backend.Precision(precision))
+    curvature = objective.curvature(level)
     vector, product = backend.to_device(problem.vector.astype(dtype)), backend.vector(size)
     curvature.apply(vector, product)
     solver, start = ConjugateGradient(backend, size), backend.vector(size)

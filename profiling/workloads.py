@@ -16,6 +16,13 @@ class Workload(NamedTuple):
     batch: int
     steps: int | None = None
 
+    @property
+    def operations(self) -> int:
+        """Those of a product's matrix multiplications. The inputs have no tangent."""
+        first, *later = (m * n for m, n in pairwise(self.widths))
+        recurrent = self.widths[1] ** 2 if self.steps else 0
+        return 2 * self.batch * (self.steps or 1) * (2 * first + 4 * (sum(later) + recurrent))
+
 
 WORKLOADS = {
     "autoencoder": Workload((784, 1000, 500, 250, 30, 250, 500, 1000, 784), 7500),
