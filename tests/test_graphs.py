@@ -43,7 +43,9 @@ def test_a_kernel_clears_whole_elements_only(gpu):
 class Bindings:
     """A graph is a dict from nodes to their memset, or None; there is one set of edges."""
 
-    CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_MEMSET="memset")
+    CUgraphNodeType = SimpleNamespace(
+        CU_GRAPH_NODE_TYPE_MEMSET="memset", CU_GRAPH_NODE_TYPE_MEM_ALLOC="allocation"
+    )
 
     def __init__(self, graph, edges):
         self.graph, self.edges = graph, edges
@@ -62,7 +64,7 @@ class Bindings:
         return self._list([b for a, b in self.edges if a == node], count)
 
     def cuGraphNodeGetType(self, node):
-        return 0, "memset" if self.graph[node] else "kernel"
+        return 0, "memset" if self.graph[node] else node
 
     def cuGraphMemsetNodeGetParams(self, node):
         return 0, self.graph[node]
@@ -99,6 +101,10 @@ def test_kernels_take_over_the_edges_of_memsets(monkeypatch):
     graph = {"a": None, "b": None, "one": memset(1), "two": memset(2)} | kept
     bindings = Bindings(graph, {("a", "one"), ("one", "two"), ("one", "odd"), ("two", "b")})
     monkeypatch.setattr(memsets, "cuda", lambda: SimpleNamespace(bindings=bindings))
+    graph["allocation"] = None
+    memsets.replace_memsets(graph, capture_clearing)
+    assert "one" in graph
+    del graph["allocation"]
     memsets.replace_memsets(graph, capture_clearing)
     one, two = "8 at 1", "8 at 2"
     assert set(graph) == {"a", "b", one, two, *kept}

@@ -1,13 +1,18 @@
 """Conjugate gradient, the step that is made of it, and gradient descent."""
 
 import math
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 from scipy.sparse.linalg import cg
 
 import hessianfree as hf
+from hessianfree.backend.cpu import CpuBackend
+from hessianfree.objective import Curvature
 from hessianfree.optimizers import step_control
+from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from tests.cases import CASES
 from tests.torch_oracle import oracle
 
@@ -177,3 +182,12 @@ def test_damping_is_bounded():
     float32 = np.dtype(np.float32)
     assert 0 < step_control.bounded(0, float32) < 1e-13
     assert 1e13 < step_control.bounded(1e300, float32) < 1e14
+
+
+def test_a_solver_keeps_only_its_last_two_systems_alive():
+    backend = CpuBackend(np.float64)
+    solver, alive = ConjugateGradient(backend, 3), weakref.WeakSet()
+    for _ in range(5):
+        alive.add(product := partial(backend.copy))
+        solver.solve(LinearSystem(Curvature(product), np.ones(3), 1.0, None), np.zeros(3), 2, 0)
+    assert len(alive) == 2

@@ -9,6 +9,7 @@ from hessianfree.backend import Precision
 from hessianfree.gpu.backend import convolution
 from hessianfree.objective.summed import Summed
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
+from hessianfree.optimizers.preconditioners import Kronecker, Point
 
 IMAGES = nn.Input(2, 4, 3), nn.Conv(3, 3, "tanh", padding=1), nn.LRN(3), nn.Conv(3, 1)
 POOLED = *IMAGES, nn.MaxPool(2), nn.Dropout(0.2), nn.Conv(3, 2, padding=1), nn.AvgPool(2)
@@ -72,11 +73,14 @@ def test_an_overflow_does_not_reach_the_next_update(net, level):
     np.testing.assert_equal(results_at(weights), before)
 
 
-@pytest.mark.parametrize("is_split", [False, True], ids=["whole", "summed"])
-def test_a_warm_start_that_overflows_does_not_spoil_the_solve(net, level, is_split):
+@pytest.mark.parametrize("how", ["whole", "summed", "preconditioned"])
+def test_a_warm_start_that_overflows_does_not_spoil_the_solve(net, level, how):
     backend, objective = net._learner.backend, net._learner.objective()
-    objective = SumOfOne(objective) if is_split else objective
+    objective = SumOfOne(objective) if how == "summed" else objective
     system = LinearSystem(objective.curvature(level), objective.gradient(), 1.0, None)
+    if how == "preconditioned":
+        system = system._replace(preconditioner=Kronecker(backend, net.W.size))
+        system.preconditioner.fit(Point(objective, level, None, 0), 1.0)
     solver = ConjugateGradient(backend, net.W.size)
 
     def solution_from(value):

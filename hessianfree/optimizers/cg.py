@@ -9,7 +9,7 @@ import numpy as np
 
 from hessianfree.backend import Array, CGState, CGStop, CGVectors, VectorBackend
 from hessianfree.objective import Curvature
-from hessianfree.optimizers.looks import STRETCHES, Looks
+from hessianfree.optimizers.looks import Looks
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed
 
@@ -129,8 +129,9 @@ class ConjugateGradient(Generic[AnyBackend]):
         backend.copy(system.gradient, self._direction)  # where a recording finds it
         self._recorded(system, _measure_start)()
         looks.restart(queues=system.recording_key() is not None)
-        # A device is not waited for: if the start has overflowed, the first iteration breaks down.
-        if may_give_up and not looks.queues:
+        # A device need not be waited for: if the start has overflowed, the first iteration breaks
+        # down. But NaN must not reach a preconditioner, which could not recover from it.
+        if may_give_up and (system.preconditioner is not None or not looks.queues):
             scalars = backend.download(self._state)
             if not math.isfinite(scalars[CGState.MODEL]):
                 return scalars
@@ -158,14 +159,15 @@ class ConjugateGradient(Generic[AnyBackend]):
     def _recorded(
         self, system: LinearSystem, work: Callable[..., None], times: int = 1
     ) -> Callable[[], None]:
-        def bound() -> Callable[[], None]:
-            return partial(
-                _repeat, work, times, self.backend, system, self._vectors(system), self._state
-            )
-
+        system = system._replace(gradient=None)  # which a recording would only keep alive
+        arguments = self.backend, system, self._vectors(system), self._state
+        bound = partial(_repeat, work, times, *arguments)
         if (key := system.recording_key()) is None:
-            return bound()
-        return self._recordings.get((work, times, key), lambda: self.backend.record(bound()))
+            return bound
+        recordings = self._recordings.get(key, dict)
+        if (work, times) not in recordings:
+            recordings[work, times] = self.backend.record(bound)
+        return recordings[work, times]
 
     def _take_snapshot(self, index: int) -> None:
         if index == len(self._snapshots):
@@ -189,8 +191,8 @@ class ConjugateGradient(Generic[AnyBackend]):
         self._capacity = capacity
         self._state = self.backend.vector(CGState.MODEL + 1 + capacity, np.float64)
         self._stop = self._state[CGState.STOP : CGState.STOP + 1]
-        # The start, the aim and each length of stretch, for each of an epoch's two sizes of batch.
-        self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2 * (2 + len(STRETCHES)))
+        # For each of an epoch's two sizes of batch.
+        self._recordings: RecentlyUsed[dict[Hashable, Callable[[], None]]] = RecentlyUsed(2)
 
     def _grow_state(self) -> None:
         scalars = self.backend.download(self._state)

@@ -7,6 +7,7 @@ from tests.emulator.driver import Event, default_stream_barrier
 from tests.emulator.machine import DriverError, Queue, machine
 
 CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
+CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_MEMSET=2, CU_GRAPH_NODE_TYPE_MEM_ALLOC=10)
 CUevent_flags = SimpleNamespace(CU_EVENT_DISABLE_TIMING=2)
 CUpointer_attribute = SimpleNamespace(
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER=3, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL=9

@@ -16,9 +16,12 @@ def replace_memsets(graph: Any, capture_clearing: Callable[[int, int], Any]) -> 
     ``capture_clearing(address, bytes)`` returns a graph of one kernel that does so, or None.
     """
     bindings = cuda().bindings
-    for node in _listed(bindings.cuGraphGetNodes, graph):
-        (kind,) = succeeded(bindings.cuGraphNodeGetType(node))
-        if kind != bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET:
+    nodes, types = _listed(bindings.cuGraphGetNodes, graph), bindings.CUgraphNodeType
+    kinds = [succeeded(bindings.cuGraphNodeGetType(node))[0] for node in nodes]
+    if types.CU_GRAPH_NODE_TYPE_MEM_ALLOC in kinds:  # such a graph cannot lose a node
+        return
+    for node, kind in zip(nodes, kinds, strict=True):
+        if kind != types.CU_GRAPH_NODE_TYPE_MEMSET:
             continue
         (memset,) = succeeded(bindings.cuGraphMemsetNodeGetParams(node))
         if memset.value or memset.height > 1:
