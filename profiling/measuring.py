@@ -12,11 +12,11 @@ from hessianfree.gpu.driver.device import current_device
 
 
 def median_ms(run: Callable[[], object], repeats: int = 7) -> float:
-    """The median time of a call, after calls that compile and record."""
+    """The median time of so many calls, or of 0.1 s of them, after two that compile and record."""
     run()
     run()
-    times = []
-    for _ in range(repeats):
+    times: list[float] = []
+    while len(times) < repeats or sum(times) < 100:
         start = time.perf_counter()
         run()
         times.append(1000 * (time.perf_counter() - start))

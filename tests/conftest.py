@@ -14,6 +14,9 @@ import pytest
 from hessianfree.gpu.driver import device, libraries
 from tests import emulator
 
+#: A PYTHONPATH with which another process finds all that this one does.
+SEARCH_PATH = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), *sys.path])
+
 
 def _has_gpu():
     probe = "from pycuda import driver; driver.init(); driver.Device(0)"

@@ -19,6 +19,7 @@ from hessianfree import nn
 from hessianfree.optimizers import SGD, HessianFree
 from hessianfree.saving import checkpoints
 from hessianfree.training import batches
+from tests.conftest import SEARCH_PATH
 
 ROOT = Path(__file__).parents[1]
 X = np.random.default_rng(0).uniform(-1, 1, (900, 2))
@@ -258,7 +259,7 @@ def kill_at_random_moments():
 
 def test_fifty_kills_and_a_new_process_change_nothing():
     program = "from tests import test_checkpoints; test_checkpoints.kill_at_random_moments()"
-    env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=120)
     epochs = len(train(epochs=0)[1].seconds) + 2
     assert_same(train(epochs=epochs), train(epochs=epochs, checkpoint=None))

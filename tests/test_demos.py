@@ -14,6 +14,7 @@ import hessianfree as hf
 from hessianfree.demos import datasets, dynamics, sequences
 from hessianfree.support.commands import run_named
 from hessianfree.training.loop import Run
+from tests.conftest import SEARCH_PATH
 
 ROOT = Path(__file__).parents[1]
 XOR = [[0, 0], [0, 1], [1, 0], [1, 1]]
@@ -24,7 +25,7 @@ def is_picture(path):
 
 
 def python(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": SEARCH_PATH}
     return subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, env=environment
     )

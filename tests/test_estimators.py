@@ -26,6 +26,7 @@ from hessianfree.estimators import evidence, spectrum, trainer
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
 from hessianfree.objective import gram
+from tests.conftest import SEARCH_PATH
 from tests.test_chunks import laid_out
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +53,7 @@ def test_missing_scikit_learn_names_the_extra():
     program = "import sys; sys.modules['sklearn'] = None; import hessianfree as hf; hf.HFRegressor"
     result = subprocess.run(
         [sys.executable, "-c", program],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": SEARCH_PATH},
         capture_output=True,
         text=True,
     )
@@ -358,7 +359,7 @@ class TestParameters:
 
 class TestCompany:
     def test_parallel_grid_search_over_a_pipeline(self, monkeypatch):
-        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        monkeypatch.setenv("PYTHONPATH", SEARCH_PATH)
         x, y = named_iris()
         pipeline = make_pipeline(StandardScaler(), hf.HFClassifier(**QUICK))
         grid = GridSearchCV(pipeline, {"hfclassifier__alpha": [1e4, "auto"]}, cv=2, n_jobs=2)

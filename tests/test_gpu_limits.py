@@ -119,6 +119,19 @@ def test_a_half_written_file_in_the_compile_cache_is_passed_over(
     assert train(new_net()) < new_net().error(None, X, X) / 2
 
 
+def test_the_compile_cache_is_made_or_done_without(machine, fresh_device, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "new" / "cache"))
+    current_device().kernels = Kernels()
+    expected = train(new_net())
+    assert (tmp_path / "new" / "cache").is_dir()
+
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    current_device().kernels = Kernels()
+    with pytest.warns(RuntimeWarning, match="set PYCUDA_CACHE_DIR"):
+        assert train(new_net()) == expected
+
+
 def test_scikit_cuda_gets_the_copy_of_cublas_that_nvmath_does(monkeypatch):
     found = SimpleNamespace(abs_path="torch/libcublas.so.13")
     pathfinder = SimpleNamespace(load_nvidia_dynamic_lib={"cublas": found}.get)

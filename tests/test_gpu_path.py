@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from functools import partial
-from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,6 +18,7 @@ from hessianfree.backend import Precision
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.optimizers import looks, precision
 from tests.cases import CASES
+from tests.conftest import SEARCH_PATH
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((24, 5)), RNG.random((24, 2))
@@ -80,7 +80,7 @@ def test_quick_iterations_share_a_launch(machine, monkeypatch):
         return counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, iters))
 
     solve(37), solve(37), solve(37)
-    assert (solve(37) - solve(30))["graph launches"] == 3  # of 4, 2 and 1
+    assert (solve(37) - solve(30))["graph launches"] == 1
 
 
 def test_the_launches_of_one_iteration(machine):
@@ -92,7 +92,7 @@ def test_the_launches_of_one_iteration(machine):
         counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, 1))
         for _ in range(2)
     )
-    assert first["captures"] == 0 and second["captures"] == 3
+    assert first["captures"] == 0 and second["captures"] == 2
     assert second["matrix products"] == 0  # the net is one chain
 
 
@@ -348,7 +348,7 @@ hf.FFNet([1, 1]).run_epochs([1, 2], [0, 1], max_epochs=2)
 print(hf.gpu_enabled)
 hf.FFNet([1, 1], use_gpu=True)
 """
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": SEARCH_PATH}
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, env=environment
     )

@@ -9,7 +9,7 @@ import pytest
 from scipy.sparse.linalg import cg
 
 import hessianfree as hf
-from hessianfree.backend.cpu import CpuBackend
+from hessianfree.backend.cpu import NumpyBackend
 from hessianfree.objective import Curvature
 from hessianfree.optimizers import step_control
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
@@ -185,7 +185,7 @@ def test_damping_is_bounded():
 
 
 def test_a_solver_keeps_only_its_last_two_systems_alive():
-    backend = CpuBackend(np.float64)
+    backend = NumpyBackend(np.float64)
     solver, alive = ConjugateGradient(backend, 3), weakref.WeakSet()
     for _ in range(5):
         alive.add(product := partial(backend.copy))

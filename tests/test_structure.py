@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import SEARCH_PATH
+
 PACKAGE = Path(__file__).parents[1] / "hessianfree"
 FLOORS = [
     ["version", "support"],
@@ -70,7 +72,7 @@ def test_only_their_own_folder_reads_the_private_names_of_optimizers():
 def test_importing_loads_nothing_optional():
     result = subprocess.run(
         [sys.executable, "-c", "import hessianfree, sys; print(*sys.modules)"],
-        env=os.environ | {"PYTHONPATH": str(PACKAGE.parent)},
+        env=os.environ | {"PYTHONPATH": SEARCH_PATH},
         capture_output=True,
         text=True,
         check=True,

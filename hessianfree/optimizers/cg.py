@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,13 +44,14 @@ class Iterate(NamedTuple):
     model_value: float
 
 
-def snapshot_iterations(max_iterations: int) -> list[int]:
+@cache
+def snapshot_iterations(max_iterations: int) -> tuple[int, ...]:
     """Those after which a solve keeps its solution."""
     found, due = [], _FIRST_SNAPSHOT
     while due < max_iterations:
         found.append(due)
         due = int(due * _SNAPSHOT_SPACING)
-    return found
+    return tuple(found)
 
 
 class ConjugateGradient(Generic[AnyBackend]):
@@ -127,23 +128,27 @@ class ConjugateGradient(Generic[AnyBackend]):
         backend, looks = self.backend, self._looks
         self.arm(system.shift, tolerance)
         backend.copy(system.gradient, self._direction)  # where a recording finds it
-        self._recorded(system, _measure_start)()
+        run = self._runner(system)
         looks.restart(queues=system.recording_key() is not None)
         # A device need not be waited for: if the start has overflowed, the first iteration breaks
         # down. But NaN must not reach a preconditioner, which could not recover from it.
         if may_give_up and (system.preconditioner is not None or not looks.queues):
+            run(_measure_start)
             scalars = backend.download(self._state)
             if not math.isfinite(scalars[CGState.MODEL]):
                 return scalars
-        self._recorded(system, _aim)()
+            run(_aim)
+        else:
+            run(_measure_start, _aim)
 
         done, due = 0, snapshot_iterations(max_iterations)
         for index, end in enumerate([*(iteration + 1 for iteration in due), max_iterations]):
             while done < end:
                 if done == self._capacity:
                     self._grow_state()
+                    run = self._runner(system)
                 count = looks.stretch(min(end, self._capacity) - done)
-                self._recorded(system, _iterate, count)()
+                run(*[_iterate] * count)
                 done += count
                 if done == end and index < len(due):
                     self._take_snapshot(index)
@@ -156,18 +161,20 @@ class ConjugateGradient(Generic[AnyBackend]):
             self._solution, self._residual, self._direction, self._product, system.free
         )
 
-    def _recorded(
-        self, system: LinearSystem, work: Callable[..., None], times: int = 1
-    ) -> Callable[[], None]:
+    def _runner(self, system: LinearSystem) -> Callable[..., None]:
+        """A function that takes some steps on a system, as one recording if there can be one."""
         system = system._replace(gradient=None)  # which a recording would only keep alive
-        arguments = self.backend, system, self._vectors(system), self._state
-        bound = partial(_repeat, work, times, *arguments)
+        take = partial(_take, (self.backend, system, self._vectors(system), self._state))
         if (key := system.recording_key()) is None:
-            return bound
+            return take
         recordings = self._recordings.get(key, dict)
-        if (work, times) not in recordings:
-            recordings[work, times] = self.backend.record(bound)
-        return recordings[work, times]
+
+        def replay(*steps: Callable[..., None]) -> None:
+            if steps not in recordings:
+                recordings[steps] = self.backend.record(partial(take, *steps))
+            recordings[steps]()
+
+        return replay
 
     def _take_snapshot(self, index: int) -> None:
         if index == len(self._snapshots):
@@ -176,9 +183,9 @@ class ConjugateGradient(Generic[AnyBackend]):
             self._snapshots.append((vector, self.backend.record(copy)))
         self._snapshots[index][1]()
 
-    def _iterates(self, scalars: np.ndarray, due: list[int]) -> list[Iterate]:
+    def _iterates(self, scalars: np.ndarray, due: tuple[int, ...]) -> list[Iterate]:
         last = int(scalars[CGState.ITERATIONS]) - 1
-        model = scalars[CGState.MODEL + 1 :].tolist()
+        model = scalars[CGState.MODEL + 1 :][: last + 1].tolist()
         # The host may have queued iterations, and snapshots, beyond the one that stopped.
         latest = last if scalars[CGState.STOP] in (CGStop.RUNNING, CGStop.SLOW) else last - 1
         snapshots = zip(due, self._snapshots, strict=False)
@@ -200,9 +207,9 @@ class ConjugateGradient(Generic[AnyBackend]):
         self.backend.upload(scalars, self._state[: len(scalars)])
 
 
-def _repeat(work: Callable[..., None], times: int, *arguments: Any) -> None:
-    for _ in range(times):
-        work(*arguments)
+def _take(arguments: tuple[Any, ...], *steps: Callable[..., None]) -> None:
+    for step in steps:
+        step(*arguments)
 
 
 def _measure_start(

@@ -10,8 +10,8 @@ from hessianfree.backend import Array, VectorBackend
 # The device must have this much work queued while the host looks, and queues more.
 _SECONDS_QUEUED = 2e-4
 _MOST_QUEUED = 16
-# How many iterations may be one recording. The device idles for some microseconds between two.
-_STRETCHES = 8, 4, 2, 1
+# So many iterations may be one recording. The device idles for some microseconds between two.
+_LONGEST_STRETCH = 8
 
 
 class Looks:
@@ -34,8 +34,7 @@ class Looks:
 
     def stretch(self, most: int) -> int:
         """How many iterations to queue at once: several only if each is over quickly."""
-        most = min(most, self._interval) if self.queues else 1
-        return next(count for count in _STRETCHES if count <= most)
+        return min(most, self._interval, _LONGEST_STRETCH) if self.queues else 1
 
     def finds_set(self, flag: Array, count: int) -> bool:
         """Count some iterations, and return whether ``flag[0]`` is known not to be 0."""

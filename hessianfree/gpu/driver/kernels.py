@@ -1,5 +1,6 @@
 """Compiling the kernels, and launching them with checked arguments."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Grid(NamedTuple):
         return self.blocks[0] * self.blocks[1]
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def over_packs(
         cls, shape: tuple[int, ...], most: int, rows_each: int = 1, least_width: int = WARP
     ) -> "Grid":

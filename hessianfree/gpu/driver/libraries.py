@@ -107,7 +107,18 @@ def compiled(program: str) -> Any:
     )
     try:
         try:
+            if folder := os.environ.get("PYCUDA_CACHE_DIR"):  # PyCUDA makes only its own
+                os.makedirs(folder, exist_ok=True)
             return build()
+        except OSError as error:
+            module = build(cache_dir=False)
+            warnings.warn(
+                f"compiled kernels cannot be kept ({error}), so every process compiles them "
+                "again: set PYCUDA_CACHE_DIR to a folder that you can write to",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return module
         except driver.LogicError:  # another process may be half way through writing that file
             return build(cache_dir=False)
     except driver.MemoryError:
