@@ -185,13 +185,13 @@ class ConjugateGradient(Generic[AnyBackend]):
 
     def _iterates(self, scalars: np.ndarray, due: tuple[int, ...]) -> list[Iterate]:
         last = int(scalars[CGState.ITERATIONS]) - 1
-        model = scalars[CGState.MODEL + 1 :][: last + 1].tolist()
+        model = scalars[CGState.MODEL + 1 :]
         # The host may have queued iterations, and snapshots, beyond the one that stopped.
         latest = last if scalars[CGState.STOP] in (CGStop.RUNNING, CGStop.SLOW) else last - 1
         snapshots = zip(due, self._snapshots, strict=False)
         return [
-            *(Iterate(i, vector, model[i]) for i, (vector, _) in snapshots if i <= latest),
-            Iterate(last, self._solution, model[last]),
+            *(Iterate(i, vector, float(model[i])) for i, (vector, _) in snapshots if i <= latest),
+            Iterate(last, self._solution, float(model[last])),
         ]
 
     def _allocate_state(self, capacity: int) -> None:
