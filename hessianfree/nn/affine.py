@@ -58,9 +58,6 @@ class AffineSweeps:
             for link in wiring.links
             if link.signal and not _skips_matrix(link)
         ]
-        # Its products are then mere passes over memory. Those with its sources, which nothing waits
-        # for at once, had better overlap with other layers than with its own.
-        self._narrows = any(block.rows >= _NARROWING * block.cols for _, block in varying)
         if scratch.precision is Precision.FULL:
             self._products = DirectProducts(scratch.backend, feeds)
         else:
@@ -68,8 +65,7 @@ class AffineSweeps:
             roomy = (
                 (signal, block.matrix(wiring.weights)) for signal, block in varying if signal.room
             )
-            early = self._narrows and wiring.loop is None
-            self._products = StackedProduct(scratch, feeds, *shape, next(roomy, None), early)
+            self._products = StackedProduct(scratch, feeds, *shape, next(roomy, None))
         self._upward = [
             (signal, scratch.right_operand(block, wiring.weights))
             for signal, block in varying
@@ -79,6 +75,8 @@ class AffineSweeps:
             (signal, scratch.right_operand(block, wiring.weights, transposed=True))
             for signal, block in varying
         ]
+        # Both its products are then passes over memory, and one would only hold up the other.
+        self._narrows = any(block.rows >= _NARROWING * block.cols for _, block in varying)
         self._skipping = [
             link.signal for link in wiring.links if link.signal and _skips_matrix(link)
         ]

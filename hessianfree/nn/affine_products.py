@@ -1,6 +1,6 @@
 """A layer's sum over its connections, as a linear map of a vector laid out like W: two ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from hessianfree.backend import Array, Backend, Precision
@@ -52,8 +52,7 @@ class StackedProduct:
     every operand is kept with its summed axis contiguous, which tensor cores read fastest.
 
     A `tangent` is a signal with room for the sources, and its matrix. The product includes theirs,
-    which saves a pass over the result. Without one, it waits for no other layer, so it may run
-    `early`, with the loads. That pays if its result is small.
+    which saves a pass over the result.
     """
 
     def __init__(
@@ -63,7 +62,6 @@ class StackedProduct:
         rows: int,
         cols: int,
         tangent: tuple[Signal, Array] | None,
-        early: bool,
     ) -> None:
         backend = scratch.backend
         self._scratch = scratch
@@ -81,24 +79,12 @@ class StackedProduct:
             scratch.keep_copy(matrix.T, matrix_t)
         self._sources_t = self._keep_sources(feeds)
         self._result = scratch.matrix(width, cols, Precision.FULL)
-        loads = [
-            partial(_load, backend, block, self._weights_t[:, at]) for block, at in self._places
-        ]
-        self._early = scratch.matrix(rows, cols) if early and tangent is None else None
-        if self._early is not None:
-            product = partial(
-                backend.matmul, self._left, self._right_t.T, self._early, False, scratch.precision
-            )
-            loads = [partial(_load_and_multiply, loads, product)]
-        for load in loads:
-            scratch.load_before_jvp(load)
+        for block, span in self._places:
+            scratch.load_before_jvp(partial(_load, backend, block, self._weights_t[:, span]))
 
     def multiply(self, vector: Array, out: Array) -> None:
         """`vector` has been loaded already."""
-        if self._early is None:
-            self._scratch.matmul(self._left, self._right_t.T, out)
-        else:
-            self._scratch.backend.copy(self._early, out)
+        self._scratch.matmul(self._left, self._right_t.T, out)
 
     def transpose(self, cotangent: Array, out: Array) -> None:
         backend = self._scratch.backend
@@ -125,11 +111,3 @@ class StackedProduct:
 
 def _load(backend: Backend, block: Block, out_t: Array, vector: Array) -> None:
     backend.copy(block.whole(vector).T, out_t)
-
-
-def _load_and_multiply(
-    loads: Sequence[Callable[[Array], None]], product: Callable[[], None], vector: Array
-) -> None:
-    for load in loads:
-        load(vector)
-    product()
