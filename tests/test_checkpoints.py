@@ -240,20 +240,28 @@ def test_a_full_disk_leaves_the_last_good_files(monkeypatch):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def is_writing():
+    return any(Path().glob(".run.npz.*"))
+
+
 def kill_at_random_moments():
     """Run in a process of its own, which has no threads and so may fork."""
     checkpoints.WORK_PER_SAVE, torn = 0, 0
-    for delay in np.random.default_rng(0).uniform(0.005, 0.06, 50):
+    for kill, delay in enumerate(np.random.default_rng(0).uniform(0.005, 0.06, 50)):
         if not (child := os.fork()):
             train(epochs=10**6, file_output="out")
             os._exit(1)
         while not Path("out_weights.npy").exists():
             time.sleep(0.01)
         time.sleep(delay)
+        # On some disks renaming takes nearly all the time, so every other kill waits for a write.
+        for wanted in (False, True) if kill % 2 else ():
+            while is_writing() != wanted:
+                pass
         os.kill(child, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         assert hf.load("run.npz").W.shape == np.load("out_weights.npy").shape
-        torn += any(Path().glob(".run.npz.*"))
+        torn += is_writing()
     assert torn, "no kill came during a write"
 
 
@@ -263,4 +271,4 @@ def test_fifty_kills_and_a_new_process_change_nothing():
     subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=120)
     epochs = len(train(epochs=0)[1].seconds) + 2
     assert_same(train(epochs=epochs), train(epochs=epochs, checkpoint=None))
-    assert not any(Path().glob(".run.npz.*"))
+    assert not is_writing()
