@@ -150,6 +150,23 @@ def test_auto_batches_cover_every_row_and_grow(rows):
     assert sizes == sorted(sizes) and sizes[0] < 3750 and sizes[-1] >= rows / 2
 
 
+@pytest.mark.parametrize(
+    ("remembers", "targets", "rows", "first"),
+    [
+        (True, 1, 60_000, 10_000),
+        (True, 0, 60_000, 10_000),
+        (True, 2, 60_000, 5000),
+        (True, 30, 60_000, 2500),
+        (True, 1, 20_000, 5000),
+        (True, 1, 5000, 2500),
+        (False, 1, 60_000, 2500),
+    ],
+)
+def test_sequences_with_few_targets_start_with_larger_batches(remembers, targets, rows, first):
+    sizes = Sizes(10, 5, rows, rows, 30, 1, remembers, False, targets)
+    assert batches.BatchSchedule("auto", sizes).next_epoch(rows)[0] == first
+
+
 @pytest.fixture
 def small_auto_batches(monkeypatch):
     monkeypatch.setattr(batches, "_FIRST", 20)

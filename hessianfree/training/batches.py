@@ -10,6 +10,9 @@ from hessianfree.support import validation
 _FIRST, _DOUBLING = 2500, 350
 # It stops before a batch's activations exceed this many values.
 _MOST_VALUES = 2**27
+# Noisy steps make recurrent weights grow until the dynamics are chaotic, and nothing is learnt
+# after that. So sequences start with this many targets, in at most this share of all the rows.
+_FIRST_RECURRENT_TARGETS, _MOST_SHARE = 10_000, 0.25
 
 
 class BatchSchedule:
@@ -35,7 +38,7 @@ class BatchSchedule:
         if not self._grows:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, _MOST_VALUES // (sizes.units * sizes.steps))
-        self._first = math.ceil(_FIRST / sizes.worth)
+        self._first = _first_size(sizes)
         self.updates = 0
         self.size = 0
         self.averages = False
@@ -55,6 +58,14 @@ class BatchSchedule:
         self.updates += len(counts)
         self.size, self.averages = counts[0], self._grows and len(counts) > 1
         return counts
+
+
+def _first_size(sizes: Sizes) -> int:
+    rows = _FIRST / sizes.worth
+    if sizes.remembers:
+        with_enough_targets = _FIRST_RECURRENT_TARGETS / max(sizes.targets, 1)
+        rows = max(rows, min(with_enough_targets, _MOST_SHARE * sizes.examples))
+    return math.ceil(rows)
 
 
 def _even_split(rows: int, size: int) -> int:
