@@ -1,6 +1,5 @@
 """What the GPU code runs on and with."""
 
-import importlib.metadata
 import re
 import subprocess
 from typing import Any
@@ -54,7 +53,9 @@ def _compiler_version() -> str | None:
 
 
 def _package_version(name: str) -> str | None:
+    from importlib import metadata  # slow to import, and only the GPU needs it
+
     try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
         return None

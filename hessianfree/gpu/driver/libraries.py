@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import importlib.metadata
 import os
 import shutil
 import sys
@@ -154,8 +153,10 @@ def cublas() -> tuple[Any, Any]:
     knows CUDA's libraries only by names that recent installations may lack.
     """
     if "skcuda" not in sys.modules:
+        from importlib import metadata  # slow to import, and only the GPU needs it
+
         version = types.ModuleType("skcuda.version")
-        vars(version)["__version__"] = importlib.metadata.version("scikit-cuda")
+        vars(version)["__version__"] = metadata.version("scikit-cuda")
         sys.modules["skcuda.version"] = version
     with warnings.catch_warnings(), _versioned_libraries():
         warnings.simplefilter("ignore")
