@@ -39,8 +39,8 @@ def counted(machine, work):
     return machine.counts - before
 
 
-def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine, monkeypatch):
-    monkeypatch.setattr(looks, "_SECONDS_QUEUED", 0)
+def counting_solver(machine):
+    """A function that runs so many CG iterations, and returns what the machine counted."""
     net = new_net()
     net.optimizer = optimizer = hf.opt.HessianFree(init_damping=1e-4, CG_tol=0)
     net.cache_minibatch(X, Y)
@@ -49,6 +49,12 @@ def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine, monkeypatc
     def solve(iters):
         return counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, iters))
 
+    return solve
+
+
+def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine, monkeypatch):
+    monkeypatch.setattr(looks, "_SECONDS_QUEUED", 0)
+    solve = counting_solver(machine)
     solve(40), solve(40)
     # No snapshot is due from iteration 30 to 36. Each look is at the iteration before.
     assert solve(36) - solve(32) == {
@@ -71,14 +77,7 @@ def test_results_do_not_depend_on_when_the_host_looks(gpu, monkeypatch):
 
 def test_quick_iterations_share_a_launch(machine, monkeypatch):
     monkeypatch.setattr(looks, "_SECONDS_QUEUED", 1e6)
-    net = new_net()
-    net.optimizer = optimizer = hf.opt.HessianFree(init_damping=1e-4, CG_tol=0)
-    net.cache_minibatch(X, Y)
-    gradient = net.calc_grad()
-
-    def solve(iters):
-        return counted(machine, lambda: optimizer.conjugate_gradient(0 * gradient, gradient, iters))
-
+    solve = counting_solver(machine)
     solve(37), solve(37), solve(37)
     assert (solve(37) - solve(30))["graph launches"] == 1
 
