@@ -36,6 +36,7 @@ KERNEL cg_begin(View<const Real> solution, View<const Real> product, View<const 
 // Completes the product with damping and the mask, and sums direction · product.
 KERNEL cg_measure(View<const Real> direction, View<const Real> free, View<const double> state,
                   View<Real> product, View<double> partials) {
+    follow_earlier_work();
     if (state[STOP]) return;
     const Real shift = state[SHIFT];
     double curvature = 0;
@@ -55,6 +56,7 @@ KERNEL cg_measure(View<const Real> direction, View<const Real> free, View<const 
 KERNEL cg_step(View<const Real> direction, View<const Real> product, View<const double> state,
                View<const double> curvature_partials, View<Real> solution, View<Real> residual,
                View<double> partials) {
+    follow_earlier_work();
     if (state[STOP]) return;
     const Real step = step_length(state[ALIGNMENT], sum_of(curvature_partials));
     double squared = 0;
@@ -100,6 +102,7 @@ inline __device__ void conclude(double step, double squared, double residual_flo
 // One block.
 KERNEL cg_conclude(View<const double> curvature_partials, View<const double> residual_partials,
                    double residual_floor, View<double> state) {
+    follow_earlier_work();
     if (state[STOP]) return;
     const double step = step_length(state[ALIGNMENT], sum_of(curvature_partials));
     const double squared = sum_of(residual_partials);
@@ -107,6 +110,7 @@ KERNEL cg_conclude(View<const double> curvature_partials, View<const double> res
 }
 
 KERNEL cg_turn(View<const Real> preconditioned, View<const double> state, View<Real> direction) {
+    follow_earlier_work();
     if (state[STOP]) return;
     const Real ratio = state[ALIGNMENT] / state[LAST_ALIGNMENT];
     for_each_pack(direction, [&](Index row, Index col) {
@@ -121,6 +125,7 @@ constexpr int SHORT_VECTOR_BYTES = 49152;  // the most that fits without spillin
 // It only `turns` if there is no preconditioner to apply first.
 KERNEL cg_short(View<Real> solution, View<Real> residual, View<Real> direction, View<const Real> product,
                 View<const Real> free, double residual_floor, Index turns, View<double> state) {
+    follow_earlier_work();
     constexpr int EACH = SHORT_VECTOR_BYTES / sizeof(Real) / BLOCK;
     const int size = solution.cols;
     const auto each_entry = [&](auto body) {

@@ -28,6 +28,7 @@ inline __device__ int pack_index(int unit, int input_pack) { return unit / 2 % 2
 
 // A block takes a chunk of one link's units, or of its inputs if `transposed`.
 KERNEL chain_pack(View<const Index> table, View<const Real> vector, Index transposed, Index rounds, View<Real> out) {
+    follow_earlier_work();
     const Link link = reinterpret_cast<const Link*>(table.data)[blockIdx.y];
     const int inputs = transposed ? link.signal.cols : link.source.cols, units = transposed ? link.source.cols : link.signal.cols;
     if (blockIdx.x >= chunks_of(units)) return;
@@ -297,12 +298,14 @@ __device__ void sweep_chain(Sweep sweep) {
 KERNEL chain(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
              View<const Signal> below, View<const Signal> top, View<Signal> result, View<Real> partials,
              Index goes_down, Index increment) {
+    follow_earlier_work();
     sweep_chain<false>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
 }
 
 ROOMY_KERNEL chain_tf32(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
                         View<const Signal> below, View<const Signal> top, View<Signal> result, View<Real> partials,
                         Index goes_down, Index increment) {
+    follow_earlier_work();
     if constexpr (HAS_TF32)
         sweep_chain<true>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
 }
@@ -311,6 +314,7 @@ constexpr int SUM_PACKS = 8;  // per block
 
 // Adds up the tiles' shares, into a flat vector. Blocks are SUM_PACKS wide, and a row of them has a link.
 KERNEL chain_sum(View<const Index> table, View<const Real> partials, View<Real> out) {
+    follow_earlier_work();
     constexpr int IN_FLIGHT = 4, TALL = BLOCK / SUM_PACKS;
     __shared__ Pack<Real> sums[TALL][SUM_PACKS];
     const Link link = reinterpret_cast<const Link*>(table.data)[blockIdx.y];

@@ -17,6 +17,15 @@ constexpr int BLOCK = 256;  // threads per block, in every launch
 constexpr int WARP = 32;
 constexpr int PACK = 4;  // neighbouring columns that a thread moves with one instruction
 
+// A kernel whose first statement this is gets launched while the one before it still runs, and waits
+// here until that has ended. It then lets the next one be launched. That pays for short kernels.
+inline __device__ void follow_earlier_work() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Our own, because it needs no header and works on cards without bfloat16 arithmetic.
 struct Bfloat16 {
     unsigned short bits;

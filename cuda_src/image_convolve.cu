@@ -42,6 +42,7 @@ inline __device__ Pack<Real> pack_at(View<const Signal> x, int place, unsigned o
 // Gives each lane of `convolve` one pack per chunk and tile. `filters` has a row per cell and
 // channel of the image.
 KERNEL arrange_filters(View<const Real> filters, Index cells, Index transposed, View<Real> out) {
+    follow_earlier_work();
     const int channels = int(filters.rows) / int(cells);
     const int sources = transposed ? filters.cols : channels, targets = transposed ? channels : filters.cols;
     const int packs = packs_in(sources), tiles = tiles_in(targets);
@@ -105,11 +106,13 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
 
 KERNEL convolve_narrow(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
                        View<Signal> out, Index increment) {
+    follow_earlier_work();
     convolve<NARROW_TILES>(table, count, x, arranged, out, increment);
 }
 
 KERNEL convolve_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
                      View<Signal> out, Index increment) {
+    follow_earlier_work();
     convolve<WIDE_TILES>(table, count, x, arranged, out, increment);
 }
 
@@ -164,10 +167,12 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
 
 KERNEL correlate_narrow(View<const int> table, Index count, Index cells, View<const Signal> x,
                         View<const Signal> cotangent, Index length, View<Real> partials) {
+    follow_earlier_work();
     correlate<NARROW_TILES>(table, count, cells, x, cotangent, length, partials);
 }
 
 KERNEL correlate_wide(View<const int> table, Index count, Index cells, View<const Signal> x,
                       View<const Signal> cotangent, Index length, View<Real> partials) {
+    follow_earlier_work();
     correlate<WIDE_TILES>(table, count, cells, x, cotangent, length, partials);
 }

@@ -2,6 +2,7 @@
 #include "common.cuh"
 
 KERNEL flatten(View<const Signal> image, View<Signal> out) {
+    follow_earlier_work();
     const Index pixels = image.rows / out.rows;
     for_each_pack(out, [&](Index example, Index col) {
         Index channel = col / pixels, pixel = col - channel * pixels;
@@ -15,6 +16,7 @@ KERNEL flatten(View<const Signal> image, View<Signal> out) {
 
 // Takes the rows `indices` of `flat`; without those, all.
 KERNEL unflatten(View<const Signal> flat, View<const Index> indices, View<Signal> out, Index increment) {
+    follow_earlier_work();
     const Index count = indices.data ? indices.cols : flat.rows, pixels = out.rows / count;
     for_each_pack(out, [&](Index row, Index col) {
         const Index pixel = row / count, example = row - pixel * count;

@@ -32,6 +32,7 @@ inline __device__ void add_chosen(Real (&sums)[PACK], Pack<Signal> x, View<const
 
 KERNEL pool(Index image, Index size, Index stride, Index padding, Index dilation, Index result, Index count,
             View<const Signal> x, View<const Real> choices, View<Signal> out) {
+    follow_earlier_work();
     const Stencil stencil{image, size, stride, padding, dilation, result};
     for_each_place(out, count, [&](int window, Examples examples, int col) {
         Sums sums;
@@ -46,6 +47,7 @@ KERNEL pool(Index image, Index size, Index stride, Index padding, Index dilation
 
 KERNEL unpool(Index image, Index size, Index stride, Index padding, Index dilation, Index result, Index count,
               View<const Signal> x, View<const Real> choices, View<Signal> out, Index increment) {
+    follow_earlier_work();
     const Stencil stencil{image, size, stride, padding, dilation, result};
     for_each_place(out, count, [&](int pixel, Examples examples, int col) {
         Sums sums;

@@ -2,6 +2,7 @@
 #include "common.cuh"
 
 KERNEL combine(double a, View<const Signal> x, double b, View<const Signal> y, View<Signal> out) {
+    follow_earlier_work();
     for_each_pack(out, [&](Index row, Index col) {
         const auto xs = load(x, row, col), ys = load(y, row, col);
         store(out, row, col, [&](int i) { return Real(a) * xs[i] + Real(b) * ys[i]; });
@@ -9,6 +10,7 @@ KERNEL combine(double a, View<const Signal> x, double b, View<const Signal> y, V
 }
 
 KERNEL multiply(View<const Signal> a, View<const Signal> b, View<Signal> out, Index increment) {
+    follow_earlier_work();
     for_each_pack(out, [&](Index row, Index col) {
         const auto as = load(a, row, col), bs = load(b, row, col);
         const auto base = increment ? load(out, row, col) : Pack<Signal>{};
@@ -22,6 +24,7 @@ constexpr int LINE_BYTES = 16;  // the most that one instruction moves
 // layer of every sweep ends in this, and `multiply` is slowed by its checks when the cache has the data.
 // A thread takes a line of each half of the rows.
 KERNEL scale_lines(View<Signal> x, View<const Signal> factors) {
+    follow_earlier_work();
     constexpr int LINE = LINE_BYTES / sizeof(Signal);
     struct alignas(LINE_BYTES) Line {
         Signal items[LINE];
@@ -46,6 +49,7 @@ KERNEL scale_lines(View<Signal> x, View<const Signal> factors) {
 }
 
 KERNEL iadd(View<Signal> a, View<const Real> shift) {
+    follow_earlier_work();
     for_each_pack(a, [&](Index row, Index col) {
         const auto values = load(a, row, col);
         const auto shifts = load(shift, 0, col);
@@ -55,6 +59,7 @@ KERNEL iadd(View<Signal> a, View<const Real> shift) {
 
 KERNEL shift_multiply(View<const Signal> x, View<const Real> shift, View<const Signal> factor,
                       View<Signal> out) {
+    follow_earlier_work();
     for_each_pack(out, [&](Index row, Index col) {
         const auto xs = load(x, row, col), factors = load(factor, row, col);
         const auto shifts = load(shift, 0, col);

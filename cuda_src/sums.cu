@@ -4,6 +4,7 @@
 // Row y of `out` gets the column sums of the rows that the blocks with blockIdx.y == y visit.
 // A second launch with one such row of blocks finishes the sum. Block sides are powers of two.
 KERNEL sum_cols(View<const Signal> a, View<Real> out, Index increment) {
+    follow_earlier_work();
     __shared__ Real sums[PACK][BLOCK];
     const int rank = thread_rank();
     const Index width = PACK * Index(blockDim.x), step = Index(gridDim.y) * blockDim.y;

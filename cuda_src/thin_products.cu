@@ -14,6 +14,7 @@ __device__ auto* packs_of(View<T> view, Index row) {
 
 // Blocks are ROW_LANES wide.
 ROOMY_KERNEL few_columns(View<const Signal> a, View<const Signal> b_t, View<Signal> out, Index increment) {
+    follow_earlier_work();
     const Index top = (Index(blockIdx.x) * blockDim.y + threadIdx.y) * IN_FLIGHT;
     const int packs = (a.cols + PACK - 1) / PACK, lane = threadIdx.x;
     const bool writes = lane < IN_FLIGHT && top + lane < out.rows;
@@ -47,6 +48,7 @@ ROOMY_KERNEL few_columns(View<const Signal> a, View<const Signal> b_t, View<Sign
 // A thread takes one pack of columns, and as many rows as the grid leaves it. The margin of `b_t`
 // gives that of `out`.
 KERNEL few_terms(View<const Signal> a, View<const Signal> b_t, View<Signal> out, Index increment) {
+    follow_earlier_work();
     const Index col = PACK * (Index(blockIdx.x) * blockDim.x + threadIdx.x), step = Index(gridDim.y) * blockDim.y * IN_FLIGHT;
     if (col >= out.cols) return;
     Pack<Signal> weights[PACK] = {};

@@ -66,7 +66,7 @@ def fresh_device(gpu, monkeypatch):
     """Makes the library look at the card and its libraries again."""
     kernels = device.current_device().kernels
     monkeypatch.setattr(device, "_devices", {})
-    monkeypatch.setattr(device, "Kernels", lambda: kernels)
+    monkeypatch.setattr(device, "Kernels", lambda capability: kernels)
 
 
 @pytest.fixture(params=["ascending", "descending"] if EMULATED else ["hardware"])

@@ -60,6 +60,19 @@ def test_python_packs_the_parameters_that_nvcc_expects():
         assert [kind == "f64" for kind, _ in declared] == [each == "d" for each in formats]
 
 
+@pytest.mark.parametrize("unit", [sources.CORE, "images"])
+def test_kernels_that_may_start_early_touch_no_memory_before_they_wait(unit):
+    nvcc(sources.program(unit, sources.MIXED), "-ptx", "-arch=sm_90")
+    with open("kernels.ptx") as file:
+        bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n\}", file.read(), re.DOTALL))
+    waiting = {name for name, body in bodies.items() if "griddepcontrol.wait" in body}
+    assert waiting and waiting == sources.waiting_kernels() & bodies.keys()
+    for name in waiting:
+        before = bodies[name].partition("griddepcontrol.wait")[0]
+        assert not re.search(r"\s(ld|st)\.(?!param|local)", before)
+        assert "ld.global.nc" not in bodies[name]  # ptxas may move those ahead of the wait
+
+
 def test_shared_constants_agree():
     for enumeration in (CGState, CGStop):
         assert sources.enumerations()[enumeration.__name__] == [each.name for each in enumeration]

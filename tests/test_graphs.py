@@ -1,4 +1,4 @@
-"""Graphs whose memsets have become kernels do the same work, in the same order."""
+"""A graph does the same work in the same order, with kernels for memsets and with early starts."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from hessianfree.gpu.backend import GpuBackend, runtime
-from hessianfree.gpu.driver import memsets
+from hessianfree.gpu.driver import early_starts, libraries, memsets
+from hessianfree.gpu.driver.device import current_device
+from hessianfree.gpu.driver.kernels import Kernels
+from tests.conftest import EMULATED
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -100,7 +103,8 @@ def test_kernels_take_over_the_edges_of_memsets(monkeypatch):
     kept = {"ones": memset(4, value=1), "rows": memset(5, height=2), "odd": memset(3)}
     graph = {"a": None, "b": None, "one": memset(1), "two": memset(2)} | kept
     bindings = Bindings(graph, {("a", "one"), ("one", "two"), ("one", "odd"), ("two", "b")})
-    monkeypatch.setattr(memsets, "cuda", lambda: SimpleNamespace(bindings=bindings))
+    for module in memsets, libraries:
+        monkeypatch.setattr(module, "cuda", lambda: SimpleNamespace(bindings=bindings))
     graph["allocation"] = None
     memsets.replace_memsets(graph, capture_clearing)
     assert "one" in graph
@@ -109,3 +113,58 @@ def test_kernels_take_over_the_edges_of_memsets(monkeypatch):
     one, two = "8 at 1", "8 at 2"
     assert set(graph) == {"a", "b", one, two, *kept}
     assert bindings.edges == {("a", one), (one, two), (one, "odd"), (two, "b")}
+
+
+def test_a_kernel_that_starts_early_sees_all_of_the_last_ones_results(gpu):
+    backend, size, rounds = GpuBackend(np.float32), 64 if EMULATED else 3_000_000, 20
+    one, x = (backend.to_device(np.ones(size, np.float32)) for _ in range(2))
+    last = x[size - 4 :]
+    total = backend.vector(4)
+
+    def work():
+        for _ in range(rounds):
+            backend.combine(1, x, 1, one, x)
+            backend.combine(1, total, 1, last, total)  # what the last block writes, read at once
+
+    replay = backend.record(work)
+    for _ in range(4):
+        replay()
+    np.testing.assert_array_equal(backend.download(total), sum(range(2, 4 * rounds + 2)))
+
+
+def test_only_a_waiting_kernel_after_one_kernel_starts_early(gpu, monkeypatch):
+    if EMULATED or current_device().capability < early_starts.LEAST_CAPABILITY:
+        pytest.skip("only a card's driver has the edges")
+    bindings, edges = libraries.cuda().bindings, []
+
+    def read_edges(graph, _):
+        listed = libraries.with_edge_data("cuGraphGetEdges")
+        edges.extend(int(edge.type) for edge in listed(graph, listed(graph, 0)[-1])[3])
+
+    monkeypatch.setattr("hessianfree.gpu.driver.graphs.replace_memsets", read_edges)
+    backend = GpuBackend(np.float32)
+    x = backend.vector(8)
+
+    def work():
+        backend.fill(x, 0)  # a memset
+        backend.combine(1, x, 1, x, x)
+        backend.fill(x, 1)  # a kernel that does not wait
+        backend.combine(1, x, 1, x, x)
+
+    replay = backend.record(work)
+    replay()
+    replay()
+    early = int(bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    assert sorted(edges) == [0, 0, early]
+
+
+@pytest.mark.parametrize(("capability", "marked"), [((8, 9), 0), ((9, 0), 1)])
+def test_older_cards_have_no_early_starts(capability, marked, machine, monkeypatch):
+    streams = []
+    monkeypatch.setattr(early_starts, "let_next_start_early", streams.append)
+    monkeypatch.setattr(current_device(), "kernels", Kernels(capability))
+    backend = GpuBackend(np.float32)
+    x = backend.vector(8)
+    backend.fill(x, 1)
+    backend.combine(1, x, 1, x, x)
+    assert len(streams) == marked

@@ -8,6 +8,7 @@ from tests.emulator.machine import DriverError, Queue, machine
 
 CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
 CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_MEMSET=2, CU_GRAPH_NODE_TYPE_MEM_ALLOC=10)
+CUstreamCaptureStatus = SimpleNamespace(CU_STREAM_CAPTURE_STATUS_ACTIVE=1)
 CUevent_flags = SimpleNamespace(CU_EVENT_DISABLE_TIMING=2)
 CUpointer_attribute = SimpleNamespace(
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER=3, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL=9
@@ -109,3 +110,7 @@ def cuStreamWaitEvent(handle, event, flags):
 
 def cuGraphGetNodes(graph, count):
     return SUCCESS, [], 0
+
+
+def cuStreamGetCaptureInfo(handle):
+    return SUCCESS, int(machine.capture is not None), 0, machine.capture, [], [], 0

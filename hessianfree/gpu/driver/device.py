@@ -119,7 +119,7 @@ class Device:
         self.capability: tuple[int, int] = card.compute_capability()
         self.multiprocessors: int = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
         self.resident_blocks: int = _BLOCKS_PER_MULTIPROCESSOR * self.multiprocessors
-        self.kernels = Kernels()
+        self.kernels = Kernels(self.capability)
         self.pool = Pool()
         self.bounded_pools: weakref.WeakSet[Any] = weakref.WeakSet()
         self.main = Lane(self, driver.Stream())

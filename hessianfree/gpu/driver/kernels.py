@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Formula, Penalty
-from hessianfree.gpu.driver import sources
+from hessianfree.gpu.driver import early_starts, sources
 from hessianfree.gpu.driver.array import BFLOAT16, PACK, DeviceArray
 from hessianfree.gpu.driver.libraries import compiled
 from hessianfree.gpu.driver.sources import Parameter, Variant
@@ -113,7 +113,8 @@ def argument_format(parameters: list[Parameter]) -> str:
 class Kernels:
     """The kernels of one context. A variant is compiled at its first use, and cached on disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self._can_start_early = capability >= early_starts.LEAST_CAPABILITY
         self._modules: dict[str, Any] = {}
         self._functions: dict[tuple[str, Variant, str], Any] = {}
 
@@ -139,6 +140,8 @@ class Kernels:
                 module = self.compile(unit, variant)
             self._functions[key] = module.get_function(name).prepare(argument_format(parameters))
         values = [value for p in parameters for value in _pack(p, arguments[p.name], variant)]
+        if self._can_start_early and name in sources.waiting_kernels():
+            early_starts.let_next_start_early(stream)
         self._functions[key].prepared_async_call(*grid, stream, *values)
 
     def _module(self, program: str) -> Any:

@@ -78,6 +78,13 @@ def succeeded(result: tuple[Any, ...]) -> list[Any]:
     return values
 
 
+def with_edge_data(function: str) -> Any:
+    """The version of a graph function that knows edges' data. CUDA 13 gave it the plain name."""
+    bindings = cuda().bindings
+    names = f"{function}_v3", f"{function}_v2", function
+    return next(getattr(bindings, name) for name in names if hasattr(bindings, name))
+
+
 def no_room_for(what: str) -> MemoryError:
     """The error for memory that no pool of ours gives out."""
     return MemoryError(

@@ -7,7 +7,7 @@ cuBLAS puts one before each large TF32 product, so they can only be removed afte
 from collections.abc import Callable
 from typing import Any
 
-from hessianfree.gpu.driver.libraries import cuda, succeeded
+from hessianfree.gpu.driver.libraries import cuda, succeeded, with_edge_data
 
 
 def replace_memsets(graph: Any, capture_clearing: Callable[[int, int], Any]) -> None:
@@ -40,10 +40,8 @@ def _replace(graph: Any, node: Any, launch: Any) -> None:
     before = _listed(bindings.cuGraphNodeGetDependencies, node)
     after = _listed(bindings.cuGraphNodeGetDependentNodes, node)
     (kernel,) = succeeded(bindings.cuGraphAddKernelNode(graph, before or None, len(before), launch))
-    # CUDA 13 gave the second version the first one's name.
-    connect = getattr(bindings, "cuGraphAddDependencies_v2", bindings.cuGraphAddDependencies)
     for later in after:
-        succeeded(connect(graph, [kernel], [later], None, 1))
+        succeeded(with_edge_data("cuGraphAddDependencies")(graph, [kernel], [later], None, 1))
     succeeded(bindings.cuGraphDestroyNode(node))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _KERNEL = re.compile(r"^\w*KERNEL (\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
+_WAITING_KERNEL = re.compile(r"KERNEL (\w+)\([^{]*\{\s*follow_earlier_work\(\);")
 _PARAMETER = re.compile(r"(?:View<(?:const )?(\w+)>|(\w+)) (\w+)")
 _ENUMERATION = re.compile(r"^enum (\w+) : Index \{(.*?)\}", re.MULTILINE | re.DOTALL)
 
@@ -113,6 +114,12 @@ def signatures() -> dict[str, Signature]:
         for unit in units()
         for kernel, declared in _KERNEL.findall(text(unit))
     }
+
+
+@cache
+def waiting_kernels() -> frozenset[str]:
+    """The kernels whose first statement waits for earlier work, so that they may start early."""
+    return frozenset(_WAITING_KERNEL.findall("".join(map(text, units()))))
 
 
 @cache
