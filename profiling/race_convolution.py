@@ -96,7 +96,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--rates", type=float, nargs="*", default=[3e-3], help="Adam's")
+    parser.add_argument("--rates", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2], help="Adam's")
     parser.add_argument("--json", type=Path, default=Path("results/race_convolution.json"))
     args = parser.parse_args()
     race, seeds = Race(args.seconds), range(args.seeds)
