@@ -11,12 +11,12 @@ from typing import Any
 from hessianfree.gpu.driver.device import current_device
 
 
-def median_ms(run: Callable[[], object], repeats: int = 7) -> float:
-    """The median time of so many calls, or of 0.1 s of them, after two that compile and record."""
+def median_ms(run: Callable[[], object], repeats: int = 7, least_ms: float = 100) -> float:
+    """The median time of so many calls, or of `least_ms` of them, after two that warm up."""
     run()
     run()
     times: list[float] = []
-    while len(times) < repeats or sum(times) < 100:
+    while len(times) < repeats or sum(times) < least_ms:
         start = time.perf_counter()
         run()
         times.append(1000 * (time.perf_counter() - start))

@@ -89,7 +89,8 @@ def exchange_seconds(team: Team, backend: Backend, size: int) -> float:
 
 
 def _seconds(work: Callable[[], object], repeats: int) -> float:
-    return median_ms(work, repeats) / 1000
+    """The count of calls is fixed, because every process must make as many exchanges."""
+    return median_ms(work, repeats, least_ms=0) / 1000
 
 
 def measure_on_the_cpu(comm: Any, rows: int) -> dict[str, Any]:

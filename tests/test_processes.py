@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -74,6 +75,13 @@ def test_the_model_of_scaling(monkeypatch):
     assert link.seconds(8, 8e6) == pytest.approx(6 * 2e-6 + 14e-3)
     fitted = scaling.Link.fit(8, {size: link.seconds(8, size) for size in (4, 1e4, 1e7)})
     assert fitted == pytest.approx(link)
+
+
+def test_the_count_of_timed_exchanges_does_not_depend_on_a_processs_clock(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "profiling")
+    team = Mock()
+    importlib.import_module("process_scaling").exchange_seconds(team, Mock(), 4)
+    assert team.add_up.call_count == 2 + 9
 
 
 def test_the_local_rank_counts_only_with_mpi4py(monkeypatch):
