@@ -186,8 +186,16 @@ def test_a_version_1_checkpoint_goes_on():
     )
 
 
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell's background jobs start with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("at_update", [1, 4, 6])
-def test_ctrl_c_leaves_a_checkpoint_and_its_weights(at_update, monkeypatch):
+def test_ctrl_c_leaves_a_checkpoint_and_its_weights(at_update, ctrl_c_is_heard, monkeypatch):
     nets, update = [], HessianFree.device_update
 
     def interrupted(self, *arguments):
