@@ -60,7 +60,9 @@ def test_python_packs_the_parameters_that_nvcc_expects():
         assert [kind == "f64" for kind, _ in declared] == [each == "d" for each in formats]
 
 
-@pytest.mark.parametrize("unit", [sources.CORE, "images"])
+@pytest.mark.parametrize(
+    "unit", sorted({sources.signatures()[name].unit for name in sources.waiting_kernels()})
+)
 def test_kernels_that_may_start_early_touch_no_memory_before_they_wait(unit):
     nvcc(sources.program(unit, sources.MIXED), "-ptx", "-arch=sm_90")
     with open("kernels.ptx") as file:

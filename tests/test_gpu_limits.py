@@ -52,6 +52,10 @@ def test_an_array_on_another_card_never_reaches_a_kernel(machine, monkeypatch):
             use(x)
 
 
+def forget_kernels():
+    current_device().kernels = Kernels(current_device().capability)
+
+
 def failing(status):
     return Mock(side_effect=type(status, (Exception,), {}))
 
@@ -68,7 +72,7 @@ def failing(status):
 def test_a_full_card_is_a_memory_error(
     library, function, failure, machine, fresh_device, monkeypatch
 ):
-    current_device().kernels = Kernels(current_device().capability)
+    forget_kernels()
     net = new_net()
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="no memory left"):
         patch.setattr(library, function, failure)
@@ -100,7 +104,7 @@ def test_a_card_that_nvcc_does_not_know_is_named(machine, fresh_device, monkeypa
     refusal = driver.CompileError("nvcc failed", [], "", words)
     monkeypatch.setattr(compiler, "SourceModule", Mock(side_effect=refusal))
     monkeypatch.setattr(machine, "capability", (12, 0))
-    current_device().kernels = Kernels(current_device().capability)
+    forget_kernels()
     for use in hf.gpu.init_kernels, lambda: hf.gpu.ops.tanh(Twin(X)):
         with pytest.raises(libraries.GPUUnavailableError, match=r"capability 12\.0.*Toolkit"):
             use()
@@ -115,19 +119,19 @@ def test_a_half_written_file_in_the_compile_cache_is_passed_over(
         return whole(*arguments, **options)
 
     monkeypatch.setattr(compiler, "SourceModule", build)
-    current_device().kernels = Kernels(current_device().capability)
+    forget_kernels()
     assert train(new_net()) < new_net().error(None, X, X) / 2
 
 
 def test_the_compile_cache_is_made_or_done_without(machine, fresh_device, monkeypatch, tmp_path):
     monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "new" / "cache"))
-    current_device().kernels = Kernels(current_device().capability)
+    forget_kernels()
     expected = train(new_net())
     assert (tmp_path / "new" / "cache").is_dir()
 
     (tmp_path / "file").touch()
     monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    current_device().kernels = Kernels(current_device().capability)
+    forget_kernels()
     with pytest.warns(RuntimeWarning, match="set PYCUDA_CACHE_DIR"):
         assert train(new_net()) == expected
 

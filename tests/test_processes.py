@@ -77,7 +77,7 @@ def test_the_model_of_scaling(monkeypatch):
     assert fitted == pytest.approx(link)
 
 
-def test_the_count_of_timed_exchanges_does_not_depend_on_a_processs_clock(monkeypatch):
+def test_the_count_of_timed_exchanges_does_not_depend_on_the_clock(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "profiling")
     team = Mock()
     importlib.import_module("process_scaling").exchange_seconds(team, Mock(), 4)
