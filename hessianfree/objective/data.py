@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -88,6 +88,18 @@ class Dataset:
         self.weights = weights
         self.steps = inputs.shape[1] if inputs.ndim == 3 else None
         self._uploads: dict[tuple[Backend, int], Array] = {}
+
+    @classmethod
+    def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
+        """The inputs, targets and lengths of data sets on the host, one after another."""
+        inputs, targets = (
+            [getattr(part, name) for part in parts] for name in ("inputs", "targets")
+        )
+        whole = cls(np.concatenate(inputs), None if targets[0] is None else np.concatenate(targets))
+        if any(part.lengths is not None for part in parts):
+            lengths = (np.full(len(x), x.steps) if x.lengths is None else x.lengths for x in parts)
+            whole.lengths = np.concatenate([*lengths])
+        return whole
 
     def __len__(self) -> int:
         return len(self.inputs)

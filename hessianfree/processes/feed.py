@@ -85,21 +85,24 @@ class SharedFeed(Feed):
             for means in zip(*self._team.gather(own), strict=True)
         ]
 
+    def gather(self, value: Any) -> list[Any]:
+        return self._team.gather(value)
+
     def fingerprint(self) -> Any:
         """That of the shards joined end to end, in one process."""
         if not isinstance(self._data, Dataset):
             return len(self)
-        own = self._own(fingerprinted_rows(len(self)))
-        parts = self._team.gather(self._data.rows(own).examples if len(own) else None)
-        inputs, targets = zip(*((x.inputs, x.targets) for x in parts if x), strict=True)
-        sample = Dataset(*(None if x[0] is None else np.concatenate(x) for x in (inputs, targets)))
-        return [len(self), *sample.fingerprint()[1:]]
+        return [len(self), *self._examples(fingerprinted_rows(len(self))).fingerprint()[1:]]
 
     def contents(self) -> list[int]:
         """Like `fingerprint`, but of all the rows, and whatever their order."""
         data, has_rows = self._data, self._counts[self._team.rank]
         own = shards.checksum(data) if isinstance(data, Dataset) and has_rows else 0
         return [len(self), sum(self._team.gather(own)) % 2**63]
+
+    def _examples(self, indices: np.ndarray) -> Dataset:
+        own = self._own(indices)
+        return Dataset.joined([*filter(None, self.gather(len(own) and super()._examples(own)))])
 
     def _subset(self, indices: np.ndarray) -> Feed:
         assert isinstance(self._data, Dataset)

@@ -13,6 +13,9 @@ from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.sizes import Sizes
 from hessianfree.training.learner import Learner
 
+# An excerpt has at most so many examples, and about so many values unless that leaves too few.
+_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 4096, 2**19, 16
+
 
 class Feed:
     """The examples of a learner, all in this process."""
@@ -57,6 +60,21 @@ class Feed:
             return self
         return self._subset(np.random.default_rng(0).choice(len(self), count, replace=False))
 
+    def excerpt(self) -> Dataset | None:
+        """Enough of the examples to see their scale, on the host; None for a plant."""
+        data = self._data
+        if not isinstance(data, Dataset):
+            return None
+        most_values = min(_EXCERPT_VALUES, *self.gather(data.most_copied / 32))
+        values_each = max(array.size for array in data.arrays) / len(data)
+        count = int(np.clip(most_values / values_each, _LEAST_EXCERPT_ROWS, _EXCERPT_ROWS))
+        chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
+        return self._examples(np.sort(chosen))
+
+    def gather(self, value: Any) -> list[Any]:
+        """What each process of the run passes as `value`."""
+        return [value]
+
     def fingerprint(self) -> Any:
         """Plain data by which a checkpoint knows the examples again."""
         return self._data.fingerprint() if isinstance(self._data, Dataset) else len(self)
@@ -64,6 +82,11 @@ class Feed:
     def _share_of(self, batch: int) -> int:
         """How many of a batch's examples this process has."""
         return math.ceil(min(batch, len(self)) * len(self._data) / len(self))
+
+    def _examples(self, indices: np.ndarray) -> Dataset:
+        """Some of the examples, by increasing indices, on the host."""
+        assert isinstance(self._data, Dataset)
+        return self._data.rows(indices).examples
 
     def _subset(self, indices: np.ndarray) -> "Feed":
         assert isinstance(self._data, Dataset)
