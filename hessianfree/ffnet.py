@@ -1,12 +1,13 @@
 """The feed-forward net."""
 
 import copy
+import operator
 import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -31,8 +32,9 @@ from hessianfree.processes import taking_part
 from hessianfree.saving import nets
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
-from hessianfree.training import History
-from hessianfree.training.access import from_learner, in_turn
+from hessianfree.training import History, locks
+from hessianfree.training.access import changing, from_learner, in_turn
+from hessianfree.training.mask import free_of
 from hessianfree.training.stopping import Limits
 
 
@@ -207,7 +209,8 @@ class FFNet(BatchInterface):
             If training diverges. `W` then holds the last weights with a finite loss.
         """
         started = time.perf_counter()
-        with taking_part(self, comm) as crew:
+        optimizer = optimizer or self.optimizer or HessianFree()
+        with taking_part(self, comm) as crew, self._learner.reserved(optimizer):
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
@@ -217,7 +220,6 @@ class FFNet(BatchInterface):
                 self._learner.checked_data, measure=measure if test_data is None else None
             )
             data = crew.training_data(inputs, targets, check)
-            optimizer = optimizer or self.optimizer or HessianFree()
             file = crew.checkpoint(optimizer, checkpoint)
             self.optimizer = optimizer
             return crew.train(
@@ -315,6 +317,7 @@ class FFNet(BatchInterface):
         (loss,) = self._learner.evaluator().losses(data, [self.loss], self._weights_on_device(W))
         return np.float64(loss)
 
+    @in_turn
     def gauss_newton(self, x: Any, y: Any, damping: float = 0) -> Any:
         """The Gauss-Newton matrix of the loss on some examples, at the weights as they are now.
 
@@ -328,7 +331,8 @@ class FFNet(BatchInterface):
         Returns
         -------
         scipy.sparse.linalg.LinearOperator
-            Symmetric and semi-definite. Later training does not change it. Dropout is off.
+            Symmetric and semi-definite. Later training does not change it. Dropout is off. The
+            rows and columns of the weights that `mask` freezes hold only the damping.
         """
         from scipy.sparse.linalg import LinearOperator
 
@@ -337,9 +341,11 @@ class FFNet(BatchInterface):
         twin._optimizer = None
         twin._learner.model = twin._learner.current_model().without_dropout()
         twin.cache_minibatch(x, y)
+        free = free_of([] if self.mask is None else self.mask, self.W.size)
 
         def multiply(v: np.ndarray) -> np.ndarray:
-            return twin.calc_G(np.ravel(v), damping)
+            v = twin._learner.checked_vector("v", np.ravel(v))
+            return np.where(free, twin.calc_G(np.where(free, v, 0), damping), damping * v)
 
         return LinearOperator((self.W.size,) * 2, multiply, rmatvec=multiply, dtype=self.dtype)
 
@@ -351,8 +357,9 @@ class FFNet(BatchInterface):
         path : str or path
             It is used as it is, and replaced only once the new file is complete.
         """
-        content, unsaved = nets.describe(self)
-        archive.write(path, content)
+        with self._learner.lock.taken():
+            content, unsaved = nets.describe(self)
+            archive.write(path, content)
         if unsaved:
             warnings.warn(
                 f"{path} holds only numbers, arrays and containers of them, so it lacks "
@@ -377,14 +384,22 @@ class FFNet(BatchInterface):
 
     @property
     def W(self) -> np.ndarray:
-        """All weights, as one writable vector: each connection's matrix by rows, then its bias."""
-        return self._learner.weights.host()
+        """All weights, as one writable vector: each connection's matrix by rows, then its bias.
+
+        While another thread trains the net, it is a read-only copy.
+        """
+        with self._learner.lock.taken():
+            if not locks.is_trained_elsewhere(self._learner):
+                return self._learner.weights.host()
+            weights = self._learner.weights.copy()
+        weights.flags.writeable = False
+        return weights
 
     @W.setter
     def W(self, value: ArrayLike) -> None:
-        self._learner.weights.rebind(
-            np.require(self._learner.checked_vector("W", value), requirements="W")
-        )
+        weights = np.require(self._learner.checked_vector("W", value), requirements="W")
+        with changing(self, "set the net's W"):
+            self._learner.weights.rebind(weights)
 
     @property
     def memory_limit(self) -> int | None:
@@ -393,17 +408,20 @@ class FFNet(BatchInterface):
 
     @memory_limit.setter
     def memory_limit(self, value: int | None) -> None:
-        self._learner.memory_limit = value
+        with changing(self, "set the net's memory_limit"):
+            self._learner.memory_limit = value
 
     @property
     def best_W(self) -> Any:
         """The weights with the lowest test error of the last run."""
-        best = self._learner.best_weights
-        return None if best is None else best.host()
+        with self._learner.lock.taken():
+            best = self._learner.best_weights
+            return None if best is None else best.host()
 
     @best_W.setter
     def best_W(self, value: np.ndarray | None) -> None:
-        self._learner.best_weights = None if value is None else Snapshot(value)
+        with changing(self, "set the net's best_W"):
+            self._learner.best_weights = None if value is None else Snapshot(value)
 
     @property
     def optimizer(self) -> Any:
@@ -412,11 +430,14 @@ class FFNet(BatchInterface):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
-        if optimizer is not None:
-            if isinstance(optimizer, type) or not hasattr(optimizer, "compute_update"):
-                raise TypeError(f"optimizer must be one such as HessianFree(), not {optimizer!r}")
-            optimizer.net = self
-        self._optimizer = optimizer
+        is_one = hasattr(optimizer, "compute_update") and not isinstance(optimizer, type)
+        if optimizer is not None and not is_one:
+            raise TypeError(f"optimizer must be one such as HessianFree(), not {optimizer!r}")
+        with changing(self, "set the net's optimizer"):
+            if optimizer is not None:
+                locks.require_idle(optimizer, "give the optimizer to a net")
+                optimizer.net = self
+            self._optimizer = optimizer
 
     def init_weights(
         self,
@@ -444,7 +465,8 @@ class FFNet(BatchInterface):
         ndarray
             Laid out like `W`.
         """
-        weights = initializers.initial_weights(self.rng, shapes, coeff, biases, init_type)
+        with changing(self, "draw from the net's rng"):
+            weights = initializers.initial_weights(self.rng, shapes, coeff, biases, init_type)
         return weights.astype(self.dtype)
 
     def get_weights(self, params: Any, conn: tuple[int, ...]) -> tuple[Any, Any] | None:
@@ -486,12 +508,22 @@ class FFNet(BatchInterface):
         return blueprint.drawn(model, model.links, draw)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._learner = copy.copy(self._learner)
-        twin._learner.net, twin._learner.rows = twin, self._learner.rows
-        twin._learner.weights = Mirror(self.W)
+        twin, learner = object.__new__(type(self)), self._learner
+        with learner.lock.taken():
+            vars(twin).update(vars(self), _learner=copy.copy(learner))
+            # It shares W and the nonlinearities, and therefore the lock.
+            twin._learner.net, twin._learner.lock = twin, learner.lock
+            if not locks.is_trained_elsewhere(learner):
+                twin._learner.weights, twin._learner.rows = Mirror(self.W), learner.rows
         return twin
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        learner = vars(self).get("_learner")
+        if learner is None or not locks.is_trained_elsewhere(learner) or learner.lock.is_mine():
+            return super().__reduce_ex__(protocol)
+        # Pickle reads the parts after this has returned, so it gets a copy that stands still.
+        with learner.lock.taken():
+            return operator.getitem, ([copy.deepcopy(self)], 0)
 
     def _weights_on_device(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""

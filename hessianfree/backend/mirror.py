@@ -107,7 +107,7 @@ class Mirror:
             self.host()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mirror, (self.host(), self._usually_watched)
+        return Mirror, (self.copy(), self._usually_watched)
 
 
 class Snapshot:

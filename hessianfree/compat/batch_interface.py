@@ -27,8 +27,8 @@ def _shown(compute: Callable[[Any, Rows], Any]) -> Any:
     name = compute.__name__
 
     def read(net: Any) -> Any:
-        rows = net._learner.rows
         with net._learner.turn():
+            rows = net._learner.rows
             return net._learner.shown().get(name, lambda: rows and compute(net, rows))
 
     def write(net: Any, value: Any) -> None:
@@ -200,10 +200,11 @@ class BatchInterface:
         if self._optimizer is None:
             raise RuntimeError("the net has no optimizer: set net.optimizer first")
         data = Feed(self._learner, self._learner.checked_data(inputs, targets))
-        updater = Updater(self._learner, data, minibatch_size)
-        with self._learner.training(self._optimizer):
-            for _ in updater.epoch(self._optimizer, printing=False):
-                pass
+        with self._learner.reserved(self._optimizer):
+            updater = Updater(self._learner, data, minibatch_size)
+            with self._learner.training(self._optimizer):
+                for _ in updater.epoch(self._optimizer, printing=False):
+                    pass
 
     def _damped_product(self, v: Array, damping: float) -> Array:
         backend = self._learner.backend

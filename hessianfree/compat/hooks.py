@@ -46,11 +46,13 @@ class HookedLearner(Learner):
 
     def cache(self, rows: Rows | Rollout) -> None:
         """Make `rows` the current batch, without asking the net."""
+        self.require_own_batch()
         self._shown = ShownArrays()
         super().select(rows)
 
     def shown(self) -> ShownArrays:
         """The arrays of the current batch that users have in their hands."""
+        self.require_own_batch()
         self.device_weights()
         self._shown.follow(self.weights.version)
         return self._shown
@@ -129,8 +131,9 @@ class HookedLearner(Learner):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HookedLearner":
         twin = memo[id(self)] = object.__new__(HookedLearner)
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        twin.rows = self.rows and self.rows.detached()  # unlike a pickle, it keeps the batch
+        with self.lock.taken():
+            vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+            twin.rows = self.rows and self.rows.detached()  # unlike a pickle, it keeps the batch
         return twin
 
 

@@ -21,6 +21,7 @@ from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
 from hessianfree.support import validation
+from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
 # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
@@ -242,7 +243,8 @@ class HFEstimator(BaseEstimator, ABC):
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "net_")
         inputs = self._inputs.apply(validate_data(self, X, reset=False, dtype=np.float64))
-        net = copy.copy(self.net_)  # with buffers of its own, so that threads may predict at once
+        net = copy.copy(self.net_)
+        net._learner.lock = NetLock()  # it has buffers of its own, so threads may predict at once
         net.use_gpu = self.use_gpu
         return self._targets.undo(net.predict(inputs))
 

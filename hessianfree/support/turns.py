@@ -20,7 +20,7 @@ class Turns:
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Have the turn inside."""
-        if self._is_mine():
+        if self.is_mine():
             yield
             return
         try:
@@ -32,7 +32,7 @@ class Turns:
     @contextmanager
     def passed_on(self) -> Iterator[None]:
         """Let other threads have the turn inside, if this one has it."""
-        was_mine = self._is_mine()
+        was_mine = self.is_mine()
         self._release()
         try:
             yield
@@ -52,7 +52,7 @@ class Turns:
         @functools.wraps(function)
         def in_turn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             # Not `taken`, whose generator a small call would notice.
-            if self._is_mine():
+            if self.is_mine():
                 return function(*args, **kwargs)
             try:
                 self._acquire()
@@ -62,7 +62,8 @@ class Turns:
 
         return in_turn
 
-    def _is_mine(self) -> bool:
+    def is_mine(self) -> bool:
+        """Whether this thread has the turn."""
         return self._holder == threading.get_ident()
 
     def _acquire(self) -> None:
@@ -71,7 +72,7 @@ class Turns:
             self._holder = threading.get_ident()
 
     def _release(self) -> None:
-        if self._is_mine():
+        if self.is_mine():
             self._holder = None
             self._lock.release()
 

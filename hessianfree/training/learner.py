@@ -1,9 +1,10 @@
 """The state of a net: everything that training reads and changes."""
 
+import copy
 import gc
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from hessianfree.gpu.backend import GpuBackend
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.initializers import Rng
 from hessianfree.nn.model import Model
+from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
@@ -30,11 +32,14 @@ from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
+from hessianfree.training import locks
 from hessianfree.training.mask import DeviceMask
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
 _OWN_VECTORS = 6
+# What a copy lacks, because it belongs to the threads or to the run that is under way.
+_NOT_COPIED = {"_lock", "epoch_sizes", "precision", "is_undisturbed", "scale", "rank"}
 
 
 class Learner:
@@ -97,12 +102,44 @@ class Learner:
         self._device.backend.enter()
         return self._device.backend
 
+    @property
+    def lock(self) -> locks.NetLock:
+        """Held by the thread that uses the net. Nets that share a nonlinearity's state share it."""
+        if "_lock" not in vars(self):
+            stateful = (x for x in self.model.activations if x.stateful)
+            on_host = (x for x in stateful if not is_plain_continuous(x))
+            vars(self).setdefault("_lock", locks.NetLock.of(on_host))
+        return self._lock
+
+    @lock.setter
+    def lock(self, lock: locks.NetLock) -> None:
+        self._lock = lock
+
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Use the device inside, while other threads wait. An error leaves the net usable."""
-        if not self.use_gpu:
+        """Use the net and its device inside, while other threads wait."""
+        with self.lock.taken(), self._on_gpu() if self.use_gpu else nullcontext():
             yield
-            return
+
+    @contextmanager
+    def changing(self, action: str) -> Iterator[None]:
+        """Change the net inside, while other threads wait. It is refused if one of them trains."""
+        with self.lock.taken():
+            locks.require_idle(self, action)
+            yield
+
+    def reserved(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Refuse any other run inside, if it would change what this one does."""
+        shared = {"this optimizer": optimizer, "this net's W": self.weights.host()}
+        return locks.reserved({"this net": self} | shared)
+
+    def require_own_batch(self) -> None:
+        """Refuse to work on the batch of a run in another thread."""
+        locks.require_idle(self, "use the net's cached batch")
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        """Have the GPU inside. An error leaves the net usable."""
         with gpu_turn.taken():
             backend = self.backend
             try:
@@ -220,6 +257,7 @@ class Learner:
 
     def own_objective(self) -> BatchObjective | Chunked:
         """The library's objective on the current batch."""
+        self.require_own_batch()
         if self.rows is None:
             raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
         return self._objective_on(self.rows)
@@ -251,6 +289,7 @@ class Learner:
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
+        self.require_own_batch()
         return self.objective(), self.free_weights()
 
     def free_weights(self) -> Array | None:
@@ -325,7 +364,10 @@ class Learner:
         """Called before each update."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": None, "_device": self._new_device()}
+        with self.lock.taken():
+            state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+            weights = copy.copy(self.weights)  # now, for a run may start before they are pickled
+            return state | {"rows": None, "weights": weights, "_device": self._new_device()}
 
     def _new_device(self) -> "_DeviceState":
         return _DeviceState(self.use_gpu, self.format.dtype, self.memory_limit)

@@ -15,7 +15,6 @@ from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
 from hessianfree.optimizers.state import OptimizerMemory
 from hessianfree.support import validation
 from hessianfree.support.interrupts import deferred_interrupt
-from hessianfree.support.turns import gpu_turn
 from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.feed import Feed
 from hessianfree.training.history import History
@@ -126,8 +125,7 @@ class Run:
                     return
                 if updater.remaining:
                     self._save(is_last=False)
-                if self.learner.use_gpu:
-                    gpu_turn.let_others_go()
+                self.learner.lock.let_others_go()
 
     def _after_update(self) -> None:
         if self._updater.schedule.averages:
@@ -186,7 +184,8 @@ class Run:
     def _called_off(self) -> bool:
         if self.callback is None:
             return False
-        with self.learner.weights.watching(True), gpu_turn.passed_on(), self.outputs.aside():
+        learner = self.learner
+        with learner.weights.watching(True), learner.lock.passed_on(), self.outputs.aside():
             return bool(self.callback(self._history))
 
     def _elapsed(self) -> float:
