@@ -34,6 +34,8 @@ from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History, locks
 from hessianfree.training.access import changing, from_learner, in_turn
+from hessianfree.training.fingerprints import checksum
+from hessianfree.training.identity import DataIdentity
 from hessianfree.training.mask import free_of
 from hessianfree.training.stopping import Limits
 
@@ -128,6 +130,7 @@ class FFNet(BatchInterface):
         weights = self._learner.checked_vector("W", weights)
         if load_weights is None:
             blueprint.adjust_initial(model, weights)
+            self._learner.drawn = checksum(weights)
         validation.require_finite("the initial W", weights)
         self._learner.weights = Mirror(weights)
         self._learner.place_weights()
@@ -150,11 +153,11 @@ class FFNet(BatchInterface):
         max_time: float | None = None,
         callback: Callable[[Any, History], object] | None = None,
         patience: int | None = None,
-        restore_best: bool = False,
+        restore_best: bool | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         comm: Any = None,
     ) -> History:
-        """Train the net. `W` ends as the last weights, and `best_W` as the best.
+        """Train the net. With `test`, `W` ends as the best weights, and otherwise as the last.
 
         Parameters
         ----------
@@ -177,8 +180,8 @@ class FFNet(BatchInterface):
         plotting : bool
             Whether to write ``PREFIX_plots.pkl`` after each epoch.
         file_output : str or path, optional
-            PREFIX, which is otherwise "HF". If given, `W` is written to ``PREFIX_weights.npy``
-            after each epoch.
+            PREFIX, which is otherwise "HF". If given, the weights that the run would end with are
+            written to ``PREFIX_weights.npy`` after each epoch.
         print_period : int or None
             The epochs from one printed line to the next. A terminal or a notebook gets a bar
             instead. None shows nothing.
@@ -189,11 +192,12 @@ class FFNet(BatchInterface):
         patience : int, optional
             The run stops after this many epochs without a lower test error. It replaces the rule
             under `test`.
-        restore_best : bool
-            Whether `W` ends as `best_W`.
+        restore_best : bool, optional
+            Whether `W` ends as `best_W`; by default, if there is a `test`. With one, the starting
+            weights count too, unless the net has just drawn them.
         checkpoint : str or path, optional
             A file that the run is saved to as it goes, and that it goes on from if it exists.
-            `max_epochs` then counts from the very start.
+            `max_epochs` then counts from the very start. The file of other data is refused.
         comm : mpi4py.MPI.Intracomm, optional
             Processes that all make this call, each with its own rows of the data and of `test`, in
             any number. `minibatch_size` is their total. The weights start from rank 0's, and only
@@ -206,7 +210,8 @@ class FFNet(BatchInterface):
         Raises
         ------
         OverflowError
-            If training diverges. `W` then holds the last weights with a finite loss.
+            If training diverges. `W` then holds the best weights, as `restore_best` says, or else
+            the last with a finite loss.
         """
         started = time.perf_counter()
         optimizer = optimizer or self.optimizer or HessianFree()
@@ -220,7 +225,8 @@ class FFNet(BatchInterface):
                 self._learner.checked_data, measure=measure if test_data is None else None
             )
             data = crew.training_data(inputs, targets, check)
-            file = crew.checkpoint(optimizer, checkpoint)
+            identity = DataIdentity(data, test_data, measure)
+            file = crew.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
             return crew.train(
                 learner=self._learner,
@@ -231,8 +237,9 @@ class FFNet(BatchInterface):
                 minibatch_size=minibatch_size,
                 limits=Limits(max_epochs, target_err, max_time, patience, test_data is not None),
                 callback=None if callback is None else partial(callback, self),
-                restore_best=restore_best,
+                restore_best=test_data is not None if restore_best is None else bool(restore_best),
                 checkpoint=file,
+                identity=identity,
                 outputs=crew.outputs(print_period, plotting, file_output),
                 started=started,
             )
@@ -400,6 +407,7 @@ class FFNet(BatchInterface):
         weights = np.require(self._learner.checked_vector("W", value), requirements="W")
         with changing(self, "set the net's W"):
             self._learner.weights.rebind(weights)
+            self._learner.set_aside = None
 
     @property
     def memory_limit(self) -> int | None:

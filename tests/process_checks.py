@@ -405,9 +405,34 @@ def a_checkpoint_resumes_in_any_number_of_processes():
     np.testing.assert_allclose(net.W, unbroken.W, rtol=0, atol=1e-8)
     np.testing.assert_allclose(history.train_error, expected.train_error, rtol=1e-7)
     if RANK == 0:
-        train(ffnet(), data, HF(5), 9, comm=None, checkpoint="run.npz")
-    with pytest.warns(match="other data") if RANK == 0 else contextlib.nullcontext():
-        train(net, shard(table(61)), HF(5), 10, checkpoint="run.npz")
+        train(ffnet(), [part[::-1] for part in data], HF(5), 9, comm=None, checkpoint="run.npz")
+
+
+@check("training")
+def the_checkpoint_of_other_rows_is_refused_in_all():
+    x, y = table()
+    train(ffnet(), shard((x, y)), checkpoint="rows.npz")
+    net, before = ffnet(rng=RANK), Path("rows.npz").read_bytes()
+    for other in [(x, np.roll(y, 1, axis=0)), (x, y[:, ::-1]), table(61)]:
+        fails(ValueError, "training data differs", net, shard(other), checkpoint="rows.npz")
+    assert Path("rows.npz").read_bytes() == before and (net.W == ffnet(rng=RANK).W).all()
+
+    train(rnnet(), shard(sequences()), checkpoint="ragged.npz")
+    if RANK == 0:
+        assert train(rnnet(), sequences(), epochs=0, comm=None, checkpoint="ragged.npz").seconds
+
+
+@check("training")
+def calls_with_a_test_add_up_and_leave_the_best_weights():
+    x, y = table()
+    test, alone, net = (x, y / 3), ffnet(), ffnet(rng=RANK)
+    expected = train(alone, (x, y), epochs=6, comm=None, test=test)
+    assert expected.restored_epoch < 3
+    optimizer, options = HF(), {"test": shard(test, FIRST_EMPTY)}
+    errors = [train(net, shard((x, y)), optimizer, 1, **options).test_error[0] for _ in range(6)]
+    np.testing.assert_allclose(errors, expected.test_error, rtol=1e-6)
+    train(ffnet(), shard((x, y)), epochs=6, checkpoint="best.npz", **options)
+    np.testing.assert_allclose([net.W, hf.load("best.npz").W], [alone.W] * 2, rtol=0, atol=1e-8)
 
 
 @check("training")

@@ -49,7 +49,7 @@ def _auto_batches_that_grow_soon(monkeypatch):
     monkeypatch.setattr(batches, "_DOUBLING", 25)
 
 
-def train(setup="kronecker", epochs=10, seed=0, width=6, use_gpu=False, rows=900, **options):
+def train(setup="kronecker", epochs=10, seed=0, width=6, use_gpu=False, **options):
     new_optimizer, minibatch_size = SETUPS[setup]
     net = hf.FFNet([nn.Input(2), nn.Dense(width, "tanh"), nn.Dense(1)], rng=seed, use_gpu=use_gpu)
     options = {
@@ -57,9 +57,7 @@ def train(setup="kronecker", epochs=10, seed=0, width=6, use_gpu=False, rows=900
         "print_period": None,
         "checkpoint": "run.npz",
     } | options
-    return net, net.run_epochs(
-        X[:rows], Y[:rows], max_epochs=epochs, minibatch_size=minibatch_size, **options
-    )
+    return net, net.run_epochs(X, Y, max_epochs=epochs, minibatch_size=minibatch_size, **options)
 
 
 def assert_same(found, expected):
@@ -133,14 +131,15 @@ def test_a_refusal_leaves_the_net_alone():
     assert net.optimizer is optimizer and net.best_error == best
 
 
-def test_another_test_starts_the_best_weights_and_the_stopping_rules_afresh():
-    assert train("exact", 50, target_err=0.01)[1].stop_reason == "target_err"
-    with pytest.warns(UserWarning, match="another test"):
-        net, history = train(
-            "exact", 50, target_err=0.01, test=(X, -Y), patience=3, restore_best=True
-        )
-    assert history.stop_reason == "patience"
-    assert net.error(None, X, -Y) == pytest.approx(net.best_error)
+def test_a_mask_from_a_callback_carries_over():
+    def prune(net, history):
+        if net.epoch == 1:
+            net.W[:5], net.mask = 0, np.arange(5)
+
+    for epochs in (3, 5):
+        train(epochs=epochs, callback=prune)
+    assert_same(train(callback=prune), train(callback=prune, checkpoint=None))
+    assert not hf.load("run.npz").W[:5].any()
 
 
 @pytest.mark.parametrize(
@@ -166,12 +165,6 @@ def test_other_files_are_not_replaced():
             train(checkpoint=path)
     with pytest.raises(FileNotFoundError, match="checkpoint must be in a folder"):
         train(checkpoint="absent/run.npz")
-
-
-def test_other_data_gets_a_warning():
-    train(epochs=2, max_time=0)
-    with pytest.warns(UserWarning, match="other data"):
-        assert len(train(epochs=2, rows=100)[1].seconds) == 2
 
 
 def test_a_version_1_checkpoint_goes_on():

@@ -88,13 +88,23 @@ def test_the_optimizer_the_mask_and_the_random_state_come_along():
     assert loaded.rng.random() == net.rng.random()
 
 
+def test_dropout_goes_on_with_new_masks():
+    net = hf.FFNet([nn.Input(1), nn.Dense(9, "tanh"), nn.Dropout(), nn.Dense(1)], rng=0)
+    net.run_epochs([0, 1, 2], [0, 1, 0], hf.opt.SGD(0.1), 3, 2, checkpoint="run.npz", **QUIET)
+    net.save("net.npz")
+    nets = net, hf.load("net.npz"), hf.load("run.npz")
+    for each in nets:
+        each.run_epochs([0, 1, 2], [0, 1, 0], None, 3, 2, **QUIET)
+    np.testing.assert_array_equal([each.W for each in nets], [net.W] * 3)
+
+
 def test_numpy_opens_the_file_without_pickle():
     net = hf.FFNet([nn.Input(2), nn.Dense(3, "relu")], rng=0)
     net.save("net.npz")
     with np.load("net.npz", allow_pickle=False) as file:
         description = json.loads(file["description"].item())
         np.testing.assert_array_equal(file["weights"], net.W)
-    assert (description["format"], description["version"]) == ("hessianfree", 2)
+    assert (description["format"], description["version"]) == ("hessianfree", 3)
     assert description["layers"][1]["arguments"]["activation"]["class"] == "ReLU"
 
 
@@ -200,7 +210,7 @@ def rewritten(change):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda d, _: d.update(version=3), "format version 3.*upgrade"),
+        (lambda d, _: d.update(version=4), "format version 4.*upgrade"),
         (lambda d, _: d.update(format="keras"), "its format is 'keras'"),
         (lambda d, _: d["layers"][1]["arguments"].update(size=10**15), "weights, not"),
         (lambda d, _: d["loss"].update({"class": "os.system"}), "not one of the library's"),

@@ -131,6 +131,16 @@ def test_a_run_continues_exactly_after_pickling():
     np.testing.assert_array_equal(resumed.W, whole.W)
 
 
+def test_the_gauss_newton_matrix_leaves_out_frozen_weights(use_gpu):
+    net, frozen = hf.FFNet([3, 4, 2], rng=0, use_gpu=use_gpu), [0, 7, 25]
+    eye = np.eye(net.W.size)
+    expected = net.gauss_newton(X, Y) @ eye
+    expected[frozen], expected[:, frozen] = 0, 0
+    net.mask = frozen
+    operator, net.mask = net.gauss_newton(X, Y, damping=0.5), None
+    np.testing.assert_allclose(operator @ eye, expected + eye / 2, atol=1e-6)
+
+
 def test_reports(capsys):
     run(optimizer=hf.opt.HessianFree())
     assert capsys.readouterr().out == ""

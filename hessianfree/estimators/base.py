@@ -172,10 +172,14 @@ class HFEstimator(BaseEstimator, ABC):
         trainer = self._trainer(net, table, stratify=output != "linear")
         if self.alpha == "auto":
             start = search.resumed(trainer, self.alpha_) if is_warm else search.STRONGEST
-            self.alpha_: float = search.search(trainer, start, fresh_weights)
+            alpha = search.search(trainer, start, fresh_weights)
         else:
-            self.alpha_ = float(self.alpha)
-            trainer.train(self.alpha_, self.max_iter)
+            alpha = float(self.alpha)
+            trainer.train(alpha, self.max_iter)
+        if is_warm and trainer.is_worse_than(self.net_.W):
+            net.W = self.net_.W
+        else:
+            self.alpha_: float = alpha
 
         # The net that trained holds on to its last batch and to the optimizer's matrices.
         self.net_: FFNet = self._new_net(targets.shape[1], output)

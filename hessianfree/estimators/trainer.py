@@ -77,6 +77,8 @@ class Trainer:
         self.losses += history.train_error
         if self.held_out is not None:
             self.held_out_losses += history.test_error
+            # Not by `restore_best`: the weights that a stage starts from say nothing of its alpha.
+            self.net.W = self.net.best_W.copy()
 
     def judge(self, alpha: float) -> evidence.Verdict:
         """Score the weights by the rows that are held out, or without any by the evidence."""
@@ -85,7 +87,14 @@ class Trainer:
         loss = self.net.error(None, *self.held_out.for_net())
         return evidence.Verdict(evidence.log_likelihood(self.net, self.held_out, loss))
 
+    def is_worse_than(self, weights: np.ndarray) -> bool:
+        """Whether those weights have a lower loss than the net's on the rows that are held out."""
+        if self.held_out is None:
+            return False
+        rows = self.held_out.for_net()
+        return self.net.error(weights, *rows) < self.net.error(None, *rows)
+
     def _early_stopping(self) -> dict[str, Any]:
         if self.held_out is None:
             return {}
-        return {"test": self.held_out.for_net(), "patience": self.patience, "restore_best": True}
+        return {"test": self.held_out.for_net(), "patience": self.patience, "restore_best": False}

@@ -1,7 +1,6 @@
 """Data sets and plants, and the rows of them that make a batch."""
 
 import math
-import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -153,14 +152,6 @@ class Dataset:
                 to_upload += size
         return to_upload, fixed
 
-    def fingerprint(self) -> list[int]:
-        """The shape, and a hash of a few examples."""
-        sample = self.rows(fingerprinted_rows(len(self))).examples
-        numeric = (
-            x for x in (sample.inputs, sample.targets) if x is not None and x.dtype != object
-        )
-        return [*self.inputs.shape, *(zlib.crc32(array.tobytes()) for array in numeric)]
-
     def as_given(self) -> tuple[Any, Any]:
         """The inputs and targets in a form that a net's methods take."""
         inputs, targets = (_in_place(_on_host(x)) for x in (self.inputs, self.targets))
@@ -300,8 +291,3 @@ class Rollout:
 
 
 Source: TypeAlias = Dataset | PlantSource
-
-
-def fingerprinted_rows(count: int) -> np.ndarray:
-    """Which of so many examples a fingerprint hashes. Checkpoints depend on the choice."""
-    return np.linspace(0, count - 1, 16).astype(int)

@@ -12,6 +12,7 @@ from hessianfree.processes.team import Team
 from hessianfree.saving.checkpoints import CheckpointFile
 from hessianfree.training.feed import Feed
 from hessianfree.training.history import History
+from hessianfree.training.identity import DataIdentity
 from hessianfree.training.loop import Checkpoint, Run
 from hessianfree.training.outputs import Outputs
 
@@ -30,9 +31,14 @@ class Alone:
         """The examples that ``check(test)`` makes, if there is a test."""
         return None if test is None else Feed(self._net._learner, check(test))
 
-    def checkpoint(self, optimizer: Any, path: Any) -> Checkpoint | None:
-        """Where the run is saved, if anywhere."""
-        return None if path is None else CheckpointFile(self._net, optimizer, path)
+    def checkpoint(self, optimizer: Any, path: Any, identity: DataIdentity) -> Checkpoint | None:
+        """Where the run is saved, if anywhere. Another run's file is refused."""
+        file = self._file(optimizer, path)
+        if file is not None:
+            if origin := file.origin():
+                identity.require_same(origin[0], *origin[1])
+            identity.update()
+        return file
 
     def outputs(self, print_period: Any, plotting: bool, file_output: Any) -> Outputs:
         """What the run prints and writes."""
@@ -41,6 +47,9 @@ class Alone:
     def train(self, **parts: Any) -> History:
         """Run with these fields."""
         return Run(**parts).train()
+
+    def _file(self, optimizer: Any, path: Any) -> Checkpoint | None:
+        return None if path is None else CheckpointFile(self._net, optimizer, path)
 
 
 class Together(Alone):
@@ -63,14 +72,6 @@ class Together(Alone):
             raise ValueError("test must have at least one row in some process, and none has any")
         return feed
 
-    def checkpoint(self, optimizer: Any, path: Any) -> Checkpoint | None:
-        file = super().checkpoint(optimizer, None if self._team.rank else path)
-        if self._team.any(file is not None):
-            return SharedCheckpoint(self._team, file)
-        if path is not None:
-            raise ValueError("only rank 0 writes a checkpoint, so it must be given one too")
-        return None
-
     def outputs(self, print_period: Any, plotting: bool, file_output: Any) -> Outputs:
         if self._team.rank:
             return Outputs(None, False, None)
@@ -78,6 +79,14 @@ class Together(Alone):
 
     def train(self, **parts: Any) -> History:
         return SharedRun(**parts, team=self._team, net=self._net).train()
+
+    def _file(self, optimizer: Any, path: Any) -> Checkpoint | None:
+        file = super()._file(optimizer, None if self._team.rank else path)
+        if self._team.any(file is not None):
+            return SharedCheckpoint(self._team, file)
+        if path is not None:
+            raise ValueError("only rank 0 writes a checkpoint, so it must be given one too")
+        return None
 
     def _feed(self, shard: Source | None) -> Feed | None:
         found = shards.aligned(self._team, shard)

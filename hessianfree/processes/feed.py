@@ -9,9 +9,8 @@ from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.criterion import read_loss
-from hessianfree.objective.data import Dataset, Source, fingerprinted_rows
+from hessianfree.objective.data import Dataset, Source
 from hessianfree.objective.sizes import Sizes
-from hessianfree.processes import shards
 from hessianfree.processes.objective import PLENTY, SharedObjective
 from hessianfree.processes.team import Team
 from hessianfree.training.feed import Feed, cut
@@ -77,8 +76,7 @@ class SharedFeed(Feed):
         self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
     ) -> list[float]:
         self._count_plants()
-        has_rows = self._counts[self._team.rank]
-        own = super().scores(measures, precision) if has_rows else [0.0] * len(measures)
+        own = super().scores(measures, precision) if self._has_rows() else [0.0] * len(measures)
         shares = (self._counts / len(self)).tolist()
         return [
             read_loss(sum(share * mean for share, mean in zip(shares, means, strict=True)))
@@ -88,17 +86,13 @@ class SharedFeed(Feed):
     def gather(self, value: Any) -> list[Any]:
         return self._team.gather(value)
 
-    def fingerprint(self) -> Any:
+    def fingerprint(self, method: str) -> list[int]:
         """That of the shards joined end to end, in one process."""
-        if not isinstance(self._data, Dataset):
-            return len(self)
-        return [len(self), *self._examples(fingerprinted_rows(len(self))).fingerprint()[1:]]
+        self._count_plants()
+        return super().fingerprint(method)
 
-    def contents(self) -> list[int]:
-        """Like `fingerprint`, but of all the rows, and whatever their order."""
-        data, has_rows = self._data, self._counts[self._team.rank]
-        own = shards.checksum(data) if isinstance(data, Dataset) and has_rows else 0
-        return [len(self), sum(self._team.gather(own)) % 2**63]
+    def _has_rows(self) -> bool:
+        return bool(self._counts[self._team.rank])
 
     def _examples(self, indices: np.ndarray) -> Dataset:
         own = self._own(indices)

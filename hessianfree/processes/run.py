@@ -1,10 +1,11 @@
 """The epoch loop, with every decision taken by all processes together."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from hessianfree.optimizers import HessianFree
 from hessianfree.processes import agreement
@@ -28,9 +29,6 @@ class SharedRun(Run):
         self._require_alike()
         super().__post_init__()
         self._has_callback = self.team.any(self.callback is not None)
-        if self.checkpoint is not None:  # now, so that rank 0 can save without the others
-            self._joined_data = super()._fingerprint()
-            self._contents = [self.data.contents(), self.test and self.test.contents()]
 
     def train(self) -> History:
         agreement.warn_of_idle_gpus(self.team, self.learner.backend)
@@ -54,6 +52,10 @@ class SharedRun(Run):
             "restore_best": bool(self.restore_best),
         }
         agreement.require_alike(self.team, self.net, self.optimizer, arguments)
+
+    def _start(self) -> None:
+        super()._start()
+        self._spread_weights()  # only rank 0's weights that were set aside count
 
     def _spread_weights(self, root: int = 0) -> None:
         backend, weights = self.learner.backend, self.learner.device_weights()
@@ -105,21 +107,10 @@ class SharedRun(Run):
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
         return self.team.tell(super()._stop_reason(called_off, out_of_time))
 
-    def _fingerprint(self) -> dict[str, Any]:
-        return self._joined_data
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"contents": self._contents}
-
-    def _restore(self, weights: Any, state: dict[str, Any]) -> None:
-        if state.get("contents") == self._contents:  # the same rows, perhaps dealt out otherwise
-            data = self._joined_data | {"test_err": state["data"]["test_err"]}
-            state = state | {"data": data}
-        if self.team.rank == 0:
-            super()._restore(weights, state)
-            return
-        with warnings.catch_warnings(action="ignore"):  # rank 0 gives them, and it alone shuffles
-            super()._restore(weights, state | {"learner": state["learner"] | {"random": None}})
+    def _restore(self, state: dict[str, Any]) -> None:
+        if self.team.rank:  # rank 0 alone shuffles
+            state = state | {"learner": state["learner"] | {"random": None}}
+        super()._restore(state)
 
 
 class SharedCheckpoint:
@@ -128,22 +119,29 @@ class SharedCheckpoint:
     def __init__(self, team: Team, file: Checkpoint | None) -> None:
         self._team, self._file = team, file
 
-    def resume(self, restore: Callable[[Any, dict[str, Any]], None]) -> None:
+    def origin(self) -> tuple[str, list[Any]] | None:
+        return self._team.tell(None if self._file is None else self._file.origin())
+
+    def resume(self, restore: Callable[[dict[str, Any]], None]) -> None:
         found = []
 
-        def restore_and_keep(weights: Any, state: dict[str, Any]) -> None:
-            restore(weights, state)
-            found.append((weights, state))
+        def restore_and_keep(state: dict[str, Any]) -> None:
+            restore(state)
+            found.append(state)
 
         if self._file is not None:
             self._file.resume(restore_and_keep)
-        for weights, state in self._team.tell(found):
+        for state in self._team.tell(found):
             if self._file is None:
-                restore(weights, state)
+                restore(state)
 
     def is_due(self) -> bool:
         return self._file is not None and self._file.is_due()
 
-    def save(self, state: Callable[[], dict[str, Any]], is_last: bool) -> None:
+    def save(self, content: Callable[[], tuple[np.ndarray, dict[str, Any]]], is_last: bool) -> None:
         if self._file is not None:
-            self._file.save(state, is_last)
+            self._file.save(content, is_last)
+
+    def amend(self, weights: np.ndarray) -> None:
+        if self._file is not None:
+            self._file.amend(weights)

@@ -9,9 +9,6 @@ from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.processes.team import Team
 from hessianfree.support.stored import Padded, Stored
 
-# A checksum reads about this many values at a time, and takes so many bytes for each.
-_BLOCK_VALUES, _VALUE_BYTES = 2**22, 32
-
 
 def has_no_rows(*arrays: Any) -> bool:
     """Whether inputs and targets are None or empty."""
@@ -48,19 +45,6 @@ def aligned(team: Team, shard: Source | None) -> tuple[Source, np.ndarray] | Non
     if isinstance(shard, Dataset) and shard.steps and shard.steps < longest:
         shard = _padded(shard, longest)
     return shard, np.array(counts)
-
-
-def checksum(shard: Dataset) -> int:
-    """The sum of the values' bit patterns. Those of all shards add up to the same in any split."""
-    per_row = max(array.size for array in shard.arrays) / len(shard)
-    total, block = 0, max(1, int(min(_BLOCK_VALUES, shard.most_copied / _VALUE_BYTES) / per_row))
-    for start in range(0, len(shard), block):
-        examples = shard.rows(np.arange(start, min(start + block, len(shard)))).examples
-        for values in examples.inputs, examples.targets:
-            if values is not None and values.dtype.kind in "biuf":
-                patterns = np.nan_to_num(values.astype(float)).view(np.uint64)
-                total += int((patterns >> 24).sum(dtype=np.uint64))
-    return total
 
 
 def _padded(shard: Dataset, steps: int) -> Dataset:

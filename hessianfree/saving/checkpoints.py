@@ -7,8 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hessianfree.saving import nets
 from hessianfree.support import archive, files
+from hessianfree.training.fingerprints import checksum
+from hessianfree.training.identity import checked_fingerprints
 
 #: Saving waits until the run has worked this many times as long as a save takes.
 WORK_PER_SAVE = 100
@@ -26,22 +30,39 @@ class CheckpointFile:
         self._net, self._optimizer, self._path = net, optimizer, Path(path).absolute()
         self._outline = self._outline_of(nets.describe(net)[0])
         self._stored = self._read() if self._path.exists() else None
+        self._saved_weights: int | None = None  # their checksum
         files.remove_drafts(self._path)
         self._wait_after(_SECONDS_PER_WEIGHT * net._learner.model.size)
 
-    def resume(self, restore: Callable[[Any, dict[str, Any]], None]) -> None:
+    def origin(self) -> tuple[str, list[Any]] | None:
+        if self._stored is None:
+            return None
+        with nets.refusing_damage(self._path):
+            first, latest = map(checked_fingerprints, self._stored["run"]["data"])
+        return str(self._path), [first, latest]
+
+    def resume(self, restore: Callable[[dict[str, Any]], None]) -> None:
         content, self._stored = self._stored, None
         if content is not None:
             with nets.refusing_damage(self._path):
-                restore(content["weights"], content["run"])
+                restore(content["run"])
+            self._saved_weights = checksum(content["weights"])
 
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due
 
-    def save(self, state: Callable[[], dict[str, Any]], is_last: bool) -> None:
+    def save(self, content: Callable[[], tuple[np.ndarray, dict[str, Any]]], is_last: bool) -> None:
         started = time.perf_counter()
-        content, _ = nets.describe(self._net)
-        content |= {"outlines": [self._outline, self._outline_of(content)], "run": state()}
+        net, (weights, state) = nets.describe(self._net)[0], content()
+        outlines = [self._outline, self._outline_of(net)]
+        self._write(net | {"weights": weights, "outlines": outlines, "run": state}, is_last)
+        self._wait_after(time.perf_counter() - started)
+
+    def amend(self, weights: np.ndarray) -> None:
+        if self._saved_weights not in (None, checksum(weights)):
+            self._write(nets.read(self._path) | {"weights": weights}, is_last=True)
+
+    def _write(self, content: dict[str, Any], is_last: bool) -> None:
         try:
             archive.write(self._path, content)
         except OSError as error:
@@ -50,7 +71,8 @@ class CheckpointFile:
                 error.add_note(f"{problem}; the net has the trained weights")
                 raise
             warnings.warn(f"{problem}; training goes on ({error})", RuntimeWarning, stacklevel=2)
-        self._wait_after(time.perf_counter() - started)
+        else:
+            self._saved_weights = checksum(content["weights"])
 
     def _read(self) -> dict[str, Any]:
         content = nets.read(self._path)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hessianfree import nn
+from hessianfree.saving.migrations import VERSION, migrate
 from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
-from hessianfree.training.mask import free_of
 from hessianfree.version import __version__
 
-FORMAT, VERSION = "hessianfree", 2
+FORMAT = "hessianfree"
 
 # What the constructors set. Any other attribute is a user's own.
 _USUAL = {"debug", "dtype", "shape", "n_layers", "conns", "back_conns", "offsets", "rec_layers"}
@@ -38,9 +38,9 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
         "loss": described(learner.loss),
         "optimizer": described(net.optimizer),
         "truncation": learner.truncation,
-        "frozen": None
-        if learner.mask is None
-        else np.flatnonzero(~free_of(learner.mask, model.size)),
+        "frozen": learner.frozen(),
+        "draws": learner.draws,
+        "set_aside": learner.set_aside,
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
         "debug": bool(net.debug),
         "weights": weights,
@@ -53,7 +53,7 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a file of a net, of a version that this one knows."""
+    """Read a file of a net, of any version up to this one, in the current format."""
     with refusing_damage(path):
         content = archive.read(path)
         if content["format"] != FORMAT:
@@ -64,6 +64,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path} has format version {version}, and hessianfree {__version__} reads up to "
             f"{VERSION}: upgrade hessianfree"
         )
+    with refusing_damage(path):
+        migrate(content, version)
     return content
 
 
@@ -104,9 +106,16 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     if not hasattr(loss, "batch_loss"):
         raise TypeError("its loss is not one")
     net.loss, net.optimizer, net.debug = loss, optimizer, bool(content["debug"])
-    if content["frozen"] is not None:
-        net.mask = np.zeros(weights.size, bool)
-        net.mask[content["frozen"]] = True
+    learner = net._learner
+    learner.freeze(content["frozen"])
+    learner.draws = validation.whole_number("draws", content["draws"], 0)
+    if (aside := content["set_aside"]) is not None:
+        latest, (training, test) = (
+            learner.checked_vector("weights", aside["weights"]),
+            aside["data"],
+        )
+        validation.require_finite("the weights that were set aside", latest)
+        learner.set_aside = {"weights": latest, "for": aside["for"], "data": [training, test]}
     return net
 
 

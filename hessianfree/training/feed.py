@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.sizes import Sizes
+from hessianfree.training import fingerprints
 from hessianfree.training.learner import Learner
 
 # An excerpt has at most so many examples, and about so many values unless that leaves too few.
@@ -27,6 +29,11 @@ class Feed:
 
     def __len__(self) -> int:
         return len(self._data)
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the longest sequence, or of a plant's rollout now."""
+        return self._data.steps
 
     def sizes(self, batch: int) -> Sizes:
         """The sizes of training on batches of so many examples."""
@@ -75,9 +82,34 @@ class Feed:
         """What each process of the run passes as `value`."""
         return [value]
 
-    def fingerprint(self) -> Any:
-        """Plain data by which a checkpoint knows the examples again."""
-        return self._data.fingerprint() if isinstance(self._data, Dataset) else len(self)
+    def fingerprint(self, method: str) -> list[int]:
+        """Plain data by which the examples are known again. A plant is known by its shape.
+
+        "rows" tells any other examples from these, in whatever order. "sample" reads only a few.
+        "values" is what some older checkpoints have.
+        """
+        data = self._data
+        if not isinstance(data, Dataset):
+            return [len(self), data.steps or 1] if method == "rows" else [len(self)]
+        shape = [len(self), *data.inputs.shape[1:]]
+        if method == "sample":
+            sample = self._examples(fingerprints.sampled_rows(len(self)))
+            return [*shape, *fingerprints.checksums(sample)]
+        if method == "values":
+            return [len(self), self._total(fingerprints.sum_of_values) % 2**63]
+        return [*shape, self._hash_of_rows]
+
+    @cached_property
+    def _hash_of_rows(self) -> int:
+        return self._total(fingerprints.sum_of_row_hashes) % 2**64
+
+    def _total(self, of_shard: Callable[[Dataset], int]) -> int:
+        assert isinstance(self._data, Dataset)
+        return sum(self.gather(of_shard(self._data) if self._has_rows() else 0))
+
+    def _has_rows(self) -> bool:
+        """Whether this process has examples of its own."""
+        return True
 
     def _share_of(self, batch: int) -> int:
         """How many of a batch's examples this process has."""

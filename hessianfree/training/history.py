@@ -1,10 +1,14 @@
 """The record of a run."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from hessianfree.support import pictures
+
+#: In place of an epoch: the weights that a run started from.
+START = -1
 
 
 @dataclass
@@ -31,6 +35,9 @@ class History:
     CG_iter, curvature_batch : list of int or None
         The most CG iterations of an update, and the most rows of a product; None for optimizers
         other than `HessianFree`.
+    restored_epoch : int or None
+        The epoch whose weights the net went back to, because they were the best; -1 for those
+        that the run started from. None if it has the last weights.
     """
 
     train_error: list[float] = field(default_factory=list)
@@ -42,6 +49,7 @@ class History:
     preconditioner: list[str | None] = field(default_factory=list)
     CG_iter: list[int | None] = field(default_factory=list)
     curvature_batch: list[int | None] = field(default_factory=list)
+    restored_epoch: int | None = None
 
     def plot(self, path: str | os.PathLike[str] | None = None, ax: Any = None) -> Any:
         """Draw the errors against time, with matplotlib.
@@ -75,16 +83,31 @@ class History:
     def __repr__(self) -> str:
         if not self.seconds:
             return f"<History of 0 epochs, stop_reason {self.stop_reason!r}>"
+
+        def errors_in_words(train: float, test: float) -> str:
+            return f"train_error {train:.4g}, test_error {test:.4g}"
+
         return (
-            f"<History of {epochs_in_words(self)} in {self.seconds[-1]:.3g} s: train_error "
-            f"{self.train_error[-1]:.4g}, test_error {self.test_error[-1]:.4g}, "
-            f"stop_reason {self.stop_reason!r}>"
+            f"<History of {epochs_in_words(self)} in {self.seconds[-1]:.3g} s: "
+            f"{result_in_words(self, errors_in_words)}, stop_reason {self.stop_reason!r}>"
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # What an older pickle did not record is unknown.
         unknown = {name: [None] * len(state["seconds"]) for name in vars(History())}
-        vars(self).update(unknown | state)
+        vars(self).update(unknown | {"restored_epoch": None} | state)
+
+
+def result_in_words(history: History, errors_in_words: Callable[[float, float], str]) -> str:
+    """The training and test errors of the weights that the net has, and which those are."""
+    epoch, errors = history.restored_epoch, history.test_error
+    if epoch is None:
+        return errors_in_words(history.train_error[-1], errors[-1])
+    if epoch == START:
+        return "kept the starting weights, whose test error no epoch beat"
+    if epoch >= len(errors):  # a callback has cut the lists
+        return f"kept epoch {epoch}"
+    return f"kept epoch {epoch}, with {errors_in_words(history.train_error[epoch], errors[epoch])}"
 
 
 def epochs_in_words(history: History) -> str:

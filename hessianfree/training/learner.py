@@ -33,7 +33,8 @@ from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
 from hessianfree.training import locks
-from hessianfree.training.mask import DeviceMask
+from hessianfree.training.fingerprints import checksum
+from hessianfree.training.mask import DeviceMask, free_of
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
@@ -60,6 +61,10 @@ class Learner:
     drawn_from = 0
     #: How many masks dropout has drawn.
     draws = 0
+    #: The checksum of the weights that the net drew for itself, if it did.
+    drawn: int | None = None
+    #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
+    set_aside: dict[str, Any] | None = None
     #: While the batch is one process's part of a larger one: the factor on its summed loss, and the
     #: rank of that process, which has masks of its own.
     scale: float | None = None
@@ -206,6 +211,10 @@ class Learner:
         """The weights on the device, with any edits that a user has made."""
         return self.weights.device(self.backend)
 
+    def has_drawn_weights(self) -> bool:
+        """Whether neither training nor a user has changed the weights that the net drew."""
+        return self.drawn == checksum(self.weights.copy())
+
     def checked_vector(self, name: str, values: Any) -> np.ndarray:
         """Return a user's `values` as a vector like the weights."""
         return validation.flat_vector(name, values, self.model.size, self.format.dtype)
@@ -292,6 +301,17 @@ class Learner:
         self.require_own_batch()
         return self.objective(), self.free_weights()
 
+    def frozen(self) -> np.ndarray | None:
+        """The indices of the weights that `mask` freezes; None without a mask."""
+        return None if self.mask is None else np.flatnonzero(~free_of(self.mask, self.model.size))
+
+    def freeze(self, indices: np.ndarray | None) -> None:
+        """The inverse of `frozen`."""
+        self.mask = None
+        if indices is not None:
+            self.mask = np.zeros(self.model.size, bool)
+            self.mask[indices] = True
+
     def free_weights(self) -> Array | None:
         """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
         if self.mask is None:
@@ -318,11 +338,11 @@ class Learner:
         weights, best = self.checked_vector("weights", weights), state["best_weights"]
         validation.require_finite("weights", weights)
         self.epoch, self.best_error = state["epoch"], state["best_error"]
-        self.draws = validation.whole_number("draws", state.get("draws", 0), 0)
+        self.draws = validation.whole_number("draws", state["draws"], 0)
         self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
         if state["random"] is not None:
             archive.set_random_state(self.rng, state["random"])
-        self.weights.host()[...] = weights
+        self.weights.host()[...], self.set_aside = weights, None
 
     # What follows is where a subclass lets users' overrides in.
 

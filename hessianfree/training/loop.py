@@ -1,14 +1,14 @@
 """The epoch loop."""
 
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from hessianfree.backend import Precision
-from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
@@ -16,8 +16,10 @@ from hessianfree.optimizers.state import OptimizerMemory
 from hessianfree.support import validation
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.training.averaging import WeightAverage
+from hessianfree.training.best import BestWeights
 from hessianfree.training.feed import Feed
 from hessianfree.training.history import History
+from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
 from hessianfree.training.outputs import Outputs
 from hessianfree.training.stopping import Limits
@@ -27,14 +29,20 @@ from hessianfree.training.updates import Updater
 class Checkpoint(Protocol):
     """Where a run keeps its state."""
 
-    def resume(self, restore: Callable[[Any, dict[str, Any]], None]) -> None:
-        """Call ``restore(weights, state)`` if a state has been saved."""
+    def origin(self) -> tuple[str, list[Any]] | None:
+        """The file's name and its fingerprints of the data, if a state has been saved."""
+
+    def resume(self, restore: Callable[[dict[str, Any]], None]) -> None:
+        """Call ``restore(state)`` if a state has been saved."""
 
     def is_due(self) -> bool:
         """Whether enough work has been done to be worth a save."""
 
-    def save(self, state: Callable[[], dict[str, Any]], is_last: bool) -> None:
-        """Save the weights and ``state()``."""
+    def save(self, content: Callable[[], tuple[np.ndarray, dict[str, Any]]], is_last: bool) -> None:
+        """Save the results of ``content()``: the weights to predict with, and the state."""
+
+    def amend(self, weights: np.ndarray) -> None:
+        """Make these the weights to predict with, and leave the state as it was saved."""
 
 
 @dataclass
@@ -51,6 +59,7 @@ class Run:
     callback: Callable[[History], object] | None
     restore_best: bool
     checkpoint: Checkpoint | None
+    identity: DataIdentity
     outputs: Outputs
     started: float  # by `time.perf_counter`
 
@@ -58,6 +67,11 @@ class Run:
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
+        self._best = BestWeights(
+            self.learner, self.data, self.test, self.test_err, self.restore_best
+        )
+        self._first_frozen: Any = self.checkpoint and self.learner.frozen()
+        self._is_resumed = False
         self._history = History()
         self._epochs = 0
         # What the stopping rules judge: a callback may edit the history, and the data may change.
@@ -75,14 +89,25 @@ class Run:
             self.checkpoint.resume(self._restore)
         try:
             with self._interrupts() as self._is_interrupted, learner.training(self.optimizer):
-                self._run_epochs()
-                self._score_last_exactly()
-                if self.restore_best and learner.best_weights is not None:
-                    learner.weights.host()[...] = learner.best_weights.host()
+                with self._best.restored_after(history):
+                    if not self._is_resumed:
+                        self._start()
+                    self._run_epochs()
+                    self._score_last_exactly()
+                if self.checkpoint is not None:
+                    self.checkpoint.amend(learner.weights.copy())
             history.stop_reason = history.stop_reason or "max_epochs"
+        except Exception:
+            if self.checkpoint is not None and self.restore_best:
+                with suppress(Exception):  # the disk or the device may be what failed
+                    self.checkpoint.amend(self._best.model())
+            raise
         finally:
             self.outputs.after_run(history)
         return history
+
+    def _start(self) -> None:
+        self._best.start(will_train=self.limits.max_epochs > 0)
 
     def _interrupts(self) -> AbstractContextManager[Callable[[], bool]]:
         return deferred_interrupt(self.checkpoint is not None)
@@ -101,10 +126,13 @@ class Run:
             self._close_epoch()
             try:
                 # With a checkpoint, the callback's turn comes when a later call ends this epoch.
-                called_off = not (is_cut_short and self.checkpoint) and self._called_off()
+                with self._best.following_edits():
+                    called_off = not (is_cut_short and self.checkpoint) and self._called_off()
             except KeyboardInterrupt:
                 self._save(is_last=True)
                 raise
+            if self.checkpoint is not None:
+                self.identity.update()
             history.stop_reason = self._stop_reason(called_off, self._is_out_of_time())
             is_last = bool(history.stop_reason) or epoch + 1 == self.limits.max_epochs
             if not is_cut_short:
@@ -143,13 +171,12 @@ class Run:
         history.CG_iter.append(choice.iterations if choice else None)
         history.curvature_batch.append(choice.curvature_batch if choice else None)
         self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
+        self.outputs.write_weights(self._best.model)
 
     def _score(self) -> None:
         learner, history = self.learner, self._history
         train_error, test_error = self._errors(self._updater.precision)
-        if learner.best_error is None or test_error < learner.best_error:
-            learner.best_error = test_error
-            learner.best_weights = Snapshot.of(learner.backend, learner.device_weights())
+        self._best.offer(test_error, self._epochs)
 
         penalty = 0.0
         if isinstance(self.optimizer, DeviceOptimizer):
@@ -200,11 +227,14 @@ class Run:
 
     def _save(self, is_last: bool) -> None:
         if self.checkpoint is not None and (is_last or self.checkpoint.is_due()):
-            self.checkpoint.save(self._state, is_last)
+            self.checkpoint.save(lambda: (self._best.model(), self._state()), is_last)
 
     def _state(self) -> dict[str, Any]:
         return {
-            "data": self._fingerprint(),
+            "data": [self.identity.first, self.identity.latest],
+            "weights": self.learner.weights.copy(),
+            "frozen": [self._first_frozen, self.learner.frozen()],
+            "best": self._best.state(),
             "seconds": self._earlier_seconds + self._elapsed(),
             "history": vars(self._history),
             "epochs": self._epochs,
@@ -217,30 +247,25 @@ class Run:
             "plots": self.outputs.state(),
         }
 
-    def _restore(self, weights: Any, state: dict[str, Any]) -> None:
-        fingerprint = self._fingerprint()
-        is_same_data = state["data"]["training"] == fingerprint["training"]
-        is_comparable = state["data"] == fingerprint
-        if not is_comparable:
-            warnings.warn(
-                "the checkpoint is from a run on other data or with another test, so the best "
-                "weights and the stopping rules start afresh",
-                stacklevel=2,
-            )
+    def _restore(self, state: dict[str, Any]) -> None:
         self._epochs = validation.whole_number("epochs", state["epochs"], 0)
         self._earlier_seconds = validation.non_negative("seconds", state["seconds"])
         history = {name: state["history"][name] for name in vars(self._history)}
         vars(self._history).update(history, stop_reason=None)
-        self._updater.restore(state["updater"], is_same_data)
+        self._objectives, self._test_errors = state["objectives"], state["test_errors"]
+        self._updater.restore(state["updater"], self.identity.fits_batches)
         self._memory.restore(state["optimizer"])
         self.outputs.restore(state["plots"])
-        self.learner.restore(weights, state["learner"])
+        self._restore_mask(*state["frozen"])
+        self._best.restore(state["best"])
+        self.learner.restore(state["weights"], state["learner"])
         self._average.restore(state["average"])
-        if is_comparable:
-            self._objectives, self._test_errors = state["objectives"], state["test_errors"]
-        else:
-            self.learner.best_weights = self.learner.best_error = None
+        self._is_resumed = True
 
-    def _fingerprint(self) -> dict[str, Any]:
-        training, test = self.data.fingerprint(), self.test and self.test.fingerprint()
-        return {"training": training, "test": test, "test_err": type(self.test_err).__name__}
+    def _restore_mask(self, first: Any, latest: Any) -> None:
+        """Take up the mask that a callback has set, unless the user now gives another."""
+        given = self._first_frozen
+        if np.array_equal(given, latest):
+            self._first_frozen = first
+        elif np.array_equal(given, first):
+            self.learner.freeze(latest)

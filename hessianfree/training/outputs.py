@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -53,7 +54,7 @@ class Outputs:
     def after_epoch(
         self, learner: Learner, optimizer: Optimizer, history: History, last_update: Array
     ) -> None:
-        """Print and write whatever is due."""
+        """Print and plot whatever is due."""
         epoch = len(history.seconds) - 1
         if self._display is not None:
             update = optimizer.describe_update() if isinstance(optimizer, DeviceOptimizer) else ""
@@ -67,9 +68,12 @@ class Outputs:
             self._plots.update(getattr(optimizer, "plots", {}))
             with atomic_write(f"{self._prefix}_plots.pkl") as file:
                 pickle.dump(self._plots, file)
+
+    def write_weights(self, weights: Callable[[], np.ndarray]) -> None:
+        """Write ``weights()`` to the weight file, if there is one."""
         if self._saves_weights:
             with atomic_write(f"{self._prefix}_weights.npy") as file:
-                np.save(file, learner.weights.host())
+                np.save(file, weights())
 
     def after_run(self, history: History) -> None:
         """Say why the run stopped."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from hessianfree.training.history import History, epochs_in_words
+from hessianfree.training.history import History, epochs_in_words, result_in_words
 
 _SECONDS_PER_REDRAW = 0.1
 
@@ -97,6 +97,9 @@ def _print(line: str) -> None:
 
 
 def _time_and_errors(history: History) -> str:
-    train, test = history.train_error[-1], history.test_error[-1]
+    return f"{history.seconds[-1]:.1f} s  {result_in_words(history, _errors)}"
+
+
+def _errors(train: float, test: float) -> str:
     tested = "" if test == train else f"  test error {test:.6g}"
-    return f"{history.seconds[-1]:.1f} s  train error {train:.6g}{tested}"
+    return f"train error {train:.6g}{tested}"

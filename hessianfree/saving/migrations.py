@@ -1,0 +1,52 @@
+"""Bringing the content of an older file to the current format, which is all that other code knows.
+
+A change to the format is one more function here, from the version before it.
+"""
+
+from typing import Any
+
+Content = dict[str, Any]
+
+
+def _from_version_1(content: Content) -> None:
+    if "run" in content:
+        content["run"]["learner"].setdefault("draws", 0)
+
+
+def _from_version_2(content: Content) -> None:
+    run = content.get("run")
+    content["draws"] = run["learner"]["draws"] if run else 0
+    content["set_aside"] = None
+    if run:
+        _run_from_version_2(run, content)
+
+
+def _run_from_version_2(run: Content, content: Content) -> None:
+    run["weights"] = content["weights"]
+    run["frozen"] = [content["frozen"]] * 2
+
+    errors, lowest = run["history"]["test_error"], run["learner"]["best_error"]
+    run["best"] = {"epoch": errors.index(lowest) if lowest in errors else None}
+    run["best"]["is_outdated"] = False
+    run["history"]["restored_epoch"] = None
+
+    # Several processes had a sum over all rows, beside the sample, which depends on their order.
+    data, sums = run["data"], run.pop("contents", [None, None])
+    for name, total in zip(["training", "test"], sums, strict=True):
+        if isinstance(data[name], int):  # a plant's batch size
+            data[name] = {"method": "sample", "value": [data[name]]}
+        elif data[name] is not None:
+            data[name] = {"method": "values" if total else "sample", "value": total or data[name]}
+    run["data"] = [data] * 2
+
+
+_MIGRATIONS = _from_version_1, _from_version_2
+
+VERSION = len(_MIGRATIONS) + 1
+
+
+def migrate(content: Content, version: int) -> None:
+    """Turn the content of that version into that of `VERSION`, in place."""
+    for migration in _MIGRATIONS[version - 1 :]:
+        migration(content)
+    content["version"] = VERSION
