@@ -42,6 +42,7 @@ class ElementwiseKernel(Kernel):
     """
 
     template = "elementwise"
+    works_in_place = True
 
     def __init__(
         self,
@@ -79,9 +80,8 @@ class ElementwiseKernel(Kernel):
         """Run it as a part of a call that has begun."""
         return self.launch(call, self._take(call, arguments), size)
 
-    def _separated(self, call: Call, tensor: Tensor, outputs: list[Tensor]) -> Tensor:
-        is_safe = all(tensor.coincides(out) or not tensor.overlaps(out) for out in outputs)
-        return tensor if is_safe else copied(call, tensor)
+    def _copy_of(self, call: Call, tensor: Tensor) -> Tensor:
+        return copied(call, tensor)
 
     def _out_shape(self, arguments: list[Any], size: int | None) -> Shape:
         shape = self._broadcast(arguments)

@@ -50,6 +50,8 @@ class Kernel:
     """Code for one element, and the kernels that have been generated from it."""
 
     template: ClassVar[str]
+    #: Whether an output may lie just where an input does.
+    works_in_place: ClassVar[bool]
 
     def __init__(self, in_params: str, out_params: str, name: str, **code: str) -> None:
         self.parameters = parse(in_params, out_params)
@@ -74,8 +76,8 @@ class Kernel:
         """Give a plan its launches, and `_generate` its kernel."""
         raise NotImplementedError
 
-    def _separated(self, call: Call, tensor: Tensor, outputs: list[Tensor]) -> Tensor:
-        """An input, or a copy if the kernel could overwrite it before reading it."""
+    def _copy_of(self, call: Call, tensor: Tensor) -> Tensor:
+        """A copy of an input that the kernel could overwrite before reading it."""
         raise NotImplementedError
 
     def _scratch(self, call: Call, plan: Plan) -> list[bytes]:
@@ -115,10 +117,18 @@ class Kernel:
             call.take_array(name, value, True) if is_output else call.take(name, value)
             for (name, _, _, is_output), value in zip(self.parameters, values, strict=False)
         ]
-        if outputs := arguments[self.nin :]:
-            for index, tensor in self._walked(arguments[: self.nin]).items():
-                arguments[index] = self._separated(call, tensor, outputs)
+        outputs = range(self.nin, len(arguments))
+        for place, each in enumerate(arguments[: self.nin] if outputs else []):
+            if isinstance(each, Tensor) and any(self._clash(arguments, place, o) for o in outputs):
+                arguments[place] = self._copy_of(call, each)
         return arguments
+
+    def _clash(self, arguments: list[Any], read: int, written: int) -> bool:
+        """Whether a thread could overwrite what another has yet to read."""
+        source, out = arguments[read], arguments[written]
+        is_raw = self.parameters[read].is_raw or self.parameters[written].is_raw
+        is_in_place = self.works_in_place and not is_raw and source.coincides(out)
+        return not is_in_place and source.overlaps(out)
 
     def _walked(self, arguments: Sequence[Any]) -> dict[int, Tensor]:
         """The arrays that the loop steps through, by their places among the arguments."""

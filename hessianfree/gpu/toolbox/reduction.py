@@ -64,6 +64,7 @@ class ReductionKernel(Kernel):
     """
 
     template = "reduction"
+    works_in_place = False
     #: A promise that it only adds up one array of 8 or 16-bit integers, as integers.
     _sums_narrow_integers = False
 
@@ -132,8 +133,8 @@ class ReductionKernel(Kernel):
         options = as_axes("axis", axis), bool(keepdims)
         return self.launch(call, self._take(call, arguments), options)
 
-    def _separated(self, call: Call, tensor: Tensor, outputs: list[Tensor]) -> Tensor:
-        return copied(call, tensor) if any(map(tensor.overlaps, outputs)) else tensor
+    def _copy_of(self, call: Call, tensor: Tensor) -> Tensor:
+        return copied(call, tensor)
 
     def _scratch(self, call: Call, plan: Plan) -> list[bytes]:
         partials = call.lane.partials.pointer if len(plan.launches) > 1 else 0
