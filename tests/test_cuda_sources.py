@@ -11,6 +11,7 @@ from hessianfree.backend import CGState, CGStop
 from hessianfree.gpu.backend import chains, convolution, images, primitives, products, scans, solves
 from hessianfree.gpu.driver import kernels, sources
 from hessianfree.gpu.driver.libraries import find_nvcc
+from hessianfree.gpu.driver.nvcc import _PROBE_PROGRAM, PROBE
 from tests.conftest import need
 
 
@@ -47,13 +48,17 @@ def test_a_formula_compiles_with_only_its_kernels_file(kernel, variant):
     }
 
 
+def test_the_probe_compiles_under_its_name():
+    assert f"entry function '{PROBE}'" in nvcc(_PROBE_PROGRAM, "-cubin", "-Xptxas=-v")
+
+
 def test_python_packs_the_parameters_that_nvcc_expects():
     entries = {}
     for unit in sources.units():
         nvcc(sources.program(unit, sources.FLOAT32), "-ptx")
         with open("kernels.ptx") as file:
             entries.update(re.findall(r"\.entry (\w+)\((.*?)\)", file.read(), re.DOTALL))
-    for name, (_, parameters) in sources.signatures().items():
+    for name, (_, parameters, _) in sources.signatures().items():
         declared = re.findall(r"\.(u64|f64|b8) [^\s\[,]+(?:\[(\d+)\])?", entries[name])
         formats = [kernels.argument_format([parameter]) for parameter in parameters]
         assert [int(size or 8) for _, size in declared] == list(map(struct.calcsize, formats))
@@ -61,14 +66,14 @@ def test_python_packs_the_parameters_that_nvcc_expects():
 
 
 @pytest.mark.parametrize(
-    "unit", sorted({sources.signatures()[name].unit for name in sources.waiting_kernels()})
+    "unit", sorted({each.unit for each in sources.signatures().values() if each.waits})
 )
 def test_kernels_that_may_start_early_touch_no_memory_before_they_wait(unit):
     nvcc(sources.program(unit, sources.MIXED), "-ptx", "-arch=sm_90")
     with open("kernels.ptx") as file:
         bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n\}", file.read(), re.DOTALL))
     waiting = {name for name, body in bodies.items() if "griddepcontrol.wait" in body}
-    assert waiting and waiting == sources.waiting_kernels() & bodies.keys()
+    assert waiting and waiting == {name for name in bodies if sources.signatures()[name].waits}
     for name in waiting:
         before = bodies[name].partition("griddepcontrol.wait")[0]
         assert not re.search(r"\s(ld|st)\.(?!param|local)", before)

@@ -43,15 +43,6 @@ def test_misaligned_data_never_reaches_a_kernel(gpu):
         new_net().predict(shifted)
 
 
-def test_an_array_on_another_card_never_reaches_a_kernel(machine, monkeypatch):
-    x = Twin(X)
-    monkeypatch.setattr(machine, "cards", 2)
-    monkeypatch.setattr(machine, "on_second_card", {int(x.memory.gpudata)})
-    for use in new_net().predict, hf.gpu.ops.tanh:
-        with pytest.raises(ValueError, match="is on GPU 1"):
-            use(x)
-
-
 def forget_kernels():
     current_device().kernels = Kernels(current_device().capability)
 
@@ -65,7 +56,7 @@ def failing(status):
     [
         (blas, "cublasCreate", failing("cublasAllocFailed")),
         (graphs, "cuGraphInstantiate", lambda *_: (graphs.OUT_OF_MEMORY, None)),
-        (compiler, "SourceModule", Mock(side_effect=driver.MemoryError)),
+        (driver, "module_from_buffer", Mock(side_effect=driver.MemoryError)),
     ],
     ids=["cuBLAS", "graph", "kernels"],
 )
@@ -99,26 +90,13 @@ def test_a_cublas_that_does_not_start_is_done_without(machine, fresh_device, mon
         assert train(new_net()) < new_net().error(None, X, X) / 2
 
 
-def test_a_card_that_nvcc_does_not_know_is_named(machine, fresh_device, monkeypatch):
-    words = "nvcc fatal   : Unsupported gpu architecture 'sm_120'"
-    refusal = driver.CompileError("nvcc failed", [], "", words)
-    monkeypatch.setattr(compiler, "SourceModule", Mock(side_effect=refusal))
-    monkeypatch.setattr(machine, "capability", (12, 0))
-    forget_kernels()
-    for use in hf.gpu.init_kernels, lambda: hf.gpu.ops.tanh(Twin(X)):
-        with pytest.raises(libraries.GPUUnavailableError, match=r"capability 12\.0.*Toolkit"):
-            use()
-
-
 def test_a_half_written_file_in_the_compile_cache_is_passed_over(
     machine, fresh_device, monkeypatch
 ):
-    def build(*arguments, cache_dir=None, whole=compiler.SourceModule, **options):
-        if cache_dir is not False:
-            raise driver.LogicError("device kernel image is invalid")
-        return whole(*arguments, **options)
+    def build(*arguments, cache_dir=None, whole=compiler.compile, **options):
+        return whole(*arguments, **options) if cache_dir is False else b""
 
-    monkeypatch.setattr(compiler, "SourceModule", build)
+    monkeypatch.setattr(compiler, "compile", build)
     forget_kernels()
     assert train(new_net()) < new_net().error(None, X, X) / 2
 

@@ -332,9 +332,10 @@ def test_without_cublas_it_warns_once_and_uses_shared_dot(fresh_device, monkeypa
         ("sys.modules['pycuda.driver'] = None", "PyCUDA.*pip install"),
         ("driver.Device = lambda _: exec('raise driver.Error(100)')", "visible NVIDIA GPU.*driver"),
         ("driver.init = bytes([0xFF]).decode", "visible NVIDIA GPU.*stub"),
+        ("driver.machine.driver = 11, 8", r"newer driver .*CUDA 11\.8.*update"),
         ("os.environ.clear()", "nvcc.*CUDA Toolkit"),
     ],
-    ids=["PyCUDA", "GPU", "stub driver", "nvcc"],
+    ids=["PyCUDA", "GPU", "stub driver", "old driver", "nvcc"],
 )
 def test_what_is_missing_is_named(sabotage, named):
     program = f"""

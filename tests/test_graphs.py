@@ -8,7 +8,6 @@ import pytest
 from hessianfree.gpu.backend import GpuBackend, runtime
 from hessianfree.gpu.driver import early_starts, libraries, memsets
 from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.kernels import Kernels
 from tests.conftest import EMULATED
 
 
@@ -133,7 +132,7 @@ def test_a_kernel_that_starts_early_sees_all_of_the_last_ones_results(gpu):
 
 
 def test_only_a_waiting_kernel_after_one_kernel_starts_early(gpu, monkeypatch):
-    if EMULATED or current_device().capability < early_starts.LEAST_CAPABILITY:
+    if EMULATED or not early_starts.are_possible(current_device().capability):
         pytest.skip("only a card's driver has the edges")
     bindings, edges = libraries.cuda().bindings, []
 
@@ -156,15 +155,3 @@ def test_only_a_waiting_kernel_after_one_kernel_starts_early(gpu, monkeypatch):
     replay()
     early = int(bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     assert sorted(edges) == [0, 0, early]
-
-
-@pytest.mark.parametrize(("capability", "marked"), [((8, 9), 0), ((9, 0), 1)])
-def test_older_cards_have_no_early_starts(capability, marked, machine, monkeypatch):
-    streams = []
-    monkeypatch.setattr(early_starts, "let_next_start_early", streams.append)
-    monkeypatch.setattr(current_device(), "kernels", Kernels(capability))
-    backend = GpuBackend(np.float32)
-    x = backend.vector(8)
-    backend.fill(x, 1)
-    backend.combine(1, x, 1, x, x)
-    assert len(streams) == marked

@@ -64,7 +64,7 @@ def test_wide_scans_equal_the_loops(width, count, clusters, precision, thread_or
     cpu, gpu = (
         cached(width, count, 2 + clusters, leaky=False, use_gpu=flag) for flag in (False, True)
     )
-    if clusters and gpu._learner.backend.device.capability < (9, 0):
+    if clusters and gpu._learner.backend.device.largest_cluster < scans.CLUSTER:
         pytest.skip("this card has no clusters")
     if precision not in gpu._learner.backend.precisions():
         pytest.skip(f"this card has no {precision}")

@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import sys
 from itertools import combinations, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -279,6 +281,40 @@ def test_the_streams_of_arguments_are_honoured(rng):
         theirs.synchronize()
         ours.synchronize()
         assert_same(found, np.full(20000, 0x40, "u1").view("f4") ** 2)
+
+
+def test_pytorchs_current_stream_is_honoured(machine, monkeypatch):
+    driver = libraries.cuda().driver
+    theirs, x = driver.Stream(1), Twin(np.zeros(50, "f4"))
+    x.device = "cuda:0"
+    streams = SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=theirs.handle))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Twin, cuda=streams))
+    driver.memset_d8_async(x.memory.gpudata, 0x40, x.host.nbytes, theirs)
+    assert_same(hf.gpu.ops.add(x, 0), np.full(200, 0x40, "u1").view("f4"))
+
+
+@pytest.mark.skipif(EMULATED, reason="PyTorch needs a real GPU")
+def test_a_tensor_is_read_after_the_work_on_its_stream(gpu):
+    torch = pytest.importorskip("torch")
+    x = torch.zeros(5000, device="cuda")
+    hf.gpu.ops.add(x, 1).get()  # so that no compiler gives the stream time to finish
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        found = hf.gpu.ops.add(x.fill_(2), 1)
+    assert_same(found, np.full(5000, 3, "f4"))
+
+
+@pytest.mark.parametrize(
+    "declaration",
+    [
+        ("raw T x", "T z", "z = x[_ind.size() - 1 - i]"),
+        ("T x", "raw T z", "z[_ind.size() - 1 - i] = x"),
+    ],
+    ids=["raw input", "raw output"],
+)
+def test_an_output_may_be_an_input_if_either_is_raw(declaration, thread_order):
+    x = Twin(np.arange(3000, dtype="f4"))
+    assert_same(ElementwiseKernel(*declaration)(x, x), x.host[::-1])
 
 
 def test_calls_on_a_stream_are_ordered_with_calls_on_none(rng):

@@ -56,7 +56,7 @@ class Resident:
         require_aligned(name, tensor)
 
         backend = GpuBackend(dtype)
-        backend.device.require_reachable(name, address)
+        backend.device.require_on_card(name, address)
         backend.device.context.synchronize()  # its owner may still be writing it, on any stream
         if given == dtype and strides == c_strides(shape, given.itemsize):
             return cls(

@@ -296,6 +296,7 @@ class GPUImageData:
             raise ValueError(
                 f"{name} must have images of shape {self.shape[1:]}, not {other.shape[1:]}"
             )
+        self._on_device.device.require_on_card(name, other._planes.pointer)
         return other
 
 

@@ -18,7 +18,10 @@ def is_gpu_array(value: Any) -> bool:
 
 
 def checked(name: str, array: Any, dtype: np.dtype | None = None) -> Any:
-    """Return `array` if it is a contiguous ``GPUArray`` of `dtype`, by default of any float."""
+    """Return `array` if it is a contiguous ``GPUArray`` of `dtype`, by default of any float.
+
+    It must be on the current card.
+    """
     if not is_gpu_array(array):
         raise TypeError(
             f"{name} must be a GPUArray (see pycuda.gpuarray.to_gpu), not {type(array).__name__}"
@@ -30,6 +33,7 @@ def checked(name: str, array: Any, dtype: np.dtype | None = None) -> Any:
         )
     if not array.flags.c_contiguous:
         raise ValueError(f"{name} must be C-contiguous, not a transposed or strided view")
+    current_device().require_on_card(name, int(array.gpudata or 0))
     return array
 
 

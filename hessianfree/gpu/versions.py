@@ -5,7 +5,7 @@ import subprocess
 from typing import Any
 
 from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.gpu.driver.libraries import cuda, driver_version
 from hessianfree.support.turns import gpu_turn
 from hessianfree.version import __version__
 
@@ -26,17 +26,17 @@ def info() -> dict[str, Any]:
     Raises
     ------
     GPUUnavailableError
-        If a GPU, PyCUDA, cuda-bindings or nvcc is missing.
+        If a GPU, PyCUDA, cuda-bindings or nvcc is missing, or they do not go together.
     """
-    device, driver = current_device(), cuda().driver
-    (free, total), (major, rest) = driver.mem_get_info(), divmod(driver.get_driver_version(), 1000)
+    device = current_device()
+    free, total = cuda().driver.mem_get_info()
     return {
         "device": device.name,
         "compute capability": "{}.{}".format(*device.capability),
         "multiprocessors": device.multiprocessors,
         "memory": total,
         "free memory": free,
-        "driver": f"{major}.{rest // 10}",
+        "driver": "{}.{}".format(*driver_version()),
         "nvcc": _compiler_version(),
         "cuBLAS": device.cublas and device.cublas.version(),
         **{name: _package_version(name) for name in _PACKAGES},

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from tests.emulator.driver import CompileError
-from tests.emulator.machine import DriverError, machine
+from tests.emulator.machine import KERNEL, DriverError, Node, machine
 
 HEADER = Path(__file__).with_name("cuda_on_host.hpp")
 ENTRY = re.compile(
@@ -50,23 +50,40 @@ def _built(name, text, *options):
     return path
 
 
-class SourceModule:
-    def __init__(self, source, nvcc, options, no_extern_c, cache_dir=None):
-        machine.refuse_in_capture("loading a module")
-        exports = "".join(
-            f"EXPORT({name}, {'CLUSTER' if clustered else 1})\n"
-            for clustered, name in ENTRY.findall(source)
-        )
-        text = f"{source}\n{exports}"
-        path = _built(f"kernels-{_key(text)}.so", text, "-x", "c++", "-include", _header())
-        self._library = ctypes.CDLL(str(path))
+def compile(source, nvcc, options, no_extern_c, cache_dir=None):
+    machine.counts["compiled characters"] += len(source)
+    if refusal := _refusal("sm_{}{}".format(*machine.capability)):
+        raise CompileError("nvcc compilation failed", [nvcc], "", f"nvcc fatal   : {refusal}\n")
+    blocks = {name: "CLUSTER" if clustered else 1 for clustered, name in ENTRY.findall(source)}
+    text = source + "\n" + "".join(f"EXPORT({name}, {count})\n" for name, count in blocks.items())
+    path = _built(f"kernels-{_key(text)}.so", text, "-x", "c++", "-include", _header())
+    return Cubin(path, {name for name, count in blocks.items() if count != 1})
+
+
+def _refusal(architecture):
+    if machine.toolkit >= (13, 0) and machine.capability < (7, 5):
+        return f"Unsupported gpu architecture '{architecture}'"
+    if machine.toolkit < (12, 8) and machine.capability >= (10, 0):
+        return f"Value '{architecture}' is not defined for option 'gpu-architecture'"
+
+
+class Cubin:
+    """Once loaded, it is its own module."""
+
+    def __init__(self, path, clustered):
+        self.toolkit, self._path, self._clustered = machine.toolkit, path, clustered
+
+    def load(self):
+        self._library = ctypes.CDLL(str(self._path))
+        return self
 
     def get_function(self, name):
-        return Function(self._library, name)
+        return Function(self._library, name, 8 if name in self._clustered else None)
 
 
 class Function:
-    def __init__(self, library, name):
+    def __init__(self, library, name, cluster):
+        self.cluster, self.most_shared_bytes = cluster, 48 * 1024
         self._name = name
         self._launch = library[f"launch_{name}"]
         self._launch.restype = ctypes.c_bool
@@ -82,7 +99,10 @@ class Function:
     def prepared_async_call(self, grid, block, stream, *arguments):
         if not (0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < block[0] * block[1] <= 1024):
             raise DriverError(f"{self._name} was launched with grid {grid} and block {block}")
+        if self.cluster and self.cluster > machine.largest_cluster:
+            raise DriverError("cuLaunchKernel failed: cluster misconfiguration")
         machine.counts["launches"] += 1
+        machine.counts["cluster launches"] += bool(self.cluster)
         packed = struct.pack(self._format, *arguments)
         shape = (ctypes.c_uint * 4)(*grid, *block[:2])
 
@@ -91,4 +111,4 @@ class Function:
             assert finished, f"threads of {self._name} wait at a barrier that others never reach"
 
         if machine.computes:
-            stream.enqueue(run)
+            stream.enqueue(Node(KERNEL, run))

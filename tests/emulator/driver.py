@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulator.machine import DriverError, Queue, machine, memory
+from tests.emulator.machine import MEMSET, DriverError, Node, Queue, machine, memory
 
 Error = DriverError
-device_attribute = SimpleNamespace(MULTIPROCESSOR_COUNT="multiprocessors")
+device_attribute = SimpleNamespace(
+    MULTIPROCESSOR_COUNT="multiprocessors", MAX_SHARED_MEMORY_PER_BLOCK_OPTIN="shared_bytes"
+)
 event_flags = SimpleNamespace(DISABLE_TIMING=2)
 
 
@@ -20,7 +22,7 @@ def init():
 
 
 def get_driver_version():
-    return 12090
+    return 1000 * machine.driver[0] + 10 * machine.driver[1]
 
 
 def start_profiler():
@@ -40,8 +42,8 @@ class Device:
     def count():
         return machine.cards
 
-    def pci_bus_id(self):
-        return f"0000:{self._ordinal:02x}:00.0"
+    def __eq__(self, other):
+        return self._ordinal == other._ordinal
 
     def name(self):
         return "emulator"
@@ -57,7 +59,7 @@ class Device:
 
     def make_context(self):
         machine.counts["contexts"] += 1
-        context = Context(handle=1 + machine.counts["contexts"])
+        context = Context(handle=1 + machine.counts["contexts"], card=self._ordinal)
         context.push()
         return context
 
@@ -150,6 +152,13 @@ class CompileError(DriverError):
         self.msg, self.stdout, self.stderr = msg, stdout, stderr
 
 
+def module_from_buffer(cubin):
+    machine.refuse_in_capture("loading a module")
+    if not cubin or cubin.toolkit[0] > machine.driver[0]:
+        raise LogicError("cuModuleLoadDataEx failed: device kernel image is invalid - ")
+    return cubin.load()
+
+
 def pagelocked_empty(size, dtype):
     host = np.empty(size, dtype)
     machine.pinned.append(weakref.ref(host))
@@ -164,7 +173,8 @@ class DeviceAllocation:
     def __init__(self, size, pool=None):
         if machine.counts["allocations"] >= machine.most_allocations:
             raise MemoryError("out of memory")
-        self.pointer, self._size, self._pool = machine.allocate(size), size, pool
+        self.pointer = machine.allocate(size, Context.get_device()._ordinal)
+        self._size, self._pool = size, pool
         machine.allocated_bytes += size
         machine.peak_bytes = max(machine.peak_bytes, machine.allocated_bytes)
         if pool:
@@ -211,7 +221,10 @@ class DeviceMemoryPool:
 
 
 def memset_d8_async(pointer, value, count, stream):
-    stream.enqueue(partial(memory(pointer, count).fill, value))
+    fill = partial(memory(pointer, count).fill, value)
+    stream.enqueue(
+        Node(MEMSET, fill, dst=pointer, value=value, width=count, height=1, elementSize=1)
+    )
 
 
 def memcpy_htod_async(pointer, host, stream):

@@ -1,18 +1,23 @@
-"""Stands in for the graph, event and pointer functions of `cuda.bindings.driver`."""
+"""Stands in for the graph, event, pointer and occupancy functions of `cuda.bindings.driver`."""
 
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
-from tests.emulator.driver import Event, default_stream_barrier
-from tests.emulator.machine import DriverError, Queue, machine
+from tests.emulator.driver import Event, default_stream_barrier, module_from_buffer
+from tests.emulator.machine import KERNEL, MEMSET, DriverError, Node, Queue, machine
 
 CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
-CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_MEMSET=2, CU_GRAPH_NODE_TYPE_MEM_ALLOC=10)
-CUstreamCaptureStatus = SimpleNamespace(CU_STREAM_CAPTURE_STATUS_ACTIVE=1)
-CUevent_flags = SimpleNamespace(CU_EVENT_DISABLE_TIMING=2)
-CUpointer_attribute = SimpleNamespace(
-    CU_POINTER_ATTRIBUTE_DEVICE_POINTER=3, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL=9
+CUgraphNodeType = SimpleNamespace(
+    CU_GRAPH_NODE_TYPE_KERNEL=KERNEL,
+    CU_GRAPH_NODE_TYPE_MEMSET=MEMSET,
+    CU_GRAPH_NODE_TYPE_MEM_ALLOC=10,
 )
+CUgraphDependencyType = SimpleNamespace(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC=1)
+CUstreamUpdateCaptureDependencies_flags = SimpleNamespace(CU_STREAM_SET_CAPTURE_DEPENDENCIES=1)
+CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8)
+CUgraphEdgeData = CUlaunchConfig = SimpleNamespace
+CUevent_flags = SimpleNamespace(CU_EVENT_DISABLE_TIMING=2)
+CUpointer_attribute = SimpleNamespace(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL=9)
 SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, UNJOINED = 0, 1, 2, 904
 DEFAULT_STREAM = 1
 
@@ -78,14 +83,30 @@ def cuGraphDestroy(graph):
     return (SUCCESS,)
 
 
-cuGraphExecDestroy = cuEventDestroy = cuGraphDestroy
+cuGraphExecDestroy = cuEventDestroy = cuModuleUnload = cuGraphDestroy
 
 
 def cuPointerGetAttribute(attribute, address):
-    is_elsewhere = address in machine.on_second_card
-    if attribute == CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        return SUCCESS, int(is_elsewhere)
-    return (INVALID_VALUE, None) if is_elsewhere else (SUCCESS, address)
+    return (SUCCESS, machine.card_of(address)) if address else (INVALID_VALUE, None)
+
+
+def cuModuleLoadData(cubin):
+    return SUCCESS, module_from_buffer(cubin)
+
+
+def cuModuleGetFunction(module, name):
+    return SUCCESS, module.get_function(name.decode())
+
+
+def cuFuncSetAttribute(function, attribute, value):
+    function.most_shared_bytes = value
+    return (SUCCESS if value <= machine.shared_bytes else INVALID_VALUE,)
+
+
+def cuOccupancyMaxPotentialClusterSize(function, launch):
+    if not machine.largest_cluster or launch.sharedMemBytes > function.most_shared_bytes:
+        return INVALID_VALUE, None
+    return SUCCESS, function.cluster or machine.largest_cluster
 
 
 def cuEventCreate(flags):
@@ -108,9 +129,74 @@ def cuStreamWaitEvent(handle, event, flags):
     return (SUCCESS,)
 
 
+def _nodes(*queues):
+    shown = queues if machine.shows_nodes else []
+    return [work for queue in shown for work in queue.queue if isinstance(work, Node)]
+
+
 def cuGraphGetNodes(graph, count):
-    return SUCCESS, [], 0
+    nodes = _nodes(*graph.queues.values())
+    return SUCCESS, nodes[:count], len(nodes)
 
 
+def CUgraphNode(handle):
+    return next(node for node in _nodes(*machine.capture.queues.values()) if int(node) == handle)
+
+
+def cuGraphNodeGetType(node):
+    return SUCCESS, node.kind
+
+
+def cuGraphMemsetNodeGetParams(node):
+    return SUCCESS, node
+
+
+cuGraphKernelNodeGetParams = cuGraphMemsetNodeGetParams
+
+# Queues stand for the edges, so an added node takes the place of the next one that is destroyed.
+_added = []
+
+
+def cuGraphAddKernelNode(graph, before, count, launch):
+    _added.append(launch)
+    return SUCCESS, launch
+
+
+def cuGraphDestroyNode(node):
+    machine.counts["replaced nodes"] += 1
+    vars(node).update(vars(_added.pop()))
+    return (SUCCESS,)
+
+
+def _with_edge_data(function):
+    """cuda-bindings 13 always has it, and finds out at the call whether the driver does."""
+
+    @wraps(function)
+    def call(*arguments):
+        if machine.driver < (12, 3):
+            raise RuntimeError(f'Function "{function.__name__}" not found')
+        return function(*arguments)
+
+    return call
+
+
+@_with_edge_data
+def cuGraphNodeGetDependencies(node, count):
+    return SUCCESS, [], [], 0
+
+
+cuGraphNodeGetDependentNodes = cuGraphNodeGetDependencies
+
+
+@_with_edge_data
 def cuStreamGetCaptureInfo(handle):
-    return SUCCESS, int(machine.capture is not None), 0, machine.capture, [], [], 0
+    machine.counts["capture queries"] += 1
+    capture = machine.capture
+    last = _nodes(capture.queue_of(machine.streams[handle]))[-1:] if capture else []
+    return SUCCESS, int(capture is not None), 0, capture, last, [], len(last)
+
+
+@_with_edge_data
+def cuStreamUpdateCaptureDependencies(handle, nodes, edges, count, flags):
+    machine.counts["early starts"] += 1
+    return (SUCCESS if machine.capability >= (9, 0) else INVALID_VALUE,)

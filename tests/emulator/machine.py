@@ -17,8 +17,12 @@ class Machine:
     def __init__(self):
         self.capability = (9, 0)
         self.multiprocessors = 1
-        self.cards = 1  # a process can use only one of them
-        self.on_second_card = set()  # addresses
+        self.largest_cluster = 8
+        self.shared_bytes = 227 * 1024
+        self.driver, self.toolkit = (12, 9), (12, 9)  # CUDA versions
+        self.cards = 1
+        self.off_first_card = {}  # the cards of allocations, by address
+        self.shows_nodes = False  # which lets graphs be edited, and so slows them
         self.reversed = False
         self.counts = Counter()
         self.most_allocations = float("inf")  # then the memory is full
@@ -31,14 +35,22 @@ class Machine:
         self.freed = []
         self.pinned = []
 
-    def allocate(self, size):
+    def allocate(self, size, card):
         self.refuse_in_capture("allocation")
         self.counts["allocations"] += 1
         raw = np.full(size + 3 * GUARD_BYTES, GUARD, np.uint8)
         start = GUARD_BYTES + -raw.ctypes.data % GUARD_BYTES
         raw[start : start + size] = POISON
         self.blocks[raw.ctypes.data + start] = raw, start, size
+        if card:
+            self.off_first_card[raw.ctypes.data + start] = card
         return raw.ctypes.data + start
+
+    def card_of(self, address):
+        for start, card in self.off_first_card.items():
+            if start <= address < start + self.blocks[start][2]:
+                return card
+        return 0
 
     def bytes_in_use(self):
         self.finish()
@@ -55,7 +67,8 @@ class Machine:
             stream.run()
         if not any(stream.queue for stream in self.streams.values()):
             while self.freed:
-                self.check_guards(self.blocks.pop(self.freed.pop()))
+                self.off_first_card.pop(address := self.freed.pop(), None)
+                self.check_guards(self.blocks.pop(address))
 
     def check_guards(self, *blocks):
         for raw, start, size in blocks or list(self.blocks.values()):
@@ -81,6 +94,22 @@ class Queue:
         while self.completed < (self.submitted if until is None else until):
             self.completed += 1
             self.queue.popleft()()
+
+
+KERNEL, MEMSET = 0, 2
+
+
+class Node:
+    """Queued work that a graph lists."""
+
+    def __init__(self, kind, work, **parameters):
+        vars(self).update(parameters, kind=kind, work=work)
+
+    def __call__(self):
+        self.work()
+
+    def __int__(self):
+        return id(self)
 
 
 def memory(pointer, count, dtype=np.uint8):

@@ -78,7 +78,7 @@ class GpuScans(GpuRuntime):
         # A cluster's multiprocessors are neighbours, so some are left over.
         at_once = self.device.multiprocessors // (CLUSTER + 1)
         fits = width <= CLUSTER_WIDTH and count <= _STEP_WAVES * at_once * CLUSTER_EXAMPLES
-        return fits and self.device.capability >= (9, 0)
+        return fits and self.device.largest_cluster >= CLUSTER
 
     def _wide(
         self, x: Array, count: int, bias: Array, matrix: Array, slope: Array, reverse: bool

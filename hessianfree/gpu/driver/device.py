@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.driver import sources
+from hessianfree.gpu.driver import clusters, nvcc, sources
 from hessianfree.gpu.driver.array import DeviceArray
 from hessianfree.gpu.driver.blas import Cublas
 from hessianfree.gpu.driver.kernels import PACK, WARP, Kernels
@@ -107,6 +107,8 @@ class Device:
         Keeps alive the arrays of background work that nothing has waited for yet.
     generated : dict
         The toolbox's kernels, by their text.
+    ordinal : int
+        The card's number among the visible ones.
     resident_blocks : int
         About how many blocks fill the device.
     """
@@ -114,7 +116,9 @@ class Device:
     def __init__(self, context: Any) -> None:
         driver = cuda().driver
         card = context.get_device()
+        self._probe = nvcc.probe()
         self.context = context
+        self.ordinal = next(i for i in range(driver.Device.count()) if driver.Device(i) == card)
         self.name: str = card.name()
         self.capability: tuple[int, int] = card.compute_capability()
         self.multiprocessors: int = card.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT)
@@ -129,6 +133,11 @@ class Device:
         self._staging = np.empty(0, np.uint8)
         self.in_background: list[object] = []
         self.generated: dict[str, Any] = {}
+
+    @cached_property
+    def largest_cluster(self) -> int:
+        """The most blocks that a cluster can have."""
+        return clusters.largest_cluster(self.context.get_device(), self._probe)
 
     @cached_property
     def background(self) -> list[Lane]:
@@ -176,17 +185,21 @@ class Device:
             self.main.wait_for(oldest)
         return lane
 
-    def require_reachable(self, name: str, address: int) -> None:
-        """Refuse memory on another card. A kernel that read it would spoil the context for good."""
-        query, of = cuda().bindings.cuPointerGetAttribute, cuda().bindings.CUpointer_attribute
-        if not int(query(of.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)[0]):
+    def require_on_card(self, name: str, address: int) -> None:
+        """Refuse memory on another card.
+
+        A kernel that read it would spoil the context for good; or, with peer access, would not
+        wait for that card's work.
+        """
+        if not address:  # an empty array is on no card
             return
-        status, card = query(of.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-        own = self.context.get_device().pci_bus_id()
-        if not int(status) and cuda().driver.Device(card).pci_bus_id() != own:
+        bindings = cuda().bindings
+        ordinal = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, card = bindings.cuPointerGetAttribute(ordinal, address)
+        if not int(status) and card != self.ordinal:
             raise ValueError(
-                f"{name} is on GPU {card}, but hessianfree works on another: move the array, or "
-                "choose one card for all libraries with CUDA_VISIBLE_DEVICES"
+                f"{name} is on GPU {card}, but hessianfree works on GPU {self.ordinal}: move the "
+                "array, or choose one card for all libraries with CUDA_VISIBLE_DEVICES"
             )
 
     def settled_pool(self) -> Pool:
@@ -254,7 +267,7 @@ def init_kernels() -> None:
     Raises
     ------
     GPUUnavailableError
-        If a GPU, PyCUDA, cuda-bindings or nvcc is missing.
+        If a GPU, PyCUDA, cuda-bindings or nvcc is missing, or they do not go together.
     """
     current_device().kernels.compile(sources.CORE, sources.FLOAT32)
 

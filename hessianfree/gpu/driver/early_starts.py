@@ -6,20 +6,22 @@ time between launches. The kernel must itself wait: see ``follow_earlier_work`` 
 
 from typing import Any
 
-from hessianfree.gpu.driver.libraries import cuda, succeeded, with_edge_data
+from hessianfree.gpu.driver.libraries import cuda, has_edge_data, succeeded, with_edge_data
 
-LEAST_CAPABILITY = 9, 0
+_LEAST_CAPABILITY = 9, 0
 _ONCE_ALL_BLOCKS_ALLOW_IT = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
 
 
+def are_possible(capability: tuple[int, int]) -> bool:
+    """Whether both the card and the driver have them."""
+    return capability >= _LEAST_CAPABILITY and has_edge_data()
+
+
 def let_next_start_early(stream: Any) -> None:
-    """Mark the stream's next launch, if that is being recorded and follows one kernel alone."""
+    """Mark the next launch of a stream that is being captured, if it follows one kernel alone."""
     bindings = cuda().bindings
-    status, _, _, earlier, *_ = succeeded(with_edge_data("cuStreamGetCaptureInfo")(stream.handle))
-    if (
-        status != bindings.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
-        or len(earlier) != 1
-    ):
+    _, _, _, earlier, *_ = succeeded(with_edge_data("cuStreamGetCaptureInfo")(stream.handle))
+    if len(earlier) != 1:
         return
     node = bindings.CUgraphNode(int(earlier[0]))  # a copy, because the driver reuses that list
     (kind,) = succeeded(bindings.cuGraphNodeGetType(node))

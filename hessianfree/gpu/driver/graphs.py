@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from hessianfree.gpu.driver.libraries import cuda, succeeded
+from hessianfree.gpu.driver.libraries import cuda, has_edge_data, succeeded
 from hessianfree.gpu.driver.memsets import replace_memsets
 
 _thread = threading.local()
@@ -17,14 +17,21 @@ _thread = threading.local()
 Clearing: TypeAlias = Callable[[int, int], Callable[[], None] | None]
 
 
+def is_capturing() -> bool:
+    """Whether this thread's launches go into a `Graph`."""
+    return getattr(_thread, "capturing", False)
+
+
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting someone's garbage could free device memory, which is illegal in a capture."""
+def _capturing() -> Iterator[None]:
+    """Note the capture, and collect no garbage: that could free device memory, which is illegal."""
     collecting = gc.isenabled()
     gc.disable()
+    _thread.capturing = True
     try:
         yield
     finally:
+        _thread.capturing = False
         if collecting:
             gc.enable()
 
@@ -41,7 +48,8 @@ class Graph:
 
         graph = self._capture(work)
         try:
-            replace_memsets(graph, capture_clearing)
+            if has_edge_data():  # cuda-bindings 13 can read and add edges in no other way
+                replace_memsets(graph, capture_clearing)
             (self._executable,) = succeeded(bindings.cuGraphInstantiate(graph, 0))
         finally:
             bindings.cuGraphDestroy(graph)
@@ -51,7 +59,7 @@ class Graph:
         """Queue the work again."""
         succeeded(cuda().bindings.cuGraphLaunch(self._executable, self._stream.handle))
 
-    @_without_collection()
+    @_capturing()
     def _capture(self, work: Callable[[], None]) -> Any:
         bindings, handle = cuda().bindings, self._stream.handle
         mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Formula, Penalty
-from hessianfree.gpu.driver import early_starts, sources
+from hessianfree.gpu.driver import early_starts, graphs, sources
 from hessianfree.gpu.driver.array import BFLOAT16, PACK, DeviceArray
-from hessianfree.gpu.driver.libraries import compiled
+from hessianfree.gpu.driver.nvcc import compiled
 from hessianfree.gpu.driver.sources import Parameter, Variant
 
 # As in cuda_src/common.cuh and tensor_cores.cuh.
@@ -114,7 +114,7 @@ class Kernels:
     """The kernels of one context. A variant is compiled at its first use, and cached on disk."""
 
     def __init__(self, capability: tuple[int, int]) -> None:
-        self._can_start_early = capability >= early_starts.LEAST_CAPABILITY
+        self._can_start_early = early_starts.are_possible(capability)
         self._modules: dict[str, Any] = {}
         self._functions: dict[tuple[str, Variant, str], Any] = {}
 
@@ -126,7 +126,7 @@ class Kernels:
         self, name: str, grid: Grid, stream: Any, default: np.dtype, **arguments: Any
     ) -> None:
         """Launch the variant that the arrays' types call for, or else the one for `default`."""
-        unit, parameters = sources.signatures()[name]
+        unit, parameters, waits = sources.signatures()[name]
         assert len(arguments) == len(parameters), f"{name} takes {[p.name for p in parameters]}"
         signals = (arguments[p.name] for p in parameters if p.type == "Signal")
         variant = _VARIANT_OF[next((a.dtype for a in signals if a is not None), default)]
@@ -140,13 +140,13 @@ class Kernels:
                 module = self.compile(unit, variant)
             self._functions[key] = module.get_function(name).prepare(argument_format(parameters))
         values = [value for p in parameters for value in _pack(p, arguments[p.name], variant)]
-        if self._can_start_early and name in sources.waiting_kernels():
+        if waits and self._can_start_early and graphs.is_capturing():
             early_starts.let_next_start_early(stream)
         self._functions[key].prepared_async_call(*grid, stream, *values)
 
     def _module(self, program: str) -> Any:
         if program not in self._modules:
-            self._modules[program] = compiled(program)
+            self._modules[program] = compiled(program).module
         return self._modules[program]
 
 

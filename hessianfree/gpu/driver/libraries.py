@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,12 @@ from hessianfree.support import extras
 
 INSTALL_EXTRA = extras.how_to_install("gpu")
 _OUT_OF_MEMORY = 2  # a CUresult
+# Drivers 525 and 545, by the CUDA versions that they are for.
+_OLDEST_DRIVER, _EDGE_DATA_DRIVER = (12, 0), (12, 3)
 
 
 class GPUUnavailableError(ImportError, RuntimeError):
-    """The GPU was asked for, and something that it needs is missing."""
+    """The GPU was asked for, and something that it needs is missing or does not fit the rest."""
 
 
 class Cuda(NamedTuple):
@@ -44,8 +46,7 @@ def cuda() -> Cuda:
         names = "driver", "gpuarray", "compiler", "tools"
         pycuda = [importlib.import_module(f"pycuda.{name}") for name in names]
     except ImportError as error:
-        no_driver = "libcuda" in str(error)
-        missing.append(_no_gpu(error) if no_driver else f"PyCUDA ({error}): {INSTALL_EXTRA}")
+        missing.append(_no_pycuda(error))
     else:
         try:
             pycuda[0].init()
@@ -54,6 +55,9 @@ def cuda() -> Cuda:
             missing.append(_no_gpu(error))
         except UnicodeDecodeError:  # PyCUDA words its error with text that such a driver never gave
             missing.append(_no_gpu("libcuda is a stub, or is broken"))
+        else:
+            if (version := _version_of(pycuda[0])) < _OLDEST_DRIVER:
+                missing.append(_old_driver("this one is for CUDA {}.{}".format(*version)))
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -62,10 +66,25 @@ def cuda() -> Cuda:
     if nvcc is None:
         missing.append("nvcc: install the CUDA Toolkit, and put its bin folder on the PATH")
     if missing or nvcc is None:
-        needs = "".join(f"\n  - {item}" for item in missing)
-        raise GPUUnavailableError(f"use_gpu=True needs{needs}\nWith use_gpu=False the CPU is used.")
+        raise unavailable(*missing)
     driver, gpuarray, compiler, tools = pycuda
     return Cuda(driver, gpuarray, compiler, tools, bindings, nvcc)
+
+
+def unavailable(*missing: str) -> GPUUnavailableError:
+    """The error that lists what is missing, each with its cure."""
+    needs = "".join(f"\n  - {item}" for item in missing)
+    return GPUUnavailableError(f"use_gpu=True needs{needs}\nWith use_gpu=False the CPU is used.")
+
+
+def driver_version() -> tuple[int, int]:
+    """The CUDA version that the driver is for."""
+    return _version_of(cuda().driver)
+
+
+def _version_of(driver: Any) -> tuple[int, int]:
+    major, rest = divmod(driver.get_driver_version(), 1000)
+    return major, rest // 10
 
 
 def succeeded(result: tuple[Any, ...]) -> list[Any]:
@@ -76,6 +95,11 @@ def succeeded(result: tuple[Any, ...]) -> list[Any]:
     if int(status):
         raise RuntimeError(f"a call of the CUDA driver failed: {status!r}")
     return values
+
+
+def has_edge_data() -> bool:
+    """Whether the driver knows edges' data. The bindings have the functions even if it does not."""
+    return driver_version() >= _EDGE_DATA_DRIVER
 
 
 def with_edge_data(function: str) -> Any:
@@ -105,45 +129,21 @@ def pinned_empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         ) from None
 
 
-def compiled(program: str) -> Any:
-    """The module of a program, for the current card. PyCUDA keeps it on disk."""
-    driver, nvcc = cuda().driver, cuda().nvcc
-    build = partial(
-        cuda().compiler.SourceModule, program, nvcc=nvcc, options=["-std=c++17"], no_extern_c=True
-    )
-    try:
-        try:
-            if folder := os.environ.get("PYCUDA_CACHE_DIR"):  # PyCUDA makes only its own
-                os.makedirs(folder, exist_ok=True)
-            return build()
-        except OSError as error:
-            module = build(cache_dir=False)
-            warnings.warn(
-                f"compiled kernels cannot be kept ({error}), so every process compiles them "
-                "again: set PYCUDA_CACHE_DIR to a folder that you can write to",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            return module
-        except driver.LogicError:  # another process may be half way through writing that file
-            return build(cache_dir=False)
-    except driver.MemoryError:
-        raise no_room_for("the kernels") from None
-    except driver.CompileError as error:
-        if "Unsupported gpu architecture" not in str(error.stderr):
-            raise
-        major, minor = driver.Context.get_device().compute_capability()
-        raise GPUUnavailableError(
-            f"{nvcc} cannot compile for this card, of compute capability {major}.{minor}: install "
-            "a CUDA Toolkit that supports it, and put its bin folder first on the PATH"
-        ) from None
-
-
 def find_nvcc() -> str | None:
     """The CUDA compiler on the PATH, or under ``CUDA_HOME`` or ``CUDA_PATH``."""
     roots = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     folders = [os.environ.get("PATH", ""), *(os.path.join(root, "bin") for root in roots)]
     return shutil.which("nvcc", path=os.pathsep.join(folders))
+
+
+def _no_pycuda(error: ImportError) -> str:
+    if "undefined symbol: cu" in str(error):
+        return _old_driver(f"PyCUDA was built with a newer CUDA Toolkit than it is for: {error}")
+    return _no_gpu(error) if "libcuda" in str(error) else f"PyCUDA ({error}): {INSTALL_EXTRA}"
+
+
+def _old_driver(sign: str) -> str:
+    return f"a newer driver ({sign}): update NVIDIA's driver"
 
 
 def _no_gpu(error: Exception | str) -> str:

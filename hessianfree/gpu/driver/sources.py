@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_KERNEL = re.compile(r"^\w*KERNEL (\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)
-_WAITING_KERNEL = re.compile(r"KERNEL (\w+)\([^{]*\{\s*follow_earlier_work\(\);")
+_KERNEL = re.compile(
+    r"^\w*KERNEL (\w+)\(([^)]*)\)\s*\{\s*(follow_earlier_work\(\);)?", re.MULTILINE
+)
 _PARAMETER = re.compile(r"(?:View<(?:const )?(\w+)>|(\w+)) (\w+)")
 _ENUMERATION = re.compile(r"^enum (\w+) : Index \{(.*?)\}", re.MULTILINE | re.DOTALL)
 
@@ -25,6 +26,8 @@ class Signature(NamedTuple):
 
     unit: str
     parameters: list[Parameter]
+    #: Whether its first statement waits for earlier work, so that it may start early.
+    waits: bool
 
 
 class Variant(NamedTuple):
@@ -110,16 +113,10 @@ def _types(variant: Variant) -> str:
 def signatures() -> dict[str, Signature]:
     """The signature of every kernel."""
     return {
-        kernel: Signature(unit, _parameters(declared))
+        kernel: Signature(unit, _parameters(declared), bool(wait))
         for unit in units()
-        for kernel, declared in _KERNEL.findall(text(unit))
+        for kernel, declared, wait in _KERNEL.findall(text(unit))
     }
-
-
-@cache
-def waiting_kernels() -> frozenset[str]:
-    """The kernels whose first statement waits for earlier work, so that they may start early."""
-    return frozenset(_WAITING_KERNEL.findall("".join(map(text, units()))))
 
 
 @cache

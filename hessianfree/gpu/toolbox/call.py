@@ -1,6 +1,7 @@
 """One call of a kernel or an operation: its arguments, its stream, and memory for its results."""
 
 import operator
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
@@ -64,9 +65,8 @@ class Call:
         if isinstance(value, _READY):
             return value
         if isinstance(value, cuda().gpuarray.GPUArray):
-            return Tensor(
-                int(value.gpudata or 0), value.shape, value.strides, value.dtype, 0, value
-            )
+            self.device.require_on_card(name, address := int(value.gpudata or 0))
+            return Tensor(address, value.shape, value.strides, value.dtype, 0, value)
         if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "biufc":
             return value[()]
         return self._take_foreign(name, value, is_written=False)
@@ -91,9 +91,8 @@ class Call:
         tensor, interface = from_interface(name, value)
         if is_written and interface["data"][1]:
             raise ValueError(f"{name} is read-only")
-        if tensor.pointer:
-            self.device.require_reachable(name, tensor.pointer)
-        if (stream := interface.get("stream")) is not None:
+        self.device.require_on_card(name, tensor.pointer)
+        if (stream := _stream_of(value, interface)) is not None:
             self._follow(stream)
         return tensor
 
@@ -104,6 +103,14 @@ class Call:
         if not is_ordered and stream not in (self.lane.stream.handle, *self._foreign_streams):
             self.lane.wait_for_foreign(stream)
             self._foreign_streams.append(stream)
+
+
+def _stream_of(array: Any, interface: dict[str, Any]) -> int | None:
+    """The stream on which an array's library works. PyTorch leaves it out of the interface."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return torch.cuda.current_stream(array.device).cuda_stream
+    return interface.get("stream")
 
 
 def _handle_of(stream: Any) -> int:

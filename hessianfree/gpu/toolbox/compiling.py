@@ -7,7 +7,8 @@ from typing import Any
 
 from hessianfree.gpu.driver import sources
 from hessianfree.gpu.driver.device import Device
-from hessianfree.gpu.driver.libraries import compiled, cuda
+from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.gpu.driver.nvcc import compiled
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 # Where a message points: "operation(2)" from nvcc, and "operation:2:" from its preprocessor.
@@ -40,7 +41,7 @@ def load(device: Device, text: str, name: str, sizes: list[int], code: dict[str,
     """The kernel of a program, whose arguments have those sizes."""
     if text not in device.generated:
         try:
-            module = compiled(text)
+            module = compiled(text).module
         except cuda().driver.CompileError as error:
             raise CompileError(_explain(name, error, code)) from None
         device.generated[text] = module.get_function(name).prepare([f"{size}s" for size in sizes])
