@@ -173,8 +173,9 @@ class DeviceAllocation:
     def __init__(self, size, pool=None):
         if machine.counts["allocations"] >= machine.most_allocations:
             raise MemoryError("out of memory")
-        self.pointer = machine.allocate(size, Context.get_device()._ordinal)
-        self._size, self._pool = size, pool
+        self.pointer, self._size, self._pool = machine.allocate(size), size, pool
+        if card := Context.get_device()._ordinal:
+            machine.off_first_card[self.pointer] = card
         machine.allocated_bytes += size
         machine.peak_bytes = max(machine.peak_bytes, machine.allocated_bytes)
         if pool:

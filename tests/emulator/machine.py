@@ -35,15 +35,13 @@ class Machine:
         self.freed = []
         self.pinned = []
 
-    def allocate(self, size, card):
+    def allocate(self, size):
         self.refuse_in_capture("allocation")
         self.counts["allocations"] += 1
         raw = np.full(size + 3 * GUARD_BYTES, GUARD, np.uint8)
         start = GUARD_BYTES + -raw.ctypes.data % GUARD_BYTES
         raw[start : start + size] = POISON
         self.blocks[raw.ctypes.data + start] = raw, start, size
-        if card:
-            self.off_first_card[raw.ctypes.data + start] = card
         return raw.ctypes.data + start
 
     def card_of(self, address):
