@@ -19,7 +19,7 @@ from tests.strided import Twin
 from tests.test_scans import TOLERANCE, cached, product
 
 X = np.random.default_rng(0).standard_normal((12, 3)).astype(np.float32)
-COUNTED = "early starts", "replaced nodes", "cluster launches", "compiled characters"
+COUNTED = "early starts", "replaced nodes", "cluster launches"
 
 
 @pytest.fixture
@@ -182,10 +182,11 @@ def test_a_broken_compiler_is_not_blamed_on_a_kernel(failure, words, gpu, pose, 
     assert not hf.gpu_enabled
 
 
-def test_finding_out_compiles_one_empty_kernel_once(pose):
+def test_finding_out_compiles_one_empty_kernel_once(pose, monkeypatch):
     pose()
+    monkeypatch.setattr(compiler, "compile", build := Mock(wraps=compiler.compile))
     assert hf.gpu_enabled and hf.gpu_enabled
-    assert machine.counts["compiled characters"] == len(nvcc._PROBE_PROGRAM)
+    assert [call.args[0] for call in build.call_args_list] == [nvcc._PROBE_PROGRAM]
 
 
 @pytest.mark.skipif(EMULATED, reason="it takes the real nvcc and driver")

@@ -51,7 +51,6 @@ def _built(name, text, *options):
 
 
 def compile(source, nvcc, options, no_extern_c, cache_dir=None):
-    machine.counts["compiled characters"] += len(source)
     if refusal := _refusal("sm_{}{}".format(*machine.capability)):
         raise CompileError("nvcc compilation failed", [nvcc], "", f"nvcc fatal   : {refusal}\n")
     blocks = {name: "CLUSTER" if clustered else 1 for clustered, name in ENTRY.findall(source)}

@@ -45,6 +45,9 @@ class Device:
     def __eq__(self, other):
         return self._ordinal == other._ordinal
 
+    def pci_bus_id(self):
+        return f"0000:{self._ordinal:02x}:00.0"
+
     def name(self):
         return "emulator"
 
