@@ -57,6 +57,15 @@ KERNEL iadd(View<Signal> a, View<const Real> shift) {
     });
 }
 
+KERNEL scale_columns(View<Signal> a, View<const Real> factors) {
+    follow_earlier_work();
+    for_each_pack(a, [&](Index row, Index col) {
+        const auto values = load(a, row, col);
+        const auto by = load(factors, 0, col);
+        store(a, row, col, [&](int i) { return values[i] * by[i]; });
+    });
+}
+
 KERNEL shift_multiply(View<const Signal> x, View<const Real> shift, View<const Signal> factor,
                       View<Signal> out) {
     follow_earlier_work();

@@ -126,6 +126,10 @@ class Backend(
         """Add a vector to every row of `a`."""
 
     @abstractmethod
+    def scale_columns(self, a: Array, row: Array) -> None:
+        """Multiply every row of `a` by a vector."""
+
+    @abstractmethod
     def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
         """``out = a.sum(axis=0)``, or ``+=``."""
 

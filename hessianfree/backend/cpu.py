@@ -59,6 +59,9 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
     def iadd(self, a: Array, row: Array) -> None:
         a += row
 
+    def scale_columns(self, a: Array, row: Array) -> None:
+        a *= row
+
     def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
         # BLAS is several times faster than `sum` along the first axis.
         _store(np.ones(len(a), a.dtype) @ a, out, increment)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.convolution import Convolution
 from hessianfree.backend.images import Stencil, sliding
 from hessianfree.nn.affine import AffineSweeps, affine
 from hessianfree.nn.layer import Fit, Link, Wiring
-from hessianfree.nn.parameters import Form
+from hessianfree.nn.parameters import Block, Form
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape, shown, slid
 from hessianfree.nn.staged import DriveSweeps, Staged
@@ -62,6 +64,9 @@ class Conv(Staged):
         cells = self.size[0] * self.size[1]
         links = [[Form(cells * source.width, self.channels)] for source in sources]
         return Fit(Shape(self.channels, images.pop()), links)
+
+    def channels_read(self, source: Shape, block: Block) -> np.ndarray:
+        return np.arange(block.rows) % source.width
 
     def prepare(self, scratch: Scratch, wiring: Wiring, state: State) -> None:
         if not self._is_dense:

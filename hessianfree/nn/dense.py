@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hessianfree.backend import Array, Backend
 from hessianfree.nn.affine import AffineSweeps, affine
 from hessianfree.nn.directions import Directed
 from hessianfree.nn.layer import Fit, Signals, Sweeps, Wiring
+from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.staged import DriveSweeps, Staged
@@ -27,6 +30,9 @@ class Dense(Staged):
     activation : str or Nonlinearity
         Linear unless told otherwise. A name may be in any letter case.
     """
+
+    def channels_read(self, source: Shape, block: Block) -> np.ndarray:
+        return source.channels_when_flat
 
     def drive(self, backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
         return affine(backend, wiring, state, rows)

@@ -23,7 +23,7 @@ class Dropout(Weightless):
         With it, the masks depend only on the layer's place, the update and the example.
     """
 
-    drops = True
+    drops = keeps_units = True
     _arguments = "p", "seed"
 
     def __init__(self, p: float = 0.5, seed: int = 0) -> None:

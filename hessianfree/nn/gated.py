@@ -53,6 +53,9 @@ class Gated(Directed):
         self.require_no_activation()
         return super().fit(sources)
 
+    def channels_read(self, source: Shape, block: Block) -> np.ndarray:
+        return source.channels_when_flat
+
     def adjust_initial(
         self, weights: np.ndarray, links: Sequence[Sequence[Block]], loops: Sequence[Block]
     ) -> None:

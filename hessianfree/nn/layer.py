@@ -75,7 +75,7 @@ class Sweeps(Protocol):
         """Pass the layer's cotangent on to its sources, and to its blocks of `out` if given."""
 
     def taps(self) -> list[Tap]:
-        """The layer's weights as affine maps. Preconditioners leave other weights unscaled."""
+        """The layer's weights as affine maps. Leaving some out makes preconditioners slower."""
 
 
 class Layer(ABC):
@@ -100,6 +100,8 @@ class Layer(ABC):
     bulk = 1
     #: Whether it is random in training.
     drops = False
+    #: Whether its first channels are those of its one source, in the same units.
+    keeps_units = False
     #: For the library's layers, the attributes that are the constructor's arguments too.
     _arguments: tuple[str, ...] = ("size", "activation")
 
@@ -131,6 +133,13 @@ class Layer(ABC):
         """In `fit`, refuse one from ``net.layers`` if the constructor, and so a file, has none."""
         if not is_plain(self.activation, Linear):
             raise ValueError(f"has no nonlinearity to choose, and cannot take {self.activation!r}")
+
+    def channels_read(self, source: Shape, block: Block) -> np.ndarray | None:
+        """The channel of `source` that each row of a block's matrix multiplies; None if unknown.
+
+        Channels beyond the source's are the layer's own.
+        """
+        return None
 
     def adjust_initial(  # noqa: B027
         self, weights: np.ndarray, links: Sequence[Sequence[Block]], loops: Sequence[Block]

@@ -8,6 +8,7 @@ from hessianfree.nn.chain import ChainSweeps
 from hessianfree.nn.model import Model, Site
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
+from hessianfree.nn.taps import tile
 
 
 class Linearization:
@@ -24,6 +25,8 @@ class Linearization:
         With `by_inputs`, the first layer's output varies freely, and this is its signal.
     taps : list of Tap
         Of the layers that the sites depend on.
+    is_fully_tapped : bool
+        Whether those show all the weights that the sites depend on. A user's layer need not.
     """
 
     def __init__(
@@ -46,6 +49,8 @@ class Linearization:
             self._loads.append(scratch.take_loads())
         self.taps = [tap for layer in self._sweeps for tap in layer.taps()]
         self._idle = [block for key, block in model.blocks.items() if key[1] not in assembly.swept]
+        tapped = [block for tap in self.taps for block in tap.blocks]
+        self.is_fully_tapped = tile([*tapped, *self._idle], model.size)
 
     @property
     def as_chain(self) -> Chain | None:

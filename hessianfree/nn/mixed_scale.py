@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 
+import numpy as np
+
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.mixed_scale import CELLS, Footprint
 from hessianfree.nn.layer import Fit, Wiring
 from hessianfree.nn.mixed_scale_sweeps import Plan, Stack, StackSweeps
-from hessianfree.nn.parameters import Form
+from hessianfree.nn.parameters import Block, Form
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.staged import DriveSweeps, Staged
@@ -40,7 +42,7 @@ class MixedScaleDense(Staged):
     its bias.
     """
 
-    takes_images = keeps_work = True
+    takes_images = keeps_work = keeps_units = True
     _arguments = ("depth", "dilations")
 
     def __init__(self, depth: int, dilations: int | Iterable[int] = range(1, 11)) -> None:
@@ -73,6 +75,9 @@ class MixedScaleDense(Staged):
             )
         forms = [Form(CELLS * (channels + index), 1) for index in range(self.depth)]
         return Fit(Shape(channels + self.depth, image), [forms])
+
+    def channels_read(self, source: Shape, block: Block) -> np.ndarray:
+        return np.arange(block.rows) // CELLS
 
     def prepare(self, scratch: Scratch, wiring: Wiring, state: State) -> None:
         (link,) = wiring.links

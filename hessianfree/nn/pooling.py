@@ -12,6 +12,7 @@ from hessianfree.nn.weightless import LinearMap, Weightless
 
 
 class _Pool(Weightless):
+    keeps_units = True
     _arguments = "size", "stride", "padding"
 
     def __init__(self, size: Any, stride: Any = None, padding: Any = 0) -> None:

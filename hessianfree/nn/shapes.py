@@ -8,6 +8,8 @@ images, and a softmax is over the channels.
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hessianfree.backend.images import MOST_PIXELS, Stencil
 
 
@@ -33,6 +35,11 @@ class Shape(NamedTuple):
     def axes(self) -> tuple[int, ...]:
         """The shape as users see it."""
         return self.width, *self.image
+
+    @property
+    def channels_when_flat(self) -> np.ndarray:
+        """The channel of each value, as a layer of plain units takes them."""
+        return np.repeat(np.arange(self.width), self.pixels)
 
     def __str__(self) -> str:
         return "x".join(map(str, self.axes))

@@ -1,7 +1,7 @@
 """What preconditioners see of a layer: the two sides of its weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -37,6 +37,11 @@ class Tap(NamedTuple):
     cotangent: Array
     #: If the rows are a sample, how many each stands for. A sweep without `out` fills those.
     stands_for: int = 1
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether it is a `NestedTap`."""
+        return isinstance(self, NestedTap)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -94,6 +99,12 @@ def places(blocks: Sequence[Block]) -> list[tuple[Block, slice]]:
     """Each block with its rows, the bias last, when they are stacked into one matrix."""
     edges = [0, *accumulate(block.height for block in blocks)]
     return [(block, slice(*pair)) for block, pair in zip(blocks, pairwise(edges), strict=True)]
+
+
+def tile(blocks: Iterable[Block], size: int) -> bool:
+    """Whether each of so many weights is in exactly one of the blocks."""
+    spans = sorted((block.start, block.stop) for block in blocks)
+    return [*(start for start, _ in spans), size] == [0, *(stop for _, stop in spans)]
 
 
 def sampling_step(rows: int, count: int, most: int | None = None) -> int:

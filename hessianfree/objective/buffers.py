@@ -34,6 +34,8 @@ class Batch:
         self.weights: Array = None
         self._weights: Array = None
         self._weighted_targets: Array = None
+        self._spare_targets: Array = None
+        self._rows: dict[tuple[float, ...], Array] = {}
         self._feeder: Feeder | None = None
         self._positions: Array = None
 
@@ -109,6 +111,19 @@ class Batch:
         self._backend.copy(self.targets, self._weighted_targets)
         self._backend.weigh_rows(self._weighted_targets, self.weights)
         return self._weighted_targets
+
+    def spare_targets(self) -> Array:
+        """Zeros in the shape of the targets, which last until the next call."""
+        if self._spare_targets is None:
+            self._spare_targets = self._matrix(self._output_shape)
+        self._backend.fill(self._spare_targets, 0)
+        return self._spare_targets
+
+    def row(self, values: tuple[float, ...]) -> Array:
+        """Some numbers as a vector on the device, which stays put."""
+        if values not in self._rows:
+            self._rows[values] = self._backend.to_device(np.array(values, self._backend.dtype))
+        return self._rows[values]
 
     def require_unweighted(self, loss: object) -> None:
         """Refuse a loss that would ignore `weights`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from hessianfree.nonlinearities.base import is_plain
 from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.host_loss import HostTerm
 from hessianfree.objective.terms import (
+    BalancedTerm,
     DampingTerm,
     LikelihoodTerm,
     MisclassifiedTerm,
@@ -34,6 +35,25 @@ _AFTER_LOGISTIC = {
 
 
 @dataclass(frozen=True)
+class ScaledLoss(LossFunction):
+    """Built-in losses divided by `scale`. Structural damping, which is no loss, stays as it is."""
+
+    unscaled: LossFunction
+    scale: float
+    #: If there are any, the squared error divides each column's errors by these instead.
+    columns: tuple[float, ...] = ()
+
+    def scaled(self, term: Term) -> Term:
+        """What a term of `unscaled` becomes."""
+        assert isinstance(term, PenaltyTerm)
+        if isinstance(term, DampingTerm):
+            return term
+        if self.columns:
+            return BalancedTerm(term.site, tuple(1 / scale for scale in self.columns))
+        return replace(term, weight=term.weight / self.scale)
+
+
+@dataclass(frozen=True)
 class Criterion:
     """The terms of a loss as it is set now; equal criteria compute the same thing."""
 
@@ -42,6 +62,8 @@ class Criterion:
     @classmethod
     def of(cls, loss: LossFunction, model: Model, logits_known: bool = True) -> "Criterion":
         """Split `loss` for `model`."""
+        if isinstance(loss, ScaledLoss):
+            return cls(tuple(map(loss.scaled, cls.of(loss.unscaled, model).terms)))
         if not logits_known:
             return cls((HostTerm(loss, model.layers[-1].activation),))
         return cls(tuple(term for single in members(loss) for term in _terms(single, model)))

@@ -39,8 +39,16 @@ class Gram:
         self._scratch = Scratch(backend, Precision.FULL)
         self._rows: Array = None
 
-    def form(self, objective: Objective, free: Array | None = None) -> None:
-        """Fill `matrix`, without the weights where `free` is 0."""
+    def form(
+        self,
+        objective: Objective,
+        free: Array | None = None,
+        addend: Callable[[Array, Array], None] | None = None,
+    ) -> None:
+        """Fill `matrix`, without the weights where `free` is 0.
+
+        `addend` is the product of an operator to add, if the objective is split.
+        """
         self._free = free
         for index, piece in enumerate(objective.pieces()):
             self.root = root = piece.root(Precision.FULL)
@@ -50,6 +58,8 @@ class Gram:
                 self._backend.fill(self.matrix, 0)
             self._add(piece, root, residuals)
         objective.add_up(self.matrix)
+        if addend is not None:
+            self._add_by_columns(partial(_on_columns, addend))
         if self.in_weight_space and free is not None:
             column, both_free = free.reshape(self._size, 1), self.spares[0]
             self._backend.matmul(column, column.T, both_free)
@@ -80,13 +90,13 @@ class Gram:
 
     def _add(self, piece: Piece, root: CurvatureRoot, residuals: list[Residual]) -> None:
         is_shared = root.steps > 1 or any(t.cotangent.shape[0] != root.count for t in root.taps)
-        is_sampled = any(tap.stands_for > 1 for tap in root.taps)
+        is_partial = not root.is_fully_tapped or any(tap.stands_for > 1 for tap in root.taps)
         if not self.in_weight_space:
-            if not is_shared and not is_sampled and self._free is None:
+            if not is_shared and not is_partial and self._free is None:
                 self._add_from_taps(root, residuals)
             else:
                 self._add_by_columns(self._residual_product)
-        elif is_sampled or len(residuals) > 2 * self._size:  # then a sweep each takes longer
+        elif is_partial or len(residuals) > 2 * self._size:  # then a sweep each takes longer
             self._add_by_columns(partial(_on_columns, piece.curvature(Precision.FULL).apply))
         else:
             self._add_from_rows(root, residuals)

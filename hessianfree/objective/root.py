@@ -43,6 +43,11 @@ class CurvatureRoot:
         """The taps of the first window. Every window has the same blocks."""
         return self._jacobian.pieces[0].jacobian.taps
 
+    @property
+    def is_fully_tapped(self) -> bool:
+        """Whether the taps show all of R."""
+        return self._jacobian.pieces[0].jacobian.is_fully_tapped
+
     def refresh(self) -> None:
         """Follow the loss's curvature, after it has changed."""
         for root in self._roots.values():

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple, Self
 
+from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.model import Model, Site
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Source
-from hessianfree.objective.terms import PenaltyTerm, SoftmaxCrossEntropyTerm
+from hessianfree.objective.terms import BalancedTerm, PenaltyTerm, SoftmaxCrossEntropyTerm
 
 # Found on images from 48x48 to 128x128. Independent pixels would have 1.
 _PIXEL_EXPONENT = 0.6
@@ -35,6 +36,8 @@ class Sizes(NamedTuple):
     drops: bool = False
     #: Whether a batch is worked in chunks, or by several processes.
     is_split: bool = False
+    #: Those to take steps in, if the data is in units that do not suit ``W`` itself.
+    coordinates: Coordinates | None = None
 
     @classmethod
     def of(
@@ -45,7 +48,7 @@ class Sizes(NamedTuple):
         with_targets = data.steps_with_targets if isinstance(data, Dataset) else steps
         steps_at: dict[Site, int] = {}
         for term in criterion.terms:
-            if isinstance(term, PenaltyTerm | SoftmaxCrossEntropyTerm):
+            if isinstance(term, PenaltyTerm | BalancedTerm | SoftmaxCrossEntropyTerm):
                 counted = with_targets if getattr(term, "target", None) is None else steps
                 steps_at[term.site] = max(counted, steps_at.get(term.site, 0))
         if criterion.calls_user_loss:  # it may read any layer

@@ -1,5 +1,6 @@
 """The kinds of term that a loss is a sum of. Each adds its value and derivatives to a total."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -92,6 +93,37 @@ class PenaltyTerm:
         batch = forward.batch
         targets = batch.targets if self.target is None else batch.same_target(self.target)
         return self.penalty, _read(forward, self.site), targets, scale * self.weight
+
+
+@dataclass(frozen=True)
+class BalancedTerm:
+    """Squared error, with each column of the errors multiplied by its own factor."""
+
+    site: Site
+    factors: tuple[float, ...]
+
+    def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
+        backend, batch = forward.backend, forward.batch
+        errors, factors = batch.spare_targets(), batch.row(self.factors)
+        backend.add_penalty_slope(SQUARED, _read(forward, self.site), batch.targets, 1, errors)
+        backend.scale_columns(errors, factors)
+        backend.add_penalty(SQUARED, errors, 0.0, scale, total, batch.weights)
+
+    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+        self._add(forward.backend.add_penalty_slope, forward, scale, slopes.at(self.site))
+
+    def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
+        self._add(forward.backend.add_penalty_curvature, forward, scale, curvatures.at(self.site))
+
+    def _add(
+        self, derive: Callable[..., None], forward: ForwardPass, scale: float, out: Array
+    ) -> None:
+        backend, batch = forward.backend, forward.batch
+        plain = batch.spare_targets()
+        derive(SQUARED, _read(forward, self.site), batch.targets, scale, plain, batch.weights)
+        for _ in range(2):
+            backend.scale_columns(plain, batch.row(self.factors))
+        backend.combine(1, out, 1, plain, out)
 
 
 class DampingTerm(PenaltyTerm):

@@ -6,7 +6,8 @@ Which vectors a recipe allocates depends on values, so they cannot be counted by
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers import cg
+from hessianfree.objective.standardized import Transform
+from hessianfree.optimizers import cg, kinks
 from hessianfree.optimizers.choice import KINDS, Choice
 
 # In vectors like the weights. CG has four, and there is the last solution.
@@ -28,6 +29,9 @@ def of_choice(
     """That of a `HessianFree`. If it `solves_itself`, a user's CG returns the snapshots again."""
     # On the host, the last solution's two copies count too.
     vectors = _SOLVER + (not sizes.is_full_batch) + 2 * backend.is_host
+    # Steps along kinks have a gradient and a trial of their own.
+    vectors += kinks.vectors_for(sizes) and kinks.vectors_for(sizes) + 2
+    vectors += Transform.VECTORS if sizes.coordinates else 0
     if choice.has_short_solves:
         vectors += _SHORT_SOLVES
     else:
@@ -38,5 +42,5 @@ def of_choice(
         KINDS.get(choice.preconditioner or ""),
         precision,
         choice.curvature_batch if choice.curvature_batch < sizes.batch else None,
-        sizes.residuals,
+        max(sizes.residuals, sizes.weights * sizes.is_split),
     )

@@ -29,6 +29,11 @@ def calls_user_code(optimizer: Optimizer) -> bool:
     return not stays_on_device(optimizer) or optimizer._calls_user_code
 
 
+def takes_coordinates(optimizer: Optimizer) -> bool:
+    """Whether it steps in the `coordinates` of its sizes. A user's solver works on ``W`` itself."""
+    return isinstance(optimizer, HessianFree) and not optimizer._calls_user_code
+
+
 def product_precision(optimizer: Optimizer | None) -> Precision:
     """That of the curvature products in the update that has been announced."""
     return optimizer._precision if isinstance(optimizer, HessianFree) else Precision.FULL

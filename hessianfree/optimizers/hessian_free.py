@@ -1,6 +1,7 @@
 """The Hessian-free optimizer."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from hessianfree.backend import Array, Backend, Mirror, Precision
 from hessianfree.objective import Objective
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
+from hessianfree.objective.standardized import Standardized, Transform
 from hessianfree.optimizers import choice, demand
 from hessianfree.optimizers.base import DeviceOptimizer
 from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.kinks import Kinks
+from hessianfree.optimizers.old_pickles import _Ungiven, _Unnamed, migrated  # noqa: F401
 from hessianfree.optimizers.precision import AutoPrecision, available, parse_precision
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport
@@ -22,34 +26,20 @@ from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
 
 
-class _Ungiven(int):
-    """The default of ``CG_iter``, which can be told from the same number when a user gives it."""
-
-
-class _Unnamed:
-    """The default of ``preconditioner``, which depends on ``CG_iter``."""
-
-    def __repr__(self) -> str:
-        return '<"auto", or None beside a CG_iter>'
-
-
-_UNNAMED = _Unnamed()
-
-
 @built_in
 class HessianFree(DeviceOptimizer):
     """Takes damped Gauss-Newton steps, found by preconditioned conjugate gradient (CG).
 
     Parameters
     ----------
-    CG_iter : int, optional
-        The most CG iterations per update. Giving it, and no `preconditioner`, chooses plain CG.
+    CG_iter : int
+        The most CG iterations per update. A good preconditioner takes far fewer.
     init_damping : float
         The multiple of the identity that is added to the curvature at first. It adapts.
     plotting : bool
         Whether to keep figures of the updates in ``plots``.
     preconditioner : {"auto", "kronecker", "exact", "diagonal", None} or operator
-        "auto", the default, chooses from the sizes of the problem. None is plain CG (Martens
+        "auto" chooses from the sizes of the problem. None is plain CG (Martens
         2010). An operator is a function, a ``LinearOperator`` or a matrix that approximates the
         inverse of the damped Gauss-Newton matrix.
     curvature_batch : int, optional
@@ -76,15 +66,14 @@ class HessianFree(DeviceOptimizer):
     """
 
     _guards_itself = True
-    _preconditioner: Any = _UNNAMED
 
     def __init__(
         self,
-        CG_iter: int | None = None,
+        CG_iter: int | None = 250,
         init_damping: float = 1,
         plotting: bool = True,
         *,
-        preconditioner: Any = _UNNAMED,
+        preconditioner: Any = "auto",
         curvature_batch: int | None = None,
         weight_decay: float = 0.0,
         CG_tol: float = 5e-6,
@@ -92,9 +81,7 @@ class HessianFree(DeviceOptimizer):
     ) -> None:
         super().__init__(plotting)
         parse_precision(precision)
-        self.CG_iter = (
-            _Ungiven(250) if CG_iter is None else validation.whole_number("CG_iter", CG_iter, 1)
-        )
+        self.CG_iter = validation.whole_number("CG_iter", 250 if CG_iter is None else CG_iter, 1)
         self.damping = validation.non_negative("init_damping", init_damping)
         self.preconditioner = preconditioner
         self.curvature_batch = curvature_batch
@@ -115,24 +102,14 @@ class HessianFree(DeviceOptimizer):
         self._sizes: Sizes | None = None
         self._is_plain = False
         self._updates = 0
-        self._safeguards = Safeguards()
+        self._safeguards, self._kinks = Safeguards(), Kinks()
         self._last_net: Any = None
         self._cg: ConjugateGradient | None = None
+        self._transform: Transform | None = None
         self._recipe: Recipe | None = None
         # Its preconditioner's name. `last_choice` is ahead of it once an update has been announced.
         self._recipe_name: str | None = None
         self._learnt: dict[str, Any] | None = None  # by a recipe that a copy has left behind
-
-    @property
-    def preconditioner(self) -> Any:
-        """As it was named; or else "auto", or None once `CG_iter` has been given or set."""
-        if isinstance(self._preconditioner, _Unnamed):
-            return "auto" if isinstance(self.CG_iter, _Ungiven) else None
-        return self._preconditioner
-
-    @preconditioner.setter
-    def preconditioner(self, value: Any) -> None:
-        self._preconditioner = value
 
     @property
     def init_delta(self) -> np.ndarray | None:
@@ -213,28 +190,35 @@ class HessianFree(DeviceOptimizer):
             self._recipe.recall(learnt)
         if self._last_solution is None or self._last_solution.size != solver.size:
             self._last_solution = Mirror(np.zeros(solver.size, backend.dtype), watched=False)
+        decay, ridge, transform = self.weight_decay, None, self._transform_for(backend)
+        loss_scale = transform.coordinates.loss_scale if transform else 1
+        if transform is not None:
+            standard = Standardized(objective, transform, decay / loss_scale)
+            objective, decay, ridge = standard, 0.0, standard.ridge
         curved = objective.part(self.last_choice.curvature_batch, self._updates)
         task = Task(
             objective,
-            Point(curved, self._precision, free, self._updates),
+            Point(curved, self._precision, free, self._updates, ridge=ridge),
             self._sizes,
             self._last_solution.for_writing(backend),
             validation.non_negative("damping", self.damping),
-            self.weight_decay,
+            decay,
             self.last_choice.iterations,
+            self.CG_iter,
             self.CG_tol,
             self._solve_with_override if self._solves_itself else None,
         )
         if self._last_net is not None and self._last_net is not self.net and not self._is_plain:
             self._safeguards = Safeguards()  # the damping that it brings was right for another net
         self._last_net = self.net
-        outcome = self._safeguards.update(self._recipe, task, self._is_plain)
+        ordinary = partial(self._safeguards.update, self._recipe, task, self._is_plain)
+        outcome = self._kinks.update(self._recipe, task, ordinary)
         self._updates += 1
         self.damping = outcome.damping
         if outcome.report is not None:
             self._review_precision(task, outcome)
-            self._record(outcome.report)
-        return outcome.update
+            self._record(outcome.report._replace(loss=outcome.report.loss * loss_scale))
+        return transform.apply(outcome.update, transform.update) if transform else outcome.update
 
     def describe_update(self) -> str:
         words = f"damping {self.damping:.3g}"
@@ -260,6 +244,8 @@ class HessianFree(DeviceOptimizer):
         """The problem as it sees it, how it would solve that, and the precision of the products."""
         if self._solves_itself:
             sizes = sizes._replace(foreign=True)
+        if sizes.coordinates and self.weight_decay:  # as `Standardized` will be
+            sizes = sizes._replace(is_split=True)
         chosen = choice.choose(self._wishes(), sizes, backend.dtype)
         if chosen.preconditioner == "exact":
             return sizes, chosen, Precision.FULL
@@ -273,6 +259,14 @@ class HessianFree(DeviceOptimizer):
         except ValueError:  # which the update will raise, if it comes to these sizes
             return demand.OF_SOLVER
         return demand.of_choice(chosen, sizes, precision, backend, self._solves_itself)
+
+    def _transform_for(self, backend: Backend) -> Transform | None:
+        assert self._sizes is not None
+        wanted, last = self._sizes.coordinates, self._transform
+        if last is None or (last.backend, last.coordinates) != (backend, wanted):
+            self._transform = last = None  # first, so that its memory is free
+            self._transform = Transform(backend, wanted) if wanted else None
+        return self._transform
 
     def _solver(self, objective: Objective) -> ConjugateGradient:
         if self._cg is None or self._cg.backend is not objective.backend:
@@ -316,9 +310,8 @@ class HessianFree(DeviceOptimizer):
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments as they stand now, but for the damping, which is state."""
-        names = ["curvature_batch", "weight_decay", "CG_tol", "precision", "plotting"]
-        names += ["CG_iter"] * (not isinstance(self.CG_iter, _Ungiven))
-        names += ["preconditioner"] * (not isinstance(self._preconditioner, _Unnamed))
+        names = ["CG_iter", "preconditioner", "curvature_batch", "weight_decay", "CG_tol"]
+        names += ["precision", "plotting"]
         return {name: getattr(self, name) for name in names}
 
     def _learnt_so_far(self) -> dict[str, Any]:
@@ -326,6 +319,7 @@ class HessianFree(DeviceOptimizer):
             "damping": self.damping,
             "updates": self._updates,
             "safeguards": dataclasses.asdict(self._safeguards),
+            "kinks": self._kinks.state(),
             "last_solution": self._last_solution and self._last_solution.copy(),
             "precision": self._auto_precision.state(),
             "recipe": self._learnt_by_recipe(),
@@ -335,6 +329,7 @@ class HessianFree(DeviceOptimizer):
         self.damping = validation.non_negative("damping", learnt["damping"])
         self._updates, self._last_net = learnt["updates"], None
         self._safeguards = Safeguards(**learnt["safeguards"])
+        self._kinks = Kinks(**learnt.get("kinks", {}))
         self.init_delta = learnt["last_solution"]
         self._auto_precision.restore(learnt["precision"])
         self._recipe, self._learnt = None, learnt["recipe"]
@@ -346,19 +341,20 @@ class HessianFree(DeviceOptimizer):
             return self._recipe.learnt() | {"for": [self._recipe_name, self._recipe.solver.size]}
 
     def _move_to_host(self) -> None:
-        self._learnt = self._learnt_by_recipe()
+        self._learnt, kinks = self._learnt_by_recipe(), Kinks(**self._kinks.state())
         self._let_go()
+        self._kinks = kinks
         self.init_delta = self.init_delta
 
     def _let_go(self) -> None:
-        self._cg = self._recipe = None
+        self._cg = self._recipe = self._transform = None
+        self._kinks = Kinks()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cg": None, "_recipe": None, "_learnt": self._learnt_by_recipe()}
+        on_host = {"_learnt": self._learnt_by_recipe(), "_kinks": Kinks(**self._kinks.state())}
+        return vars(self) | on_host | dict.fromkeys(["_cg", "_recipe", "_transform", "_sizes"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from before there were preconditioners lack some attributes.
+        # Older pickles lack some attributes.
         under_way = {"_safeguards": Safeguards(has_started=True)}
-        vars(self).update(vars(HessianFree()) | under_way | state)
-        if "preconditioner" in state:
-            self.preconditioner = vars(self).pop("preconditioner")
+        vars(self).update(vars(HessianFree()) | under_way | migrated(state))

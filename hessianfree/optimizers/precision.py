@@ -8,6 +8,8 @@ from hessianfree.optimizers.step_control import POOR_RATIO
 
 # Below this much arithmetic a product waits on launches, and rounding would buy no time.
 _WORTHWHILE_FLOPS = 1e9
+# Rounding would blur an input whose mean is more than this many times its spread.
+_MOST_OFFSET = 4
 # A check costs a product at full precision, so it is made on a schedule, or on suspicion.
 _CHECK_EVERY = 8
 _TOLERATED_MISMATCH = 0.05
@@ -71,7 +73,8 @@ class AutoPrecision:
 
     def choose(self, sizes: Sizes, backend: Backend) -> Precision:
         """The precision for the next solve."""
-        if sizes.foreign or sizes.product_flops < _WORTHWHILE_FLOPS:
+        is_off_centre = sizes.coordinates is not None and sizes.coordinates.offset > _MOST_OFFSET
+        if sizes.foreign or is_off_centre or sizes.product_flops < _WORTHWHILE_FLOPS:
             return Precision.FULL
         return available(self._least, backend)
 

@@ -34,13 +34,12 @@ class Safeguards:
     mean_square_gradient: float | None = None
 
     def update(self, recipe: Recipe, task: Task, is_plain: bool) -> Outcome:
-        """`is_plain` says that the user has asked for the recipe that 0.4.0 was tuned with."""
+        """`is_plain` says that the user has asked for plain CG, whose first step is as 0.4.0's."""
         needs_good_step = not (self.has_started or is_plain)
         if not self.has_started:
             self.is_undamped = task.damping < (_PLAIN_UNDAMPED if is_plain else _UNDAMPED)
-        attempt = recipe.update if is_plain else lambda task: self._on_any_batch(recipe, task)
 
-        outcome = attempt(task)
+        outcome = self._on_any_batch(recipe, task)
         for _ in range(_FIRST_TRIES):
             is_good = outcome.ratio is None or outcome.ratio > GOOD_RATIO
             has_risen = outcome.damping > bounded(task.damping, recipe.backend.dtype)
@@ -51,7 +50,7 @@ class Safeguards:
             else:
                 break
             recipe.backend.fill(task.last_solution, 0)
-            outcome = attempt(task := task._replace(damping=damping))
+            outcome = self._on_any_batch(recipe, task := task._replace(damping=damping))
         self.has_started = True
         return outcome
 

@@ -11,8 +11,6 @@ from hessianfree.optimizers.hessian_free import HessianFree
 from hessianfree.optimizers.sgd import SGD
 from hessianfree.support import archive
 
-_LEFT_OUT_UNLESS_GIVEN = "CG_iter", "preconditioner"
-
 
 def settings_of(optimizer: Any) -> dict[str, Any]:
     """The arguments, as they stand now, that a built-in optimizer or its subclass has."""
@@ -73,10 +71,10 @@ class OptimizerMemory:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go on as the stored one would, but for settings that are now given differently."""
-        optimizer, given = self._optimizer, self._given
+        optimizer, given, settings = self._optimizer, self._given, settings_of(self._optimizer)
         for name, latest in state["attributes"].items():
             now, earlier = given.get(name), state["given"].get(name)
-            is_state = name not in given and name not in _LEFT_OUT_UNLESS_GIVEN
+            is_state = name not in given and name not in settings
             if is_state or np.array_equal(now, earlier) or np.array_equal(now, latest):
                 setattr(optimizer, name, latest)
                 given[name] = earlier

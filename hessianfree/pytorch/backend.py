@@ -50,6 +50,10 @@ class TorchBackend(VectorBackend):
         else:
             torch.mul(a, b, out=out)
 
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, increment: bool = False) -> None:
+        """``out = a @ b``, or ``+=``."""
+        out.addmm_(a, b, beta=int(increment))
+
     def dot(self, x: Tensor, y: Tensor, out: np.ndarray, increment: bool = False) -> None:
         out[0] = self.inner(x, y) + (out[0] if increment else 0)
 

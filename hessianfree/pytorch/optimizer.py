@@ -1,6 +1,7 @@
 """The Hessian-free optimizer for PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -160,16 +161,19 @@ class HessianFree(torch.optim.Optimizer):
             damping=settings.damping,
             weight_decay=0.0,
             iterations=choice.iterations,
+            most_iterations=settings.CG_iter,
             tolerance=settings.CG_tol,
             solve=None,
         )
-        outcome = state.safeguards.update(recipe, task, is_plain=choice.preconditioner is None)
+        kinks = state.kinks_in(units, recipe.backend)
+        ordinary = partial(state.safeguards.update, recipe, task, choice.preconditioner is None)
+        outcome = kinks.update(recipe, task, ordinary)
         assert outcome.report is not None
 
         # None of the user's code is left to fail, so the step can be kept.
         problem.move_to(objective.parameters_at(outcome.update))
         state.last_solution = task.last_solution * units
-        state.keep(outcome.report.loss)
+        state.keep(outcome.report.loss, kinks, units)
         self.damping, self.last_choice, self.last_update = outcome.damping, choice, outcome.report
 
 

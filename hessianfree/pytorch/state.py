@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hessianfree.backend import VectorBackend
+from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.safeguards import Safeguards
 from hessianfree.pytorch.flat import joined, parted
 from hessianfree.pytorch.problem import Problem
@@ -36,8 +38,20 @@ class State:
         self.last_solution = self._vector("last_solution")
         self.sensitivity = self._vector("sensitivity")
 
-    def keep(self, loss: float) -> None:
-        """Store it, after a step that has ended at this loss."""
+    def kinks_in(self, units: Tensor, backend: VectorBackend) -> Kinks:
+        """What is known of kinks, for a step that is measured in `units`."""
+        kinks = Kinks(**self._of(self._first).get("kinks", {}), backend=backend)
+        if kinks.vectors is None or kinks.vectors.shape[1] != len(units):
+            kinks.patience = 0
+        else:
+            kinks.vectors = (kinks.vectors.to(units) * units).view(-1)
+        return kinks
+
+    def keep(self, loss: float, kinks: Kinks, units: Tensor) -> None:
+        """Store it, after a step in `units` that has ended at this loss."""
+        known = {name: value for name, value in vars(kinks).items() if name != "backend"}
+        if kinks.vectors is not None:
+            known["vectors"] = torch.where(units > 0, kinks.vectors.view(-1, len(units)) / units, 0)
         parameters = self._problem.parameters
         for name in ("last_solution", "sensitivity"):
             parts = parted(getattr(self, name), parameters)
@@ -47,6 +61,7 @@ class State:
             "updates": self.updates + 1,
             "loss": loss,
             "safeguards": dataclasses.asdict(self.safeguards),
+            "kinks": known,
         }
 
     def _of(self, parameter: Tensor) -> dict[str, Any]:

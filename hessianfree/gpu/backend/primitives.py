@@ -86,6 +86,9 @@ class GpuBackend(
     def iadd(self, a: Array, row: Array) -> None:
         self._pointwise("iadd", a, a=a, shift=row)
 
+    def scale_columns(self, a: Array, row: Array) -> None:
+        self._pointwise("scale_columns", a, a=a, factors=row)
+
     def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
         grid = Grid.over_packs(a.shape, self.device.resident_blocks, rows_each=8)
         if grid.blocks[1] > 1:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.objective import Objective
+from hessianfree.objective.standardized import Ridge
 
 
 class Point(NamedTuple):
@@ -19,6 +20,8 @@ class Point(NamedTuple):
     number: int
     #: Whether the batch is like the run's others, and so worth learning from.
     is_typical: bool = True
+    #: The part of the objective's curvature that its pieces lack.
+    ridge: Ridge | None = None
 
 
 class Preconditioner(ABC):

@@ -45,7 +45,7 @@ class Exact(Preconditioner):
         self._matrix: Array = None  # the one that `_factor` was recorded for
 
     def fit(self, point: Point, shift: float) -> None:
-        self._gram.form(point.objective, point.free)
+        self._gram.form(point.objective, point.free, point.ridge.apply if point.ridge else None)
         self._follow_gram()
         self.damp(shift)
 

@@ -9,6 +9,7 @@ that no loss reaches: padding, and steps without targets.
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ import numpy as np
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
-from hessianfree.nn.taps import NestedTap, Tap, nested_parts, places
+from hessianfree.nn.taps import Tap, nested_parts, places
 from hessianfree.objective import Objective
 from hessianfree.objective.root import CurvatureRoot
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
+from hessianfree.optimizers.preconditioners.untapped import Untapped
 from hessianfree.support.cache import RecentlyUsed
 
 #: A wider factor keeps only blocks along its diagonal, so that memory is linear in the width.
@@ -60,7 +62,8 @@ class Kronecker(Preconditioner):
         self._updates = 0  # since the averages began
         self._age = 0  # of the inverses, in updates
         self._is_inverting = False
-        self._others: Array = None  # scales the weights that reach no loss
+        self._untapped: Untapped | None = None
+        self._others: Array = None  # scales those
         self._invert: Callable[[], None]
         self._publish: Callable[[], None]
 
@@ -68,7 +71,7 @@ class Kronecker(Preconditioner):
         if not self._weight or (self.period == 1 and point.is_typical):
             self._finish_inverting()
             self._sample(point)
-            self._start_inverting(shift)
+            self._start_inverting(point, shift)
             self._finish_inverting()
         self._precision = Precision.FULL if point.precision is Precision.FULL else Precision.TF32
 
@@ -88,7 +91,7 @@ class Kronecker(Preconditioner):
         if due or is_scarce:
             self._sample(point)
         if due:
-            self._start_inverting(shift)
+            self._start_inverting(point, shift)
             if not succeeded or self._updates < _RAMP:
                 self._finish_inverting()
 
@@ -136,7 +139,7 @@ class Kronecker(Preconditioner):
             root = piece.root(point.precision)
             layout = [tap.blocks for tap in root.taps]
             if layout != list(self._layers) or not self._layers:
-                nested = [i for i, tap in enumerate(root.taps) if isinstance(tap, NestedTap)]
+                nested = [i for i, tap in enumerate(root.taps) if tap.is_nested]
                 self._allocate(layout, nested)
             if index == 0:
                 half_life = _HALF_LIFE if self.period == 1 else _STEADY_HALF_LIFE
@@ -164,8 +167,10 @@ class Kronecker(Preconditioner):
             blocks: (_Nest if index in nested else _Layer)(backend, blocks)
             for index, blocks in enumerate(layout)
         }
-        covered = sum(block.stop - block.start for blocks in self._layers for block in blocks)
-        self._others = backend.vector(self.size) if covered < self.size else None
+        tapped, self._untapped, self._others = [*chain(*layout)], None, None
+        if sum(block.stop - block.start for block in tapped) < self.size:
+            self._untapped = Untapped(backend, self.size, tapped)
+            self._others = backend.vector(self.size)
         layers = list(self._layers.values())
         self._invert = backend.record_in_background(
             partial(_invert, backend, layers, self._numbers)
@@ -174,10 +179,11 @@ class Kronecker(Preconditioner):
         self._samplers = RecentlyUsed(2)
         self._weight = 0.0
 
-    def _start_inverting(self, shift: float) -> None:
+    def _start_inverting(self, point: Point, shift: float) -> None:
+        shift += point.ridge.typical if point.ridge else 0
         self.backend.upload(np.array([self._weight, shift, _LEAST_SHIFT]), self._numbers)
-        if self._others is not None:
-            self.backend.fill(self._others, 1 / shift)
+        if self._untapped is not None:
+            self.backend.fill(self._others, 1 / (shift + self._untapped.curvature(point)))
         self._invert()
         self._is_inverting, self._age = True, 0
 

@@ -34,7 +34,9 @@ class Task(NamedTuple):
     last_solution: Array
     damping: float
     weight_decay: float
+    #: The CG iterations that suit the preconditioner, and those that the user allows.
     iterations: int
+    most_iterations: int
     tolerance: float
     #: A user's replacement for `ConjugateGradient.solve`, given a system and a start.
     solve: Callable[[LinearSystem, Array], list[Iterate]] | None
@@ -87,6 +89,32 @@ def weight_penalty(backend: VectorBackend, weights: Array, decay: float) -> floa
         return 0.0
     squared_norm = backend.inner(weights, weights)
     return decay / 2 * squared_norm if math.isfinite(squared_norm) else math.inf
+
+
+def objective_now(task: Task) -> float:
+    """The loss with its weight decay, at the current weights."""
+    objective = task.objective
+    return objective.value() + weight_penalty(
+        objective.backend, objective.weights, task.weight_decay
+    )
+
+
+def objective_after(task: Task, step: Array, share: float, weights: Array) -> float:
+    """The same after a share of a step, or infinity. `weights` gets those that it is at."""
+    objective, backend = task.objective, task.objective.backend
+    backend.combine(1, objective.weights, share, step, weights)
+    if not math.isfinite(squared_norm := backend.inner(weights, weights)):
+        return math.inf
+    return objective.value_at(weights) + task.weight_decay / 2 * squared_norm
+
+
+def gradient_now(task: Task) -> Array:
+    """That of `objective_now`, in a new vector."""
+    objective, backend = task.objective, task.objective.backend
+    gradient = backend.vector(objective.weights.shape[0])
+    backend.combine(1, objective.gradient(), task.weight_decay, objective.weights, gradient)
+    require_finite_gradient(backend, gradient)
+    return gradient
 
 
 def require_finite_loss(loss: float) -> None:

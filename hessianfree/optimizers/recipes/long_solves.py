@@ -18,16 +18,14 @@ class LongSolves(Recipe):
     schedule = step_control.Schedule(rise=1.5, fall=0.66, reach=1e4)
 
     def update(self, task: Task) -> Outcome:
-        backend, objective, decay = self.backend, task.objective, task.weight_decay
-        before = objective.value() + base.weight_penalty(backend, objective.weights, decay)
+        backend, before = self.backend, base.objective_now(task)
         base.require_finite_loss(before)
         system = self._system(task)
         iterates = self._solve(task, system)
         trial = backend.vector(self.solver.size)
 
         def loss_after(iterate: Iterate, rate: float = 1) -> float:
-            backend.combine(1, objective.weights, rate, iterate.vector, trial)
-            return objective.value_at(trial) + base.weight_penalty(backend, trial, decay)
+            return base.objective_after(task, iterate.vector, rate, trial)
 
         index, after = step_control.backtrack(len(iterates), lambda i: loss_after(iterates[i]))
         chosen, final = iterates[index], iterates[-1]
@@ -52,10 +50,7 @@ class LongSolves(Recipe):
         return Outcome(update, damping, report, ratio, (system, final.vector, final.model_value))
 
     def _system(self, task: Task) -> LinearSystem:
-        backend, objective, point = self.backend, task.objective, task.point
-        gradient = backend.vector(self.solver.size)
-        backend.combine(1, objective.gradient(), task.weight_decay, objective.weights, gradient)
-        base.require_finite_gradient(backend, gradient)
+        backend, point, gradient = self.backend, task.point, base.gradient_now(task)
         shift = task.damping + task.weight_decay
         if self.preconditioner is not None:
             self.preconditioner.fit(point, step_control.bounded(shift, backend.dtype))

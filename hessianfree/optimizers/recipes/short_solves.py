@@ -134,11 +134,7 @@ class ShortSolves(Recipe):
         return 0.0, before
 
     def _loss_after(self, task: Task, step: Array, share: float) -> float:
-        backend, weights = self.backend, self._trial_weights
-        backend.combine(1, task.objective.weights, share, step, weights)
-        if not math.isfinite(squared_norm := backend.inner(weights, weights)):
-            return math.inf
-        return task.objective.value_at(weights) + task.weight_decay / 2 * squared_norm
+        return base.objective_after(task, step, share, self._trial_weights)
 
     def _schedule(self, task: Task) -> Schedule:
         if self.preconditioner.is_exact:

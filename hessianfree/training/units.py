@@ -1,0 +1,98 @@
+"""Measuring the units of the data, so that the start, the steps and the stop can follow them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hessianfree.backend import Penalty
+from hessianfree.nn.coordinates import Units
+from hessianfree.objective.data import Dataset
+
+# A column is left as it is if its spread is within these bounds, and its mean within so many of it.
+_LEAST_SPREAD, _MOST_SPREAD, _MOST_OFFSET = 1 / 8, 4, 4
+# A spread is the standard deviation, or more if that leaves a value beyond so many of it.
+_REACH = 4
+# A column that has one value in this share of the rows says little of its scale.
+_RARELY_VARIES = 0.95
+# A few rows may lie close together by chance. The bound on their spread fails this seldom.
+_CHANCE = 1e-3
+# Targets share a scale, unless their sizes leave a gap of this factor.
+_GAP = 8
+
+
+class Columns(NamedTuple):
+    """What some rows show of each column. One without any value is taken to be all zeros."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+    #: Like the deviation, but positive, and fit to divide by.
+    spread: np.ndarray
+    #: How much larger the spread may really be.
+    doubt: np.ndarray
+    varies_rarely: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Self:
+        """Measure the rows of a matrix, in which NaN is no value."""
+        values = np.ascontiguousarray(rows.T, np.float64)
+        is_known = ~np.isnan(values)
+        count = np.maximum(is_known.sum(axis=1), 1)
+        # From one of the values, so that a constant column has no deviation at all.
+        first = np.nan_to_num(values[np.arange(len(values)), is_known.argmax(axis=1)])
+        mean = first + np.nansum(values - first[:, None], axis=1) / count
+        errors = np.where(is_known, values - mean[:, None], 0)
+        deviation = np.sqrt(np.vecdot(errors, errors) / count)
+        spread = np.maximum(deviation, abs(errors).max(axis=1) / _REACH)
+        spread = np.where(deviation > 0, spread, abs(mean))
+
+        median = np.take_along_axis(np.sort(values), count[:, None] // 2, axis=1)
+        varies_rarely = (values == median).sum(axis=1) >= _RARELY_VARIES * is_known.sum(axis=1)
+        # Such as a pixel at the border: magnified, it would swamp the others where it does vary.
+        usual = min(1, spread.max()) or 1
+        spread = np.where(varies_rarely, np.maximum(spread, usual), spread)
+        doubt = _CHANCE ** (-1 / np.maximum(count - 1, 1))
+        return cls(mean, deviation, spread, doubt, varies_rarely)
+
+    def units_apart(self) -> Units:
+        """Those that standardise each column which is not of an ordinary size already."""
+        is_left = self._is_ordinary(self.spread) & self._is_central(self.spread)
+        return Units(np.where(is_left, 0, self.mean), np.where(is_left, 1, self.spread))
+
+    def units_together(self) -> Units:
+        """Likewise, but columns of a like size have one scale, and so keep their proportions."""
+        order = np.argsort(-self.spread)
+        spreads = self.spread[order]
+        is_first = np.append(True, spreads[:-1] > _GAP * (spreads * self.doubt[order])[1:])
+        shared = np.empty_like(spreads)
+        shared[order] = spreads[is_first][np.cumsum(is_first) - 1]
+        is_left = self._is_ordinary(shared)
+        is_central = is_left & self._is_central(shared)
+        return Units(np.where(is_central, 0, self.mean), np.where(is_left, 1, shared))
+
+    def cost_of_missing(self, penalties: Sequence[Penalty], by: np.ndarray) -> np.ndarray:
+        """For each column, the loss of an output that is so far from a target at the mean.
+
+        It is NaN unless the loss is less where the two meet: outputs may have other units.
+        """
+        with np.errstate(all="ignore"):
+            below, on, above = (
+                sum(penalty.value(self.mean + side * by, self.mean) for penalty in penalties)
+                for side in (-1, 0, 1)
+            )
+            cost = (below + above) / 2 - on
+            return np.where((below > on) & (above > on) & np.isfinite(cost), cost, np.nan)
+
+    def _is_ordinary(self, spread: np.ndarray) -> np.ndarray:
+        return (spread * self.doubt >= _LEAST_SPREAD) & (spread <= _MOST_SPREAD)
+
+    def _is_central(self, spread: np.ndarray) -> np.ndarray:
+        return abs(self.mean) <= _MOST_OFFSET * np.clip(1, spread, spread * self.doubt)
+
+
+def rows_of(data: Dataset, values: np.ndarray) -> np.ndarray:
+    """The inputs or targets of an excerpt, with a row for each real step or pixel."""
+    if data.lengths is not None:
+        return np.concatenate(data.trimmed(values))
+    by_channel = np.moveaxis(values, 1, -1) if values.ndim == 4 else values
+    return by_channel.reshape(-1, by_channel.shape[-1])
