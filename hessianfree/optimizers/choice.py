@@ -23,8 +23,14 @@ _EXACT_SIDE = 4096
 _EXACT_PRODUCTS = {np.dtype(np.float32): 60, np.dtype(np.float64): 300}
 # Residual space loses more to rounding, so float32 takes it only where it is tiny.
 _ROUNDED_RESIDUAL_SIDE = 256
-# What a step of a sweep costs beside its arithmetic, in operations.
-_STEP_OVERHEAD = 1e6
+# Times, as counts of the operations in a large matrix product: what a curvature product takes beside
+# its own, for each value of a layer, for each step, and in all; and one operation of a factoring.
+_VALUE_COST, _STEP_COST, _PRODUCT_COST, _FACTORING_COST = 200, 2e5, 4e6, 1.8
+# An update takes about so many products beside those of its solve.
+_OTHER_PRODUCTS = 7
+# Far from a minimum, an exact step gains no more than one of K-FAC. So if it costs more than this
+# many of those, "auto" first makes as many as would pay for so many exact ones.
+_CHEAP_EXACT, _LEAD_IN = 2, int(__import__("os").environ.get("C", 10))
 # These make up for rounding in a float32 factor.
 _ROUNDED_EXACT_ITERATIONS = 4
 
@@ -86,22 +92,22 @@ class Choice(NamedTuple):
         return self.preconditioner in ("kronecker", "exact")
 
 
-def choose(wishes: Wishes, sizes: Sizes, dtype: np.dtype) -> Choice:
-    """Settle whatever the user has left open."""
+def choose(wishes: Wishes, sizes: Sizes, dtype: np.dtype, updates: float = math.inf) -> Choice:
+    """Settle whatever the user has left open, after so many updates; by default, in the end."""
     name, iterations = wishes.name, wishes.iterations
     count = min(sizes.batch, wishes.curvature_batch or sizes.batch)
     if name == "auto" and sizes.foreign:
         name = None  # our factors may not be those of the user's curvature
     elif name == "auto":
-        name = "exact" if _suits_exact(sizes, count, dtype) else "kronecker"
+        is_due = _suits_exact(sizes, count, dtype) and updates >= _lead_in(sizes, count)
+        name = "exact" if is_due else "kronecker"
 
     if name == "exact":
         residuals = sizes.residuals * count
         exact.require_room(sizes.weights, max(residuals, sizes.weights * sizes.is_split), dtype)
         iterations = exact_iterations(dtype)
     elif name == "kronecker":
-        iterations = _FULL_BATCH_ITERATIONS if sizes.is_full_batch else _MINIBATCH_ITERATIONS
-        iterations = _RECURRENT_ITERATIONS if sizes.remembers else iterations
+        iterations = _kronecker_iterations(sizes)
         sample, least_batch = _RECURRENT_SAMPLE if sizes.remembers else _SAMPLE
         may_sample = not (wishes.curvature_batch or sizes.is_full_batch or sizes.foreign)
         if may_sample and count * sizes.worth >= least_batch:
@@ -147,23 +153,47 @@ def _is(preconditioner: Preconditioner | None, name: str | None, setting: Any) -
     return name is None if preconditioner is None else type(preconditioner) is KINDS.get(name or "")
 
 
+def _kronecker_iterations(sizes: Sizes) -> int:
+    if sizes.remembers:
+        return _RECURRENT_ITERATIONS
+    return _FULL_BATCH_ITERATIONS if sizes.is_full_batch else _MINIBATCH_ITERATIONS
+
+
 def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:
     if sizes.drops or sizes.sharing > 1:  # it would fit one mask, or take a sweep per pixel
         return False
-    residuals = sizes.residuals * count
-    in_weight_space = residuals >= sizes.weights or sizes.is_split
-    side = sizes.weights if in_weight_space else residuals
-    largest = _EXACT_SIDE if in_weight_space or dtype == np.float64 else _ROUNDED_RESIDUAL_SIDE
+    side = _exact_side(sizes, count)
+    is_rounded = side != sizes.weights and dtype != np.float64
     # An exact step fits its own examples as well as it can, so they must stand for all.
-    if side > largest or not (
-        count == sizes.examples or residuals * min(sizes.targets, 1) >= 4 * sizes.weights
-    ):
-        return False
-    product = sizes._replace(batch=count).product_flops + _STEP_OVERHEAD * sizes.steps
-    if in_weight_space:
-        forming = sizes.residuals * product / 2 + residuals * side**2
-    elif sizes.steps == 1:
-        forming = sizes.residuals * product / 2 + 2 * sizes.units * side**2
-    else:
-        forming = residuals * product
-    return forming + side**3 <= _EXACT_PRODUCTS[dtype] * product
+    is_enough = sizes.residuals * count * min(sizes.targets, 1) >= 4 * sizes.weights
+    return (
+        side <= (_ROUNDED_RESIDUAL_SIDE if is_rounded else _EXACT_SIDE)
+        and (count == sizes.examples or is_enough)
+        and _factor_cost(sizes, count) <= _EXACT_PRODUCTS[dtype]
+    )
+
+
+def _lead_in(sizes: Sizes, count: int) -> float:
+    """How many updates of K-FAC come before exact ones."""
+    exact = _factor_cost(sizes, count) + _OTHER_PRODUCTS
+    ratio = exact / (_kronecker_iterations(sizes) + _OTHER_PRODUCTS)
+    return _LEAD_IN * ratio if ratio > _CHEAP_EXACT else 0
+
+
+def _exact_side(sizes: Sizes, count: int) -> int:
+    return sizes.weights if sizes.is_split else min(sizes.weights, sizes.residuals * count)
+
+
+def _factor_cost(sizes: Sizes, count: int) -> float:
+    """That of forming and factoring the exact matrix, as `Gram` does, in products on the batch."""
+    side, dense = _exact_side(sizes, count), 0
+    if side < sizes.weights and sizes.steps == 1:
+        passes, dense = sizes.residuals / 2, 2 * sizes.units * side**2
+    elif side < sizes.weights or sizes.residuals > 2 * side:
+        passes = side
+    else:  # summing a residual's row over the steps takes as long as its backward pass
+        passes = sizes.residuals / (2 if sizes.steps == 1 else 1)
+        dense = sizes.residuals * count * side**2
+    per_step = _VALUE_COST * sizes.units * count + _STEP_COST
+    product = sizes._replace(batch=count).product_flops + per_step * sizes.steps + _PRODUCT_COST
+    return passes + _FACTORING_COST * (dense + side**3) / product

@@ -172,6 +172,8 @@ class HessianFree(DeviceOptimizer):
 
     def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
         sizes, self.last_choice, self._precision = self._choose_methods(sizes, backend)
+        if self.last_choice.preconditioner == "exact":  # memory and precision are planned for that
+            self.last_choice = choice.choose(self._wishes(), sizes, backend.dtype, self._updates)
         self._sizes, self._is_plain = sizes, self._wishes().name is None
         # The sampling noise of a minibatch dwarfs rounding, until the fit is precise.
         is_noisy = not sizes.is_full_batch and not self._auto_precision.needs_exact_loss
@@ -241,7 +243,7 @@ class HessianFree(DeviceOptimizer):
     def _choose_methods(
         self, sizes: Sizes, backend: Backend
     ) -> tuple[Sizes, choice.Choice, Precision]:
-        """The problem as it sees it, how it would solve that, and the precision of the products."""
+        """The problem as it sees it, how it solves that in the end, and the products' precision."""
         if self._solves_itself:
             sizes = sizes._replace(foreign=True)
         if sizes.coordinates and self.weight_decay:  # as `Standardized` will be
