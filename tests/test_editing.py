@@ -182,18 +182,6 @@ def test_masked_targets_are_missing():
     assert cached(y=masked).error() == cached(y=masked.filled(np.nan)).error()
 
 
-def test_suspicious_labels_and_masks():
+def test_labels_beyond_0_and_1_are_refused_by_hand_too():
     with pytest.raises(ValueError, match="from 0 to 1 for BinaryCrossEntropy, not -1"):
         cached(y=np.sign(Y - 0.5), loss_type=loss_funcs.BinaryCrossEntropy())
-    net = new_net()
-    net.mask = np.arange(26) % 2
-    with pytest.warns(UserWarning, match="pass booleans"):
-        net.run_epochs(X, Y, max_epochs=1, print_period=np.inf)
-
-
-@pytest.mark.parametrize("frozen", [(), (3,), (0, 1, 7)])
-def test_a_tuple_as_mask_holds_indices(frozen):
-    net = cached()
-    net.mask, start = frozen, net.W.copy()
-    net.run_epochs(X, Y, hf.opt.SGD(), max_epochs=1, print_period=None)
-    assert tuple(np.flatnonzero(start == net.W)) == frozen

@@ -1,7 +1,6 @@
 """Reading ``net.mask``, which freezes weights."""
 
-import warnings
-from numbers import Integral
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,10 @@ from hessianfree.backend import Array, Backend
 
 def free_of(mask: Any, size: int) -> np.ndarray:
     """Whether each of so many weights is free of `mask`."""
-    # NumPy would read a tuple of indices as one for each axis, and an empty one as everything.
-    is_tuple = isinstance(mask, tuple) and all(isinstance(each, Integral) for each in mask)
-    if is_tuple or isinstance(mask, set):
-        mask = list(mask)
-    if _looks_like_flags(mask, size):
-        warnings.warn(
-            "mask holds a 0 or a 1 for each weight, but integers are indices: pass booleans",
-            stacklevel=2,
-        )
     free = np.ones(size, bool)
     try:
-        free[mask] = False
-    except IndexError as error:
+        free[mask if isinstance(mask, slice) else _as_index(mask, size)] = False
+    except (IndexError, TypeError, ValueError) as error:
         raise ValueError(f"mask must be {size} booleans, or indices into W: {error}") from None
     return free
 
@@ -45,6 +35,20 @@ class DeviceMask:
         return self._vector
 
 
-def _looks_like_flags(mask: Any, size: int) -> bool:
-    is_integers = isinstance(mask, np.ndarray | list) and np.asarray(mask).dtype.kind in "iu"
-    return is_integers and len(mask) == size > 2 and np.max(mask) <= 1
+def _as_index(mask: Any, size: int) -> np.ndarray:
+    """Booleans or indices. A 0 or a 1 for each weight stands for booleans."""
+    values = np.ravel(list(mask) if isinstance(mask, Set) else np.asarray(mask))
+    if values.dtype == object:  # as from pandas
+        values = np.array(values.tolist())
+    if not values.size:
+        return np.zeros(0, int)
+    if values.dtype.kind not in "iuf" or not ((values == 0) | (values == 1)).all():
+        return values
+    could_be_indices = (
+        values.dtype.kind != "f" and len(values) <= 2 and len(set(values)) == len(values)
+    )
+    if not could_be_indices:
+        return values == 1
+    if len(values) == size:
+        raise ValueError(f"{values.tolist()} could mean either, so give True and False")
+    return values
