@@ -165,10 +165,9 @@ def test_a_replaced_forward(name, use_gpu):
         (None, [1, 2, 3, 4, 5]),
         ((2, 2), [1, 2, 1, 2, 2]),
         ((2, 3), [1, 2, 2, 3, 3]),
-        ((9, 4), [0, 1, 2, 3, 4]),
+        ((9, 4), [None, 1, 2, 3, 4]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the targets at")
 def test_how_far_back_each_target_reaches(truncation, reach):
     """A running sum of ones: the input weight's derivative counts the steps that are reached."""
     net = hf.RNNet([1, 1], [1], layers="linear", load_weights=np.float32([0, 0, 1, 0]))
@@ -176,27 +175,46 @@ def test_how_far_back_each_target_reaches(truncation, reach):
     for target_step, expected in enumerate(reach):
         targets = np.where(np.arange(5) == target_step, -1, np.nan)
         net.cache_minibatch(np.ones((1, 5, 1)), targets[None])
-        assert net.calc_grad()[0] == expected
+        if expected is not None:
+            assert net.calc_grad()[0] == expected
+            continue
+        for compute in (net.calc_grad, lambda: net.calc_G(net.W)):
+            with pytest.raises(ValueError, match="lie in no window"):
+                compute()
 
 
-def test_a_target_in_no_window_gets_a_warning():
-    net = hf.RNNet([1, 2, 1], truncation=(3, 2))
-    x, y = np.ones((1, 6, 1)), np.array([[np.nan, 1, 1, np.nan, 1, 1]])
+def test_a_target_in_no_window_is_refused(use_gpu):
+    net = hf.RNNet([1, 2, 1], truncation=(3, 2), rng=0, use_gpu=use_gpu)
+    x, y = np.ones((2, 6, 1)), np.array([[np.nan, 1, 1, np.nan, 1, 1]] * 2)
     net.run_epochs(x, y, max_epochs=1, print_period=None)
-    y[0, 3] = 1
-    with pytest.warns(UserWarning, match="from step 3 on, lie in no window") as caught:
-        net.run_epochs(x, y, max_epochs=3, print_period=None)
-    assert len(caught) == 1
+    y[1, 3], weights, best = 1, net.W.copy(), net.best_error
+    with pytest.raises(ValueError, match=r"from step 3 on, lie in no window.*make k at least n"):
+        net.run_epochs(x, y, minibatch_size=1, print_period=None)
+    assert np.array_equal(net.W, weights) and net.best_error == best
+    assert net.error(None, x, y) > 0
+
+
+def test_the_last_target_of_a_shorter_sequence_needs_a_window_too():
+    net = hf.RNNet([1, 2, 1], truncation=(6, 2), rng=0)
+    x, y = [np.ones(6), np.ones(3)], [[np.nan] * 5 + [1], [np.nan] * 2 + [1]]
+    with pytest.raises(ValueError, match="from step 2 on, lie in no window"):
+        net.run_epochs(x, y)
+
+
+def test_a_loss_without_targets_needs_a_window_at_every_step():
+    net = hf.RNNet([1, 2, 1], truncation=(6, 2), loss_type=hf.loss_funcs.SparseL2(1), rng=0)
+    with pytest.raises(ValueError, match="at 4 steps, from step 0 on, lie in no window"):
+        net.run_epochs(np.ones((1, 6, 1)), None)
 
 
 def test_targets_in_no_window_are_looked_for_without_fetching_batches(gpu, monkeypatch):
     x, y = np.ones((4, 6, 1), np.float32), np.ones((4, 6, 1), np.float32)
     y[:, ::3] = np.nan
-    net = hf.RNNet([1, 2, 1], truncation=(3, 2), use_gpu=True)
+    net = hf.RNNet([1, 2, 1], layers="linear", truncation=(3, 2), use_gpu=True)
     monkeypatch.setattr(Rows, "examples", property(lambda _: pytest.fail("a batch was fetched")))
     net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
     y[2, 3] = 1
-    with pytest.warns(UserWarning, match="at 1 steps, from step 3 on, lie in no window"):
+    with pytest.raises(ValueError, match="at 1 steps, from step 3 on, lie in no window"):
         net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
 
 

@@ -17,12 +17,7 @@ from hessianfree.objective.derivatives import GaussNewton, WindowedJacobian
 from hessianfree.objective.forward import ForwardPass, HostForward
 from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.terms import Derivatives
-from hessianfree.objective.truncation import (
-    Truncation,
-    unowned_steps,
-    warn_of_unreached_targets,
-    windows,
-)
+from hessianfree.objective.truncation import Truncation, require_targets_in_windows, windows
 from hessianfree.support.cache import RecentlyUsed
 
 
@@ -91,7 +86,7 @@ class BatchObjective:
         if truncation is not None:
             model.require_causal("a truncation")
         self._windows = windows(extent.steps or 1, truncation)
-        self._unowned_steps = unowned_steps(self._windows)  # until there has been a warning
+        self._skips_steps = truncation is not None and truncation.length < truncation.period
         self._scale = 1 / extent.count
         self._total = backend.vector(1, np.float64)
         self._slopes = Derivatives(self.forward)
@@ -183,7 +178,6 @@ class BatchObjective:
 
     def gradient(self) -> Array:
         if "gradient" not in self._current or self._criterion.calls_user_loss or self._lent:
-            self._look_for_unreached_targets()
             self._pull_back_slopes(self.forward)
             self._current.add("gradient")
         return self._gradient
@@ -247,13 +241,6 @@ class BatchObjective:
         self._scale = 1 / self.count if moment.scale is None else moment.scale
         self.forward.batch.redraw(moment.draw)
 
-    def _look_for_unreached_targets(self) -> None:
-        data = self.forward.batch.rows.data
-        if not self._unowned_steps or data.is_blank or data.has_target is None:
-            return
-        if warn_of_unreached_targets(data.has_target, self._unowned_steps):
-            self._unowned_steps = []
-
     def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""
         self._slopes.clear()
@@ -278,6 +265,8 @@ class BatchObjective:
         return self._jacobian(precision, self._curvatures.operators())
 
     def _jacobian(self, precision: Precision, sites: Collection[Site]) -> WindowedJacobian:
+        if self._skips_steps:
+            require_targets_in_windows(self.forward.batch.rows.data, self._windows)
         key = precision, frozenset(sites)
         if key not in self._jacobians:
             self._jacobians[key] = WindowedJacobian(self.forward, self._windows, sites, precision)

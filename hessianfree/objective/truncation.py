@@ -1,11 +1,11 @@
 """Truncated derivatives: which steps a target's derivative reaches back to."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hessianfree.objective.data import Dataset
 from hessianfree.support import validation
 
 
@@ -46,19 +46,17 @@ def windows(steps: int, truncation: Truncation | None) -> list[Window]:
     return found
 
 
-def unowned_steps(found: Sequence[Window]) -> list[int]:
-    """The steps whose losses no derivative is taken of."""
-    owned = {step for window in found for step in window.owned}
-    return [step for step in range(found[-1].steps.stop) if step not in owned]
-
-
-def warn_of_unreached_targets(has_target: np.ndarray, unowned: Sequence[int]) -> bool:
-    """Warn, and return True, if one of the `unowned` steps has a target."""
-    unreached = np.compress(has_target[unowned], unowned)
-    if unreached.size:
-        warnings.warn(
-            f"the targets at {unreached.size} steps, from step {unreached[0]} on, lie in no window "
-            "of the truncation (n, k), so nothing is learnt from them; make k at least n",
-            stacklevel=2,
+def require_targets_in_windows(data: Dataset, found: Sequence[Window]) -> None:
+    """Refuse targets that no derivative would be taken of. Those not by step count at each."""
+    is_unowned = np.ones(found[-1].steps.stop, bool)
+    for window in found:
+        is_unowned[window.owned.start : window.owned.stop] = False
+    if not is_unowned.any() or data.is_blank:
+        return
+    lost = np.flatnonzero(is_unowned if data.has_target is None else is_unowned & data.has_target)
+    if lost.size:
+        raise ValueError(
+            f"the targets at {lost.size} steps, from step {lost[0]} on, lie in no window of the "
+            "truncation (n, k), so nothing would be learnt from them: make k at least n, or give "
+            "NaN targets at those steps"
         )
-    return bool(unreached.size)
