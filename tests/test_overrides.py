@@ -166,13 +166,35 @@ def test_debug_raises_on_a_wrong_derivative_before_any_update(use_gpu):
     np.testing.assert_array_equal(net.W, before)
 
 
-def test_an_override_that_would_be_bypassed_gets_a_warning():
+def test_a_net_with_an_override_that_would_be_bypassed_is_not_trained():
     class Tied(hf.FFNet):
         def get_weights(self, params, conn):
             return super().get_weights(params, (0, 1))
 
     with pytest.warns(UserWarning, match="Tied replaces get_weights"):
-        Tied([2, 2, 2])
+        net = Tied([3, 4, 2], rng=0)
+    before = net.W.copy()
+    with pytest.raises(TypeError, match=r"Tied replaces get_weights.*replace forward"):
+        net.run_epochs(X, Y)
+    net.cache_minibatch(X, Y)
+    net.optimizer = hf.opt.HessianFree()
+    with pytest.raises(TypeError, match="Tied replaces get_weights"):
+        net.optimizer.compute_update()
+    np.testing.assert_array_equal(net.W, before)
+
+
+def test_a_helper_may_be_replaced_together_with_its_callers():
+    class Own(hf.FFNet):
+        J_dot = staticmethod(np.multiply)
+
+        def calc_grad(self):
+            return super().calc_grad()
+
+        def calc_G(self, v, damping=0, out=None):
+            return super().calc_G(v, damping, out)
+
+    errors = Own([3, 4, 2], rng=0).run_epochs(X, Y, max_epochs=2, print_period=None).train_error
+    assert errors[1] < errors[0]
 
 
 def test_a_replaced_static_method_is_noticed_too():

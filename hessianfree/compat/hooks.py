@@ -75,6 +75,7 @@ class HookedLearner(Learner):
         return self._call_forward if replaced else None
 
     def objective(self) -> Objective:
+        refuse_bypassed_overrides(self.net)
         if is_overridden(self.net, *_OBJECTIVE_METHODS):
             return HookedObjective(self)
         return super().objective()
@@ -230,11 +231,27 @@ def _loss_from(error: Callable[..., Any], *arguments: Any) -> float:
 
 
 def warn_of_bypassed_overrides(net: Any) -> None:
-    """Warn if a subclass replaces a helper that 0.4.0's sweeps called, and ours do not."""
-    bypassed = [name for name in ("get_weights", "J_dot") if is_overridden(net, name)]
-    if bypassed:
-        warnings.warn(
-            f"{type(net).__name__} replaces {' and '.join(bypassed)}, which the net's own "
-            "computations do not call; replace forward, calc_grad and calc_G instead",
-            stacklevel=3,
-        )
+    """Warn of a replaced helper that is never called. Such a net may be a stored one."""
+    if problem := _bypassed_overrides(net):
+        warnings.warn(problem, stacklevel=3)
+
+
+def refuse_bypassed_overrides(net: Any) -> None:
+    """Refuse to train a net as if a helper that its class replaces were not there."""
+    if problem := _bypassed_overrides(net):
+        raise TypeError(problem)
+
+
+def _bypassed_overrides(net: Any) -> str | None:
+    """The complaint, unless whatever would call a replaced helper is the user's own too."""
+    sweeps = {
+        "get_weights": ["forward", "calc_grad", "calc_G"],
+        "J_dot": ["calc_grad", "calc_G"],
+    }
+    for helper, callers in sweeps.items():
+        if is_overridden(net, helper) and not all(is_overridden(net, name) for name in callers):
+            return (
+                f"{type(net).__name__} replaces {helper}, which the net's own computations do not "
+                f"call, so it cannot be trained: replace {', '.join(callers)} as well, or instead"
+            )
+    return None
