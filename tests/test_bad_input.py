@@ -126,7 +126,7 @@ def test_settings(make, message):
         ({"net": {"loss": AlwaysInfinite()}}, ValueError, "AlwaysInfinite.* is not finite"),
         ({"net": {"loss": Undecorated()}}, ValueError, "Undecorated.d_loss must return a list"),
         ({"net": {"loss": NoCurvature()}}, NotImplementedError, "NoCurvature has no d2_loss"),
-        ({"net": {"loss": loss_funcs.ClassificationError()}}, NotImplementedError, "test_err"),
+        ({"net": {"loss": loss_funcs.ClassificationError()}}, ValueError, "with one output"),
         ({"net": {"loss": loss_funcs.SparseL2(1, [5])}}, ValueError, r"layers=\[5\]"),
         ({"net": {"layers": [WrongShape()] * 3}}, ValueError, "WrongShape.d_activation must"),
     ],
@@ -139,6 +139,12 @@ def test_training(options, error, message, use_gpu):
     with pytest.raises(error, match=message):
         net.run_epochs(**{"inputs": X, "targets": Y} | options)
     np.testing.assert_array_equal(net.W, before)
+
+
+def test_training_on_the_share_of_wrong_classes():
+    net = hf.FFNet([2, 4], loss_type=loss_funcs.ClassificationError())
+    with pytest.raises(NotImplementedError, match="pass it as test_err"):
+        net.run_epochs(X, np.eye(4))
 
 
 def test_working_by_hand():

@@ -209,11 +209,6 @@ def test_relu_has_slope_one_at_both_ends(use_gpu):
     assert net.forward([-1, 0, 2, 3], deriv=True)[1][1].ravel().tolist() == [0, 1, 1, 0]
 
 
-def test_cross_entropy_on_one_logistic_output_warns():
-    with pytest.warns(UserWarning, match="BinaryCrossEntropy"):
-        hf.FFNet([2, 1], loss_type=CrossEntropy())
-
-
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_the_numpy_form_of_a_loss_agrees_with_the_net(case):
     net, inputs, targets = case.build(hf)

@@ -51,7 +51,8 @@ def build(layers, dtype=np.float64, **options):
 
 def data(net, lengths=LENGTHS):
     rng = np.random.default_rng(2)
-    return [[rng.standard_normal((n, net.shape[end])) for n in lengths] for end in (0, -1)]
+    inputs = [rng.standard_normal((n, net.shape[0])) for n in lengths]
+    return inputs, [rng.uniform(-1, 1, (n, net.shape[-1])) for n in lengths]
 
 
 def cached(name, cell, **options):

@@ -12,8 +12,6 @@ from hessianfree import loss_funcs, nl
 from tests import cases
 from tests.torch_oracle import oracle
 
-pytestmark = pytest.mark.filterwarnings("ignore:the targets at .* lie in no window")
-
 PLAIN = ["tanh", "linear", "logistic", "relu", "gaussian", "softlif", "softmax"]
 MAKERS = {
     "capped": lambda: nl.ReLU(0.7),
@@ -52,6 +50,7 @@ class Problem(NamedTuple):
     recurrence: dict
     missing: float
     seed: int
+    trainable: bool
 
     def build(self, **options):
         """The net, with its batch cached, and the data."""
@@ -68,13 +67,20 @@ class Problem(NamedTuple):
         net.W = rng.standard_normal(net.W.size) / np.sqrt(1 + max(self.shape))
         inputs = rng.standard_normal((*self.lead, self.shape[0]))
         targets = rng.random((*self.lead, self.shape[-1]))
-        targets[rng.random(targets.shape) < self.missing] = np.nan
+        if self.trainable:  # the outputs at other weights are within reach
+            targets = net.forward(inputs, rng.permutation(net.W))[-1]
+        is_missing = rng.random(targets.shape) < self.missing
+        is_missing.flat[-1] = False
+        targets[is_missing] = np.nan
+        if truncation := self.recurrence.get("truncation"):
+            (n, k), steps = truncation, np.arange(self.lead[1])
+            targets[:, np.minimum((steps // n + 1) * n, len(steps)) - steps > k] = np.nan
         net.cache_minibatch(inputs, targets)
         return net, inputs, targets
 
 
 @st.composite
-def problems(draw, recurrent):
+def problems(draw, recurrent, trainable=False):
     # Widths lie on both sides of 8, to which the GPU pads its matrices.
     shape = draw(st.lists(st.sampled_from([3, 1, 2, 4, 8, 9]), min_size=2, max_size=5 - recurrent))
     last, loss = len(shape) - 1, draw(st.sampled_from(list(LOSSES)))
@@ -82,6 +88,9 @@ def problems(draw, recurrent):
     layers = [draw(st.just("linear") | names), *(draw(names) for _ in range(last))]
     if loss in ("cross-entropy", "binary"):
         shape[-1], layers[-1] = max(shape[-1], 2), draw(st.sampled_from(["softmax", "logistic"]))
+    if trainable:
+        layers[-1] = "softmax" if loss == "cross-entropy" else layers[-1]
+        shape = [max(n, 2) if "softmax" in x else n for n, x in zip(shape, layers, strict=True)]
     # Each layer has a source, but need not reach the output.
     sources = [draw(st.sets(st.integers(0, post), min_size=1)) for post in range(last)]
     conns = {pre: [i + 1 for i in range(last) if pre in sources[i]] for pre in range(last)}
@@ -98,8 +107,12 @@ def problems(draw, recurrent):
         }
     # Only the built-in losses skip NaN targets.
     missing = 0 if loss == "log cosh" else draw(st.sampled_from([0, 0.3, 0.7]))
+    if loss == "log cosh" and recurrence.get("truncation"):
+        recurrence["truncation"] = tuple(sorted(recurrence["truncation"]))  # no step is skipped
     seed = draw(st.integers(0, 2**16))
-    return Problem(shape, layers, conns, loss, penalties, lead, recurrence, missing, seed)
+    return Problem(
+        shape, layers, conns, loss, penalties, lead, recurrence, missing, seed, trainable
+    )
 
 
 both_kinds = pytest.mark.parametrize("recurrent", [False, True], ids=["FFNet", "RNNet"])
@@ -168,7 +181,7 @@ def test_the_gpu_equals_the_cpu(recurrent, gpu, data, dtype):
     decay=st.sampled_from([0, 0.01]),
 )
 def test_updates_never_raise_the_objective(recurrent, preconditioner, data, dtype, damping, decay):
-    net, inputs, targets = data.draw(problems(recurrent)).build(dtype=dtype)
+    net, inputs, targets = data.draw(problems(recurrent, trainable=True)).build(dtype=dtype)
     optimizer = hf.opt.HessianFree(8, damping, preconditioner=preconditioner, weight_decay=decay)
 
     def objective():

@@ -1,14 +1,12 @@
 """Losses that compare the last layer with the targets. A NaN target is no target."""
 
-import warnings
-
 import numpy as np
 
 from hessianfree.backend import Penalty, rowwise
 from hessianfree.backend.rowwise import where_known
 from hessianfree.loss_funcs import penalties
 from hessianfree.loss_funcs.base import LossFunction, members, output_loss
-from hessianfree.nonlinearities import Linear, Logistic, LogSoftmax, Nonlinearity, Softmax, Tanh
+from hessianfree.nonlinearities import Linear, LogSoftmax, Nonlinearity, Softmax, Tanh
 from hessianfree.nonlinearities.base import Pointwise, is_plain
 from hessianfree.nonlinearities.stateful import memoryless_part
 from hessianfree.support.overrides import built_in
@@ -43,7 +41,7 @@ class SquaredError(PointwiseLoss):
 class CrossEntropy(PointwiseLoss):
     """``-sum(targets * log(output))``, for one class out of several.
 
-    After `Softmax` or `Logistic`, a net computes it from the logits, so nothing is clipped.
+    It is trained after `Softmax`, from whose logits a net computes it, so nothing is clipped.
     """
 
     _penalty = penalties.NEGATIVE_LOG
@@ -77,7 +75,7 @@ class NegativeLogLikelihood(PointwiseLoss):
 class ClassificationError(LossFunction):
     """The share of examples whose largest output is not their largest target.
 
-    It has no derivative: use it as ``test_err``.
+    It has no derivative: use it as ``test_err``, on a net with an output for each class.
     """
 
     @output_loss
@@ -86,7 +84,7 @@ class ClassificationError(LossFunction):
 
 
 def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) -> None:
-    """Refuse, or warn about, a cross-entropy on an output layer that does not suit it."""
+    """Refuse a cross-entropy on an output layer whose values it cannot be computed from."""
     kinds = {type(single) for single in members(loss)}
     if kinds & {CrossEntropy, BinaryCrossEntropy} and type(activation) in (Linear, Tanh):
         raise ValueError(
@@ -106,12 +104,6 @@ def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) 
         )
     if NegativeLogLikelihood in kinds and size == 1:
         raise ValueError("NegativeLogLikelihood needs an output for each class, so at least 2")
-    if CrossEntropy in kinds and size == 1 and isinstance(activation, Logistic):
-        warnings.warn(
-            "CrossEntropy on one logistic output ignores every example of the negative class; "
-            "use BinaryCrossEntropy",
-            stacklevel=4,
-        )
 
 
 def check_targets(loss: LossFunction, targets: np.ndarray) -> None:

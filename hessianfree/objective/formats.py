@@ -59,8 +59,12 @@ class DataFormat(NamedTuple):
 
     def for_testing(self, test: Any, loss: LossFunction, measure: LossFunction | None) -> Source:
         """Return the argument ``test``, checked for `measure`, or else for `loss`."""
-        if not isinstance(test, list | tuple) or len(test) < 2:
+        if not isinstance(test, list | tuple):
             raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
+        if len(test) != 2:
+            raise TypeError(f"test must be a pair (inputs, targets), not {len(test)} items")
+        if isinstance(test[0], Plant) and test[1] is not None:
+            raise ValueError("test targets must be None with a plant, which makes its own")
         any_targets = accepts_any_targets(measure or loss)
         data = self.labelled(test[0], test[1], any_targets, prefix="test ")
         labels = isinstance(test[1], np.ndarray) and test[1].dtype.kind in "biu"

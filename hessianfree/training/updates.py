@@ -15,6 +15,7 @@ from hessianfree.support.turns import gpu_turn
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Learner
+from hessianfree.training.preflight import require_trainable
 
 
 class Updater:
@@ -32,6 +33,7 @@ class Updater:
     """
 
     def __init__(self, learner: Learner, data: Feed, minibatch_size: int | str | None) -> None:
+        require_trainable(learner, data)
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
