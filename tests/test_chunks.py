@@ -274,7 +274,7 @@ def test_working_memory_is_the_same_at_many_times_the_rows(request):
     limit, peaks = 16 * 2**20, []
     for rows in (2_000, 64_000):
         x = np.random.default_rng(0).standard_normal((rows, 20), np.float32)
-        y = x[:, :1].copy()
+        y = np.tanh(x[:, :1]) ** 2
         with peak_bytes(request, use_gpu=False) as peak:
             net = hf.FFNet([20, 256, 256, 1], rng=0, memory_limit=limit)
             net.run_epochs(x, y, hf.opt.HessianFree(1), 1, **QUIET)
@@ -334,7 +334,7 @@ def test_long_solves_run_under_a_limit_that_leaves_one_lane(gpu):
         for limit in (None, 2**26)
     )
     for net in free, limited:
-        net.run_epochs(X, Y, hf.opt.HessianFree(20, preconditioner=None), 2, **QUIET)
+        net.run_epochs(X, np.tanh(Y) ** 2, hf.opt.HessianFree(20, preconditioner=None), 2, **QUIET)
     assert not is_split(limited) and not limited._learner.backend._sides
     np.testing.assert_allclose(limited.W, free.W, rtol=0, atol=1e-8)
 

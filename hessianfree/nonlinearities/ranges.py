@@ -31,6 +31,10 @@ class Range(NamedTuple):
             rows = rows - np.nan_to_num(shifts)
         return np.clip(rows, self.low, self.high)
 
+    def holds(self, rows: np.ndarray) -> bool:
+        """Whether all values but NaN are within reach."""
+        return not (abs(rows - self.nearest(rows)) > 0).any()
+
     def __str__(self) -> str:
         span = f"values from {np.min(self.low):.3g} to {np.max(self.high):.3g}"
         return f"{span} that sum to 1" if self.sums_to_one else span

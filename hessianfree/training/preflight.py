@@ -7,7 +7,7 @@ import numpy as np
 
 from hessianfree import nn
 from hessianfree.backend.rowwise import class_axis
-from hessianfree.gpu.foreign import surveyed
+from hessianfree.gpu.foreign import Resident, surveyed
 from hessianfree.loss_funcs import ClassificationError, LossFunction, pairing
 from hessianfree.loss_funcs.base import is_plain_loss, members
 from hessianfree.loss_funcs.hidden import SparsityLoss, StructuralDamping
@@ -117,16 +117,19 @@ def _require_terms(model: Model, loss: LossFunction) -> None:
 
 def _require_within_reach(model: Model, data: Feed) -> None:
     outputs = _range_of_layer(model, model.last)
-    if not outputs.is_bounded or not isinstance(data._data, Dataset):
+    if not outputs.is_bounded or not isinstance(own := data._data, Dataset):
+        return
+    # Where the extremes settle it, no examples need to leave the GPU.
+    has_extremes = isinstance(own.targets, Resident) and not outputs.sums_to_one
+    if all(data.gather(has_extremes and outputs.holds(_as_rows(own.targets.survey)))):
         return
     rows = _rows_of_targets(data)
-    nearest = outputs.nearest(rows)
-    if np.array_equal(rows, nearest):
+    if outputs.holds(rows):
         return
     rows, counts = rows.astype(float), np.maximum((~np.isnan(rows)).sum(axis=0), 1)
     rounding = _ROUNDING * (1 if outputs.sums_to_one else abs(rows))
-    misses = np.where(abs(rows - nearest) > rounding, rows - nearest, 0)
-    errors = np.square(misses).sum(axis=0) / counts
+    misses = rows - outputs.nearest(rows)
+    errors = np.square(misses).sum(axis=0, where=abs(misses) > rounding) / counts
     variances = np.nansum(np.square(rows - np.nansum(rows, axis=0) / counts), axis=0) / counts
     if outputs.sums_to_one or len(variances) > _MOST_SEPARATE_COLUMNS:
         variances = variances.max()
@@ -152,8 +155,12 @@ def _range_of_layer(model: Model, index: int) -> Range:
 
 
 def _rows_of_targets(data: Feed) -> np.ndarray:
-    """A sample of the targets, with a row for each example, step or pixel."""
     excerpt = data.excerpt()
     assert excerpt is not None
-    targets = np.moveaxis(excerpt.targets, class_axis(excerpt.targets), -1)
-    return targets.reshape(-1, targets.shape[-1])
+    return _as_rows(excerpt.targets)
+
+
+def _as_rows(targets: np.ndarray) -> np.ndarray:
+    """With a row for each example, step or pixel."""
+    classes_last = np.moveaxis(targets, class_axis(targets), -1)
+    return classes_last.reshape(-1, classes_last.shape[-1])
