@@ -21,6 +21,7 @@ from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
 from hessianfree.support import validation
+from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
 # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
@@ -171,10 +172,14 @@ class HFEstimator(BaseEstimator, ABC):
         trainer = self._trainer(net, table, stratify=output != "linear")
         if self.alpha == "auto":
             start = search.resumed(trainer, self.alpha_) if is_warm else search.STRONGEST
-            self.alpha_: float = search.search(trainer, start, fresh_weights)
+            alpha = search.search(trainer, start, fresh_weights)
         else:
-            self.alpha_ = float(self.alpha)
-            trainer.train(self.alpha_, self.max_iter)
+            alpha = float(self.alpha)
+            trainer.train(alpha, self.max_iter)
+        if is_warm and trainer.is_worse_than(self.net_.W):
+            net.W = self.net_.W
+        else:
+            self.alpha_: float = alpha
 
         # The net that trained holds on to its last batch and to the optimizer's matrices.
         self.net_: FFNet = self._new_net(targets.shape[1], output)
@@ -242,7 +247,8 @@ class HFEstimator(BaseEstimator, ABC):
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "net_")
         inputs = self._inputs.apply(validate_data(self, X, reset=False, dtype=np.float64))
-        net = copy.copy(self.net_)  # with buffers of its own, so that threads may predict at once
+        net = copy.copy(self.net_)
+        net._learner.lock = NetLock()  # it has buffers of its own, so threads may predict at once
         net.use_gpu = self.use_gpu
         return self._targets.undo(net.predict(inputs))
 

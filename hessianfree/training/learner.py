@@ -1,9 +1,10 @@
 """The state of a net: everything that training reads and changes."""
 
+import copy
 import gc
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from hessianfree.gpu.backend import GpuBackend
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.initializers import Rng
 from hessianfree.nn.model import Model
+from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
@@ -30,11 +32,15 @@ from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
 from hessianfree.support.turns import gpu_turn
-from hessianfree.training.mask import DeviceMask
+from hessianfree.training import locks
+from hessianfree.training.fingerprints import checksum
+from hessianfree.training.mask import DeviceMask, free_of
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
 _OWN_VECTORS = 6
+# What a copy lacks, because it belongs to the threads or to the run that is under way.
+_NOT_COPIED = {"_lock", "epoch_sizes", "precision", "is_undisturbed", "scale", "rank"}
 
 
 class Learner:
@@ -55,6 +61,10 @@ class Learner:
     drawn_from = 0
     #: How many masks dropout has drawn.
     draws = 0
+    #: The checksum of the weights that the net drew for itself, if it did.
+    drawn: int | None = None
+    #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
+    set_aside: dict[str, Any] | None = None
     #: While the batch is one process's part of a larger one: the factor on its summed loss, and the
     #: rank of that process, which has masks of its own.
     scale: float | None = None
@@ -97,12 +107,44 @@ class Learner:
         self._device.backend.enter()
         return self._device.backend
 
+    @property
+    def lock(self) -> locks.NetLock:
+        """Held by the thread that uses the net. Nets that share a nonlinearity's state share it."""
+        if "_lock" not in vars(self):
+            stateful = (x for x in self.model.activations if x.stateful)
+            on_host = (x for x in stateful if not is_plain_continuous(x))
+            vars(self).setdefault("_lock", locks.NetLock.of(on_host))
+        return self._lock
+
+    @lock.setter
+    def lock(self, lock: locks.NetLock) -> None:
+        self._lock = lock
+
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Use the device inside, while other threads wait. An error leaves the net usable."""
-        if not self.use_gpu:
+        """Use the net and its device inside, while other threads wait."""
+        with self.lock.taken(), self._on_gpu() if self.use_gpu else nullcontext():
             yield
-            return
+
+    @contextmanager
+    def changing(self, action: str) -> Iterator[None]:
+        """Change the net inside, while other threads wait. It is refused if one of them trains."""
+        with self.lock.taken():
+            locks.require_idle(self, action)
+            yield
+
+    def reserved(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Refuse any other run inside, if it would change what this one does."""
+        shared = {"this optimizer": optimizer, "this net's W": self.weights.host()}
+        return locks.reserved({"this net": self} | shared)
+
+    def require_own_batch(self) -> None:
+        """Refuse to work on the batch of a run in another thread."""
+        locks.require_idle(self, "use the net's cached batch")
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        """Have the GPU inside. An error leaves the net usable."""
         with gpu_turn.taken():
             backend = self.backend
             try:
@@ -169,6 +211,10 @@ class Learner:
         """The weights on the device, with any edits that a user has made."""
         return self.weights.device(self.backend)
 
+    def has_drawn_weights(self) -> bool:
+        """Whether neither training nor a user has changed the weights that the net drew."""
+        return self.drawn == checksum(self.weights.copy())
+
     def checked_vector(self, name: str, values: Any) -> np.ndarray:
         """Return a user's `values` as a vector like the weights."""
         return validation.flat_vector(name, values, self.model.size, self.format.dtype)
@@ -220,6 +266,7 @@ class Learner:
 
     def own_objective(self) -> BatchObjective | Chunked:
         """The library's objective on the current batch."""
+        self.require_own_batch()
         if self.rows is None:
             raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
         return self._objective_on(self.rows)
@@ -251,7 +298,19 @@ class Learner:
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
+        self.require_own_batch()
         return self.objective(), self.free_weights()
+
+    def frozen(self) -> np.ndarray | None:
+        """The indices of the weights that `mask` freezes; None without a mask."""
+        return None if self.mask is None else np.flatnonzero(~free_of(self.mask, self.model.size))
+
+    def freeze(self, indices: np.ndarray | None) -> None:
+        """The inverse of `frozen`."""
+        self.mask = None
+        if indices is not None:
+            self.mask = np.zeros(self.model.size, bool)
+            self.mask[indices] = True
 
     def free_weights(self) -> Array | None:
         """A device vector that is 0 where `mask` freezes a weight, else 1; None without a mask."""
@@ -279,11 +338,11 @@ class Learner:
         weights, best = self.checked_vector("weights", weights), state["best_weights"]
         validation.require_finite("weights", weights)
         self.epoch, self.best_error = state["epoch"], state["best_error"]
-        self.draws = validation.whole_number("draws", state.get("draws", 0), 0)
+        self.draws = validation.whole_number("draws", state["draws"], 0)
         self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
         if state["random"] is not None:
             archive.set_random_state(self.rng, state["random"])
-        self.weights.host()[...] = weights
+        self.weights.host()[...], self.set_aside = weights, None
 
     # What follows is where a subclass lets users' overrides in.
 
@@ -325,7 +384,10 @@ class Learner:
         """Called before each update."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": None, "_device": self._new_device()}
+        with self.lock.taken():
+            state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+            weights = copy.copy(self.weights)  # now, for a run may start before they are pickled
+            return state | {"rows": None, "weights": weights, "_device": self._new_device()}
 
     def _new_device(self) -> "_DeviceState":
         return _DeviceState(self.use_gpu, self.format.dtype, self.memory_limit)
