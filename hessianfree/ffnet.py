@@ -15,7 +15,11 @@ from numpy.typing import ArrayLike, DTypeLike
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.compat.batch_interface import BatchInterface
-from hessianfree.compat.hooks import HookedLearner, warn_of_bypassed_overrides
+from hessianfree.compat.hooks import (
+    HookedLearner,
+    refuse_bypassed_overrides,
+    warn_of_bypassed_overrides,
+)
 from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
@@ -37,6 +41,7 @@ from hessianfree.training.access import changing, from_learner, in_turn
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.mask import free_of
+from hessianfree.training.naming import columns_named, share_column_names
 from hessianfree.training.stopping import Limits
 
 
@@ -162,7 +167,8 @@ class FFNet(BatchInterface):
         Parameters
         ----------
         inputs, targets : array_like
-            One example per row. A NaN target is no target.
+            One example per row. A NaN target is no target. The net keeps the names of a table's
+            columns, and matches later tables by them.
         optimizer : Optimizer, optional
             By default the net's last one, or else a new `HessianFree`.
         max_epochs : int
@@ -215,7 +221,12 @@ class FFNet(BatchInterface):
         """
         started = time.perf_counter()
         optimizer = optimizer or self.optimizer or HessianFree()
-        with taking_part(self, comm) as crew, self._learner.reserved(optimizer):
+        with (
+            taking_part(self, comm) as crew,
+            self._learner.reserved(optimizer),
+            columns_named(self._learner, inputs, targets),
+        ):
+            refuse_bypassed_overrides(self)
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
@@ -225,6 +236,7 @@ class FFNet(BatchInterface):
                 self._learner.checked_data, measure=measure if test_data is None else None
             )
             data = crew.training_data(inputs, targets, check)
+            share_column_names(self._learner, data, test)
             identity = DataIdentity(data, test_data, measure)
             file = crew.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
@@ -418,6 +430,26 @@ class FFNet(BatchInterface):
     def memory_limit(self, value: int | None) -> None:
         with changing(self, "set the net's memory_limit"):
             self._learner.memory_limit = value
+
+    @property
+    def input_columns(self) -> tuple[str, ...] | None:
+        """The names by which tables of inputs are matched; None until it is trained on one."""
+        return self._learner.format.input_names
+
+    @input_columns.setter
+    def input_columns(self, names: Sequence[Any] | None) -> None:
+        with changing(self, "set the net's input_columns"):
+            self._learner.format = self._learner.format.with_names(names, self.target_columns)
+
+    @property
+    def target_columns(self) -> tuple[str, ...] | None:
+        """Likewise for targets. Predictions have their columns in this order."""
+        return self._learner.format.target_names
+
+    @target_columns.setter
+    def target_columns(self, names: Sequence[Any] | None) -> None:
+        with changing(self, "set the net's target_columns"):
+            self._learner.format = self._learner.format.with_names(self.input_columns, names)
 
     @property
     def best_W(self) -> Any:

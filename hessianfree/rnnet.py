@@ -165,6 +165,7 @@ class RNNet(FFNet):
             For the next call.
         """
         self._learner.model.require_causal("one step at a time")
+        x = self._learner.format.input_columns.matched("x", x)
         given = np.asarray(self._learner.format.array("x", x))
         if given.ndim > 2 or np.atleast_1d(given).shape[-1] != self.shape[0]:
             size = self.shape[0]

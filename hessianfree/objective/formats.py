@@ -11,6 +11,7 @@ from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.output import check_targets
 from hessianfree.nonlinearities import Plant
+from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.support import validation
@@ -38,6 +39,46 @@ class DataFormat(NamedTuple):
     input_image: tuple[int, ...] = ()
     output_image: tuple[int, ...] = ()
     memory_limit: int | None = None
+    #: Of the columns of the tables that the net was trained on.
+    input_names: Names | None = None
+    target_names: Names | None = None
+
+    @property
+    def names(self) -> tuple[Names | None, Names | None]:
+        """Those of the input columns and of the target columns."""
+        return self.input_names, self.target_names
+
+    @property
+    def input_columns(self) -> Columns:
+        """What a table of inputs must have."""
+        return Columns("input", math.prod([self.input_size, *self.input_image]), self.input_names)
+
+    @property
+    def target_columns(self) -> Columns:
+        """What a table of targets must have."""
+        size = math.prod([self.output_size, *self.output_image])
+        return Columns("target", size, self.target_names)
+
+    def with_names(self, inputs: Any, targets: Any) -> "DataFormat":
+        """The format with these names of columns, or None for none."""
+        return self._replace(
+            input_names=self.input_columns.checked(inputs),
+            target_names=self.target_columns.checked(targets),
+        )
+
+    def named_after(self, inputs: Any, targets: Any) -> "DataFormat":
+        """The format after training on these data."""
+        return self.with_names(
+            self.input_columns.names_after(inputs), self.target_columns.names_after(targets)
+        )
+
+    def matched(self, inputs: Any, targets: Any, prefix: str = "") -> tuple[Any, Any]:
+        """Return the data with the columns of any tables in the net's order."""
+        require_same_row_order(prefix, inputs, targets, self.input_columns)
+        return (
+            self.input_columns.matched(f"{prefix}inputs", inputs),
+            self.target_columns.matched(f"{prefix}targets", targets),
+        )
 
     @property
     def most_copied(self) -> int:
@@ -76,7 +117,7 @@ class DataFormat(NamedTuple):
         """Return checked inputs, without targets."""
         if isinstance(inputs, Plant):
             return self._plant(inputs, check=None)
-        checked, lengths = self._inputs(name, inputs)
+        checked, lengths = self._inputs(name, self.input_columns.matched(name, inputs))
         return Dataset(checked, None, lengths)
 
     def labelled(self, inputs: Any, targets: Any, any_targets: bool, prefix: str = "") -> Source:
@@ -134,6 +175,7 @@ class DataFormat(NamedTuple):
         return Stored(padded, self.dtype, self.most_copied) if is_large else padded[:]
 
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
+        inputs, targets = self.matched(inputs, targets, prefix)
         checked, lengths = self._inputs(f"{prefix}inputs", inputs)
         name = f"{prefix}targets"
         if targets is None and any_targets:

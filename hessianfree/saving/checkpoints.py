@@ -45,6 +45,9 @@ class CheckpointFile:
         content, self._stored = self._stored, None
         if content is not None:
             with nets.refusing_damage(self._path):
+                learner = self._net._learner  # arrays may stand for the tables that it ran on
+                names = zip(learner.format.names, content["columns"], strict=True)
+                learner.format = learner.format.with_names(*(own or old for own, old in names))
                 restore(content["run"])
             self._saved_weights = checksum(content["weights"])
 

@@ -16,7 +16,7 @@ def _from_version_1(content: Content) -> None:
 def _from_version_2(content: Content) -> None:
     run = content.get("run")
     content["draws"] = run["learner"]["draws"] if run else 0
-    content["set_aside"] = None
+    content["set_aside"], content["columns"] = None, [None, None]
     if run:
         _run_from_version_2(run, content)
 

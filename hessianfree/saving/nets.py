@@ -39,6 +39,7 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
         "optimizer": described(net.optimizer),
         "truncation": learner.truncation,
         "frozen": learner.frozen(),
+        "columns": [names and list(names) for names in learner.format.names],
         "draws": learner.draws,
         "set_aside": learner.set_aside,
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
@@ -108,6 +109,7 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     net.loss, net.optimizer, net.debug = loss, optimizer, bool(content["debug"])
     learner = net._learner
     learner.freeze(content["frozen"])
+    learner.format = learner.format.with_names(*content["columns"])
     learner.draws = validation.whole_number("draws", content["draws"], 0)
     if (aside := content["set_aside"]) is not None:
         latest, (training, test) = (
