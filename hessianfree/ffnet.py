@@ -25,7 +25,7 @@ from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
 from hessianfree.loss_funcs.output import check_output_layer
-from hessianfree.nn import Layer, blueprint, initializers
+from hessianfree.nn import Layer, blueprint, initializers, start
 from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
@@ -61,7 +61,8 @@ class FFNet(BatchInterface):
     loss_type : LossFunction or a list of them, optional
         Squared error by default.
     W_init_params : dict, optional
-        Keywords of `init_weights`. Sizes get "sparse" weights by default, layer objects "scaled".
+        Keywords of `init_weights`. By default the weights suit the layers, and the first run
+        brings them into the units of its data.
     use_GPU, use_gpu : bool
         Whether to compute on the GPU. If that is not possible, the net raises an error.
     load_weights : ndarray or path, optional
@@ -129,13 +130,16 @@ class FFNet(BatchInterface):
         self.init_loss(SquaredError() if loss_type is None else loss_type)
         self.compute_offsets()
         if load_weights is None:
-            weights = self._draw_weights(W_init_params, blueprint.has_layer_objects(shape))
+            has_sizes = not blueprint.has_layer_objects(shape)
+            options = W_init_params, getattr(self, "_W_rec_params", None)
+            weights = start.draw(model, self._drawn_blocks, *options, has_sizes)
+            # A user who has set the sizes of the weights may have allowed for the data's.
+            if not {"coeff", "biases"} & set(W_init_params or ()):
+                self._learner.drawn = checksum(weights)
+            self._learner.has_named_start = bool(W_init_params)
         else:
             weights = read_weights(load_weights, model.size, precision)
         weights = self._learner.checked_vector("W", weights)
-        if load_weights is None:
-            blueprint.adjust_initial(model, weights)
-            self._learner.drawn = checksum(weights)
         validation.require_finite("the initial W", weights)
         self._learner.weights = Mirror(weights)
         self._learner.place_weights()
@@ -150,7 +154,7 @@ class FFNet(BatchInterface):
         minibatch_size: int | str | None = None,
         test: tuple[Any, Any] | None = None,
         test_err: LossFunction | None = None,
-        target_err: float | None = 1e-6,
+        target_err: float | str | None = "auto",
         plotting: bool = False,
         file_output: str | os.PathLike[str] | None = None,
         print_period: int | None = 10,
@@ -181,8 +185,9 @@ class FFNet(BatchInterface):
             epoch on, the run stops if that error is above the one of nine epochs before.
         test_err : LossFunction, optional
             The measure of test error, instead of the loss.
-        target_err : float
-            The run stops when the test error is below this.
+        target_err : float, "auto" or None
+            The run stops when the test error is below this. "auto" is 1e-6 of the targets'
+            variance, or 1e-6 for a cross-entropy.
         plotting : bool
             Whether to write ``PREFIX_plots.pkl`` after each epoch.
         file_output : str or path, optional
@@ -542,10 +547,8 @@ class FFNet(BatchInterface):
         layers = blueprint.parse_layers(shape, activations)
         return Model(layers, blueprint.parse_conns(conns, len(layers)), sequential=False)
 
-    def _draw_weights(self, options: Mapping[str, Any] | None, scaled: bool) -> np.ndarray:
-        model = self._learner.model
-        draw = partial(self.init_weights, **blueprint.link_options(options, model, scaled))
-        return blueprint.drawn(model, model.links, draw)
+    def _drawn_blocks(self, shapes: Sequence[tuple[int, int]], **options: Any) -> np.ndarray:
+        return np.asarray(self.init_weights(shapes, **options), self.dtype)
 
     def __copy__(self) -> Self:
         twin, learner = object.__new__(type(self)), self._learner

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array
 from hessianfree.ffnet import FFNet
-from hessianfree.nn import LSTM, Layer, blueprint, stability
+from hessianfree.nn import LSTM, Layer, blueprint
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.data import Dataset, Source
@@ -36,8 +35,8 @@ class RNNet(FFNet):
     rec_layers : list of int, optional
         The layers that recur: by default the hidden ones. Not for layer objects.
     W_rec_params : dict, optional
-        Keywords of `init_weights` for the recurrent matrices. Sizes get "sparse" ones by default,
-        which explode with tanh: prefer ``{"init_type": "orthogonal"}``, as layer objects have.
+        Keywords of `init_weights` for the recurrent matrices. By default they are orthogonal, and
+        a disturbance fades slowly.
     truncation : (n, k), optional
         Cuts derivatives off at the starts of windows of `k` steps, which end every `n` steps and at
         the last. A target belongs to the first window that holds it.
@@ -241,16 +240,6 @@ class RNNet(FFNet):
             raise ValueError("rec_layers= cannot be given beside layer objects: use nn.Recurrent")
         self.rec_layers = [index for index, layer in enumerate(layers) if layer.recurs]
         return Model(layers, blueprint.parse_conns(conns, len(layers)), sequential=True)
-
-    def _draw_weights(self, options: Mapping[str, Any] | None, scaled: bool) -> np.ndarray:
-        model = self._learner.model
-        weights = super()._draw_weights(options, scaled)
-        if not model.loops:
-            return weights
-        draw = partial(self.init_weights, **blueprint.loop_options(self._W_rec_params, scaled))
-        weights = np.concatenate([weights, blueprint.drawn(model, model.loops, draw)])
-        stability.warn_if_exploding(model, weights)
-        return weights
 
     def _per_layer(self, name: str, values: Sequence[Any] | None) -> Sequence[Any]:
         if values is not None and len(values) != self.n_layers:

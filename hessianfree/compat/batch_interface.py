@@ -10,13 +10,11 @@ from hessianfree.backend import Array, NumpyBackend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
 from hessianfree.gpu import interop
-from hessianfree.gpu.foreign import Resident, is_foreign
-from hessianfree.nonlinearities import Plant
 from hessianfree.objective.data import Dataset, Rows
+from hessianfree.objective.formats import chosen_rows, take_rows
 from hessianfree.optimizers import Optimizer
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
-from hessianfree.support.stored import Stored, is_readable_by_rows
 from hessianfree.training.access import in_turn
 from hessianfree.training.feed import Feed
 from hessianfree.training.updates import Updater
@@ -57,7 +55,7 @@ class BatchInterface:
             The rows to take; by default, all.
         """
         data = self._learner.checked_data(
-            *_take_rows(inputs, targets, minibatch, self._learner.format.dtype)
+            *take_rows(inputs, targets, minibatch, self._learner.format.dtype)
         )
         if isinstance(data, Dataset):
             self._learner.cache(data.rows().detached())
@@ -65,7 +63,7 @@ class BatchInterface:
                 len(inputs) if minibatch is not None and hasattr(inputs, "__len__") else 0
             )
         else:
-            self._learner.cache(data.rows(_chosen_rows(len(data), minibatch)))
+            self._learner.cache(data.rows(chosen_rows(len(data), minibatch)))
 
     @in_turn
     def calc_grad(self) -> np.ndarray:
@@ -220,34 +218,3 @@ class BatchInterface:
         else:
             backend.combine(1, product, validation.non_negative("damping", damping), v, product)
         return product
-
-
-def _take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tuple[Any, Any]:
-    """Select before checking, which would otherwise read the whole data set for every batch."""
-    if minibatch is None or isinstance(inputs, Plant):
-        return inputs, targets
-    inputs, targets = (
-        Resident.of("the data", x, dtype) if is_foreign(x) else x for x in (inputs, targets)
-    )
-    if targets is not None and len(targets) != len(inputs):
-        raise ValueError(
-            f"targets must have as many rows as inputs, {len(inputs)}, not {len(targets)}"
-        )
-    rows = _chosen_rows(len(inputs), minibatch)
-
-    def take(values: Any) -> Any:
-        if isinstance(values, Resident):
-            return values[rows]
-        if is_readable_by_rows(values) and not isinstance(values, np.ndarray):
-            return Stored(values, values.dtype, 0)[rows]
-        is_list = isinstance(values, list | tuple)
-        return [values[row] for row in rows] if is_list else np.asanyarray(values)[rows]
-
-    return take(inputs), None if targets is None else take(targets)
-
-
-def _chosen_rows(count: int, minibatch: Any) -> np.ndarray:
-    try:
-        return np.atleast_1d(np.arange(count)[slice(None) if minibatch is None else minibatch])
-    except IndexError as error:
-        raise IndexError(f"minibatch must select among {count} rows: {error}") from None

@@ -68,9 +68,12 @@ class HookedLearner(Learner):
     def has_replaced_methods(self) -> bool:
         return is_overridden(self.net, "cache_minibatch", "forward", *_OBJECTIVE_METHODS)
 
+    def shows_loss(self, optimizer: Optimizer) -> bool:
+        return self.net.debug or self._takes_activations or super().shows_loss(optimizer)
+
     def batch_loss(self) -> LossFunction:
         edited = self._shown.edits.get("d2_loss") is not None
-        return self._edited_loss if edited and self._edited_loss else self.loss
+        return self._edited_loss if edited and self._edited_loss else super().batch_loss()
 
     def forward_replacement(self) -> HostForward | None:
         replaced = self._takes_activations or is_overridden(self.net, "forward")

@@ -198,6 +198,7 @@ class HFEstimator(BaseEstimator, ABC):
         return FFNet(
             [nn.Input(self.n_features_in_), *hidden, nn.Dense(outputs, output)],
             loss_type=_LOSSES[output](),
+            W_init_params={"coeff": 1},  # the data is standardised already
             rng=np.random.default_rng([self._seed, self._epochs]),
             dtype=self.dtype,
             use_gpu=self.use_gpu,

@@ -1,18 +1,11 @@
 """Turning a net's arguments ``shape``, ``layers`` and ``conns`` into a model."""
 
-import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from hessianfree.nn.dense import Dense, Input, Recurrent
-from hessianfree.nn.initializers import one_each
 from hessianfree.nn.layer import Layer
-from hessianfree.nn.model import Model
-from hessianfree.nn.parameters import Connection
-from hessianfree.nonlinearities import Logistic, ReLU, as_nonlinearity
+from hessianfree.nonlinearities import Logistic, as_nonlinearity
 from hessianfree.support import validation
 
 
@@ -90,57 +83,3 @@ def parse_conns(conns: Any, n_layers: int) -> dict[int, list[int]]:
     if not any(parsed.values()):
         raise ValueError("conns must hold at least one connection")
     return parsed
-
-
-def link_options(given: Any, model: Model, scaled: bool) -> dict[str, Any]:
-    """Return the keywords of ``init_weights`` for the connections between layers.
-
-    With `scaled`, and unless the user names a kind, each layer's input starts at about unit
-    variance.
-    """
-    options = _options("W_init_params", given)
-    if not scaled or "init_type" in options:
-        return options
-    posts = [post for pre, post in model.links for _ in model.parts[pre, post]]
-    coeffs = one_each("coeff", options.get("coeff", 1.0), len(posts))
-    gains = [_gain(model, post) for post in posts]
-    return options | {"init_type": "scaled", "coeff": list(map(operator.mul, coeffs, gains))}
-
-
-def loop_options(given: Any, stable: bool) -> dict[str, Any]:
-    """Return the keywords of ``init_weights`` for the recurrent connections.
-
-    With `stable`, and unless the user names a kind, a disturbance fades slowly in every direction.
-    """
-    options = _options("W_rec_params", given)
-    if not stable or "init_type" in options:
-        return options
-    return {"init_type": "orthogonal", "coeff": 0.95} | options
-
-
-def drawn(model: Model, connections: Sequence[Connection], draw: Callable[..., Any]) -> np.ndarray:
-    """The blocks of some connections, from a function like ``init_weights``."""
-    blocks = [block for connection in connections for block in model.parts[connection]]
-    weights = draw([(block.rows, block.cols) for block in blocks])
-    if all(block.biases for block in blocks):
-        return weights
-    kept = [np.arange((b.rows + 1) * b.cols) < b.stop - b.start for b in blocks]
-    return weights[np.concatenate(kept)]
-
-
-def adjust_initial(model: Model, weights: np.ndarray) -> None:
-    """Let each layer have its say in weights that have just been drawn."""
-    for index, layer in enumerate(model.layers):
-        links = [model.parts[pre, index] for pre in model.sources[index]]
-        layer.adjust_initial(weights, links, model.parts.get((index, index), ()))
-
-
-def _options(name: str, given: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise TypeError(f"{name} must be a dict of keywords of init_weights, not {given!r}")
-    return dict(given or {})
-
-
-def _gain(model: Model, layer: int) -> float:
-    halves_variance = isinstance(model.layers[layer].activation, ReLU)
-    return math.sqrt((2 if halves_variance else 1) / len(model.sources[layer]))

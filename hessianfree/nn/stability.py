@@ -27,8 +27,8 @@ def warn_if_exploding(model: Model, weights: np.ndarray) -> None:
         if growth > _TOLERATED_GROWTH:
             warnings.warn(
                 f"the starting dynamics of layer {layer} explode: a disturbance grows about "
-                f"{growth:.1f} times per step, so the net may not learn. Pass "
-                'W_rec_params={"init_type": "orthogonal"}, or build it from nn.Recurrent',
+                f"{growth:.1f} times per step, so the net may not learn. Leave out "
+                "W_rec_params, or lower its coeff",
                 stacklevel=5,
             )
             return

@@ -73,6 +73,8 @@ class Dataset:
     most_copied: float = math.inf
     #: Whether it only stands for data, by its shapes.
     is_blank = False
+    #: The inputs and targets before they were converted, if it was made from a user's.
+    originals: tuple[Any, ...] = ()
 
     def __init__(
         self,

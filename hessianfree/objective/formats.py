@@ -130,9 +130,12 @@ class DataFormat(NamedTuple):
             return self._plant(
                 inputs, partial(self._dataset, any_targets=any_targets, prefix=origin)
             )
+        values = targets.targets if isinstance(targets, Weighted) else targets
+        originals = self.matched(inputs, values, prefix)
+        data = self._bounded(self._dataset(*originals, any_targets, prefix))
+        data.originals = originals
         if not isinstance(targets, Weighted):
-            return self._bounded(self._dataset(inputs, targets, any_targets, prefix))
-        data = self._bounded(self._dataset(inputs, targets.targets, any_targets, prefix))
+            return data
         weights = validation.non_negative_each("sample_weight", targets.weights)
         if np.shape(weights) != (len(data),):
             raise ValueError(
@@ -175,7 +178,6 @@ class DataFormat(NamedTuple):
         return Stored(padded, self.dtype, self.most_copied) if is_large else padded[:]
 
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
-        inputs, targets = self.matched(inputs, targets, prefix)
         checked, lengths = self._inputs(f"{prefix}inputs", inputs)
         name = f"{prefix}targets"
         if targets is None and any_targets:
@@ -282,6 +284,38 @@ class DataFormat(NamedTuple):
         if len(shape) < 1 + self.sequential or min(shape[: 1 + self.sequential]) < 1:
             raise ValueError(f"{name}.shape must be [batch, steps, features], not {shape}")
         return PlantSource(plant, self.sequential, check)
+
+
+def take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """Select among data as it was given, since checking it first would read all of it."""
+    if minibatch is None or isinstance(inputs, Plant):
+        return inputs, targets
+    inputs, targets = (
+        Resident.of("the data", x, dtype) if is_foreign(x) else x for x in (inputs, targets)
+    )
+    if targets is not None and len(targets) != len(inputs):
+        raise ValueError(
+            f"targets must have as many rows as inputs, {len(inputs)}, not {len(targets)}"
+        )
+    rows = chosen_rows(len(inputs), minibatch)
+
+    def take(values: Any) -> Any:
+        if isinstance(values, Resident):
+            return values[rows]
+        if is_readable_by_rows(values) and not isinstance(values, np.ndarray):
+            return Stored(values, values.dtype, 0)[rows]
+        is_list = isinstance(values, list | tuple)
+        return [values[row] for row in rows] if is_list else np.asanyarray(values)[rows]
+
+    return take(inputs), None if targets is None else take(targets)
+
+
+def chosen_rows(count: int, minibatch: Any) -> np.ndarray:
+    """The indices that `minibatch` stands for."""
+    try:
+        return np.atleast_1d(np.arange(count)[slice(None) if minibatch is None else minibatch])
+    except IndexError as error:
+        raise IndexError(f"minibatch must select among {count} rows: {error}") from None
 
 
 def _require_finite(name: str, array: Any, allow_nan: bool = False) -> None:

@@ -6,6 +6,7 @@ from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.model import Model, Site
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Source
+from hessianfree.objective.smoothness import has_kinks
 from hessianfree.objective.terms import BalancedTerm, PenaltyTerm, SoftmaxCrossEntropyTerm
 
 # Found on images from 48x48 to 128x128. Independent pixels would have 1.
@@ -36,6 +37,8 @@ class Sizes(NamedTuple):
     drops: bool = False
     #: Whether a batch is worked in chunks, or by several processes.
     is_split: bool = False
+    #: Whether the loss may not be smooth in the weights.
+    has_kinks: bool = False
     #: Those to take steps in, if the data is in units that do not suit ``W`` itself.
     coordinates: Coordinates | None = None
 
@@ -67,6 +70,7 @@ class Sizes(NamedTuple):
             sharing=uses / model.size,
             pixels=model.shapes[-1].pixels,
             drops=model.drops,
+            has_kinks=has_kinks(model, criterion),
         )
 
     @property

@@ -74,9 +74,12 @@ class Transform:
             for block, span, _ in parts:
                 rows, units = slice(span.start, span.start + block.rows), by_start[block.start]
                 shifts[rows], factors[rows] = -units.shift, 1 / units.scale
-            sides = (self._upload(shifts), self._upload(factors)) if parts else (None, None)
             scales = self.coordinates.outputs.get(tap.blocks[0])
-            self._tap_rows[tap.blocks] = *sides, None if scales is None else self._upload(scales)
+            self._tap_rows[tap.blocks] = (
+                self._upload(shifts) if parts else None,
+                self._upload(factors) if parts else None,
+                None if scales is None else self._upload(scales),
+            )
         return self._tap_rows[tap.blocks]
 
     def _upload(self, values: np.ndarray) -> Array:

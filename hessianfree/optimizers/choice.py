@@ -23,14 +23,14 @@ _EXACT_SIDE = 4096
 _EXACT_PRODUCTS = {np.dtype(np.float32): 60, np.dtype(np.float64): 300}
 # Residual space loses more to rounding, so float32 takes it only where it is tiny.
 _ROUNDED_RESIDUAL_SIDE = 256
-# Times, as counts of the operations in a large matrix product: what a curvature product takes beside
-# its own, for each value of a layer, for each step, and in all; and one operation of a factoring.
+# Times, as counts of the operations in a large matrix product: what a curvature product takes
+# beside its own, for each value of a layer, for each step, and in all; and an operation of factoring.
 _VALUE_COST, _STEP_COST, _PRODUCT_COST, _FACTORING_COST = 200, 2e5, 4e6, 1.8
 # An update takes about so many products beside those of its solve.
 _OTHER_PRODUCTS = 7
 # Far from a minimum, an exact step gains no more than one of K-FAC. So if it costs more than this
 # many of those, "auto" first makes as many as would pay for so many exact ones.
-_CHEAP_EXACT, _LEAD_IN = 2, int(__import__("os").environ.get("C", 10))
+_CHEAP_EXACT, _LEAD_IN = 2, 15
 # These make up for rounding in a float32 factor.
 _ROUNDED_EXACT_ITERATIONS = 4
 

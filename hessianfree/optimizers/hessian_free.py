@@ -331,7 +331,7 @@ class HessianFree(DeviceOptimizer):
         self.damping = validation.non_negative("damping", learnt["damping"])
         self._updates, self._last_net = learnt["updates"], None
         self._safeguards = Safeguards(**learnt["safeguards"])
-        self._kinks = Kinks(**learnt.get("kinks", {}))
+        self._kinks = Kinks(**learnt["kinks"])
         self.init_delta = learnt["last_solution"]
         self._auto_precision.restore(learnt["precision"])
         self._recipe, self._learnt = None, learnt["recipe"]

@@ -19,10 +19,11 @@ from hessianfree.objective import Curvature
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.cg import LinearSystem
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport, base
-from hessianfree.optimizers.step_control import bounded
+from hessianfree.optimizers.step_control import Schedule, bounded
 
-# A kink is suspected when the damping has risen so far since a step last gained this share.
-_SUSPECT_RISE, _BRISK_GAIN = 10, 0.01
+# A kink is suspected when the damping has risen so far since a step last gained this share. An
+# update counts for at most the last factor, since one jump only shows that it was far too low.
+_SUSPECT_RISE, _BRISK_GAIN, _MOST_RISE = 10, 0.01, 5
 # Ordinary updates take over again after so many that have met no kink.
 _PATIENCE = 10
 # So many normals are kept, in so many values. A net that large has too many kinks to rest on one.
@@ -32,7 +33,7 @@ _LEAST_SURPLUS, _MOST_SURPLUS = 0.1, 1e4
 # The share of a normal's curvature that is left an update later, so that steps can leave its kink.
 _MEMORY = 0.6
 # The damping falls after a whole step, and rises after one that was cut to less than this share.
-_FALL, _RISE, _SHORT_STEP = 0.5, 1.5, 0.2
+_SCHEDULE, _SHORT_STEP = Schedule(rise=1.5, fall=0.5, reach=1e4), 0.2
 _HALVINGS, _MOST_ITERATIONS = 24, 250
 
 
@@ -40,7 +41,7 @@ def vectors_for(sizes: Sizes) -> int:
     """How many vectors like the weights `Kinks` may keep on such a problem."""
     normals = min(_MOST_NORMALS, _MOST_VALUES // sizes.weights)
     stays_the_same = sizes.is_full_batch and not sizes.drops  # or noise would shake the steps loose
-    return normals + 1 if stays_the_same and normals >= _LEAST_NORMALS else 0
+    return normals + 1 if sizes.has_kinks and stays_the_same and normals >= _LEAST_NORMALS else 0
 
 
 @dataclass
@@ -61,7 +62,9 @@ class Kinks:
 
     def update(self, recipe: Recipe, task: Task, ordinary: Callable[[], Outcome]) -> Outcome:
         """The `ordinary` update, unless that has stopped getting anywhere."""
-        if (self.patience or self.rise > _SUSPECT_RISE) and vectors_for(task.sizes):
+        if not vectors_for(task.sizes):
+            self.loss, self.rise, self.patience = None, 1.0, 0
+        if self.patience or self.rise > _SUSPECT_RISE:
             before = base.objective_now(task)
             rounding = math.sqrt(np.finfo(recipe.backend.dtype).eps)
             if math.isclose(before, self.loss or 0, rel_tol=rounding) and task.solve is None:
@@ -73,10 +76,8 @@ class Kinks:
         if earlier is None or self.loss is None or earlier - self.loss > _BRISK_GAIN * abs(earlier):
             self.rise = 1.0
         else:
-            used = bounded(task.damping, recipe.backend.dtype)
-            self.rise = (
-                max(1.0, self.rise * outcome.damping / used) if vectors_for(task.sizes) else 1
-            )
+            rise = outcome.damping / bounded(task.damping, recipe.backend.dtype)
+            self.rise = max(1.0, self.rise * min(rise, _MOST_RISE))
         return outcome
 
     def state(self) -> dict[str, Any]:
@@ -110,9 +111,10 @@ class Kinks:
 
         curvature.apply(step, expected)
         backend.combine(1, expected, task.weight_decay, step, expected)
+        along = backend.inner(expected, step) / (backend.inner(step, step) or math.nan)
         backend.combine(1, expected, 1, gradient, expected)
-        damping *= _FALL if rate == 1 else _RISE if rate < _SHORT_STEP else 1
-        damping = bounded(damping, backend.dtype)
+        if rate == 1 or rate < _SHORT_STEP:
+            damping = _SCHEDULE.adapt(damping, rate, along, backend.dtype)
         if recipe.preconditioner is not None:
             recipe.preconditioner.look_ahead(point, damping + task.weight_decay, bool(rate))
         self.loss, self.rise = after, 1.0

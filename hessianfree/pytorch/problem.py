@@ -81,6 +81,8 @@ class Problem:
         The examples, which are taken to be the rows of the longest output.
     sweep_values : int
         About how many numbers a sweep allocates.
+    has_kinks : bool
+        Whether the loss may not be smooth.
     """
 
     def __init__(
@@ -108,7 +110,8 @@ class Problem:
                 f"the loss is not finite at the current parameters: it is {start.loss.item()}, and "
                 f"the outputs are {'finite' if is_loss_at_fault else 'not all finite'}"
             )
-        behind_loss = set() if loss is None else survey([start.loss]).leaves
+        in_loss = survey([] if loss is None else [start.loss])
+        behind_loss, self.has_kinks = in_loss.leaves, in_loss.has_kinks or behind_outputs.has_kinks
         if loss is not None and not any(id(leaf) in behind_loss for leaf in start.leaves):
             raise ValueError(
                 "the loss does not depend on the outputs: compute it from its argument, with "

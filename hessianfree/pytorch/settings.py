@@ -95,6 +95,7 @@ def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -
         residuals=math.ceil(linear.residuals / problem.count),
         remembers=False,
         foreign=True,
+        has_kinks=problem.has_kinks,
     )
 
 

@@ -3,6 +3,7 @@
 A change to the format is one more function here, from the version before it.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 Content = dict[str, Any]
@@ -17,13 +18,37 @@ def _from_version_2(content: Content) -> None:
     run = content.get("run")
     content["draws"] = run["learner"]["draws"] if run else 0
     content["set_aside"], content["columns"] = None, [None, None]
+    content["start"] = {"is_drawn": False, "is_named": False}
+    for arguments in _optimizers_in(
+        [content["loss"], content["optimizer"], content["layers"], content["subclass"]]
+    ):
+        _name_preconditioner(arguments)
     if run:
         _run_from_version_2(run, content)
+
+
+def _optimizers_in(value: Any) -> Iterator[Content]:
+    """The arguments of each `HessianFree`, which a loss that is tied to it may hold."""
+    if isinstance(value, dict) and value.get("class") == "HessianFree" and "arguments" in value:
+        yield value["arguments"]
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _optimizers_in(part)
+
+
+def _name_preconditioner(settings: Content) -> None:
+    """A `CG_iter` without a preconditioner stood for plain CG."""
+    settings.setdefault("preconditioner", None if "CG_iter" in settings else "auto")
 
 
 def _run_from_version_2(run: Content, content: Content) -> None:
     run["weights"] = content["weights"]
     run["frozen"] = [content["frozen"]] * 2
+
+    if (optimizer := run["optimizer"])["learnt"] is not None:
+        optimizer["learnt"]["kinks"] = {}
+        optimizer["given"] = {"CG_iter": 250, "preconditioner": "auto"} | optimizer["given"]
+        _name_preconditioner(optimizer["attributes"])
 
     errors, lowest = run["history"]["test_error"], run["learner"]["best_error"]
     run["best"] = {"epoch": errors.index(lowest) if lowest in errors else None}

@@ -31,6 +31,11 @@ class Feed:
         return len(self._data)
 
     @property
+    def own(self) -> Any:
+        """The `Source` of this process."""
+        return self._data
+
+    @property
     def steps(self) -> int | None:
         """The length of the longest sequence, or of a plant's rollout now."""
         return self._data.steps

@@ -15,6 +15,7 @@ from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.gpu.backend import GpuBackend
 from hessianfree.loss_funcs import LossFunction
+from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.initializers import Rng
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
@@ -41,6 +42,7 @@ from hessianfree.training.mask import DeviceMask, free_of
 _OWN_VECTORS = 6
 # What a copy lacks, because it belongs to the threads or to the run that is under way.
 _NOT_COPIED = {"_lock", "epoch_sizes", "precision", "is_undisturbed", "scale", "rank"}
+_NOT_COPIED |= {"coordinates", "scaled_loss"}
 
 
 class Learner:
@@ -55,6 +57,9 @@ class Learner:
     #: During an epoch, its data and batch size, and the precision of its current gradient.
     epoch_sizes: Sizes | None = None
     precision = Precision.FULL
+    #: During an epoch on data in unusual units, what the optimizer steps in, and on.
+    coordinates: Coordinates | None = None
+    scaled_loss: LossFunction | None = None
     #: Whether no code of a user's can change the net now, so that there is no need to look.
     is_undisturbed = False
     #: How many examples a batch that was cached by hand was chosen among.
@@ -63,6 +68,8 @@ class Learner:
     draws = 0
     #: The checksum of the weights that the net drew for itself, if it did.
     drawn: int | None = None
+    #: Whether a user has chosen the kind of those.
+    has_named_start = False
     #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
     set_aside: dict[str, Any] | None = None
     #: While the batch is one process's part of a larger one: the factor on its summed loss, and the
@@ -294,6 +301,7 @@ class Learner:
         """What `sizes_of` has just given, split if `count` of these examples need chunks."""
         engine, truncation = self._device.engine, Truncation.parse(self.truncation)
         assert engine is not None
+        sizes = sizes._replace(coordinates=self.coordinates)
         return engine.planned(sizes, data, count, self.batch_loss(), truncation)
 
     def problem(self) -> tuple[Objective, Array | None]:
@@ -358,9 +366,13 @@ class Learner:
         """Whether an update runs a user's code that can see the net."""
         return self.has_replaced_methods() or driving.calls_user_code(optimizer)
 
+    def shows_loss(self, optimizer: Optimizer) -> bool:
+        """Whether anything but the optimizer looks at the batch's loss during an update."""
+        return self.calls_user_code(optimizer)
+
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""
-        return self.loss
+        return self.scaled_loss or self.loss
 
     def forward_replacement(self) -> HostForward | None:
         """The function to take activations from instead of the model's own sweep."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ from hessianfree.training.history import History
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
 from hessianfree.training.outputs import Outputs
+from hessianfree.training.preflight import require_testable
 from hessianfree.training.stopping import Limits
 from hessianfree.training.updates import Updater
 
@@ -64,6 +66,7 @@ class Run:
     started: float  # by `time.perf_counter`
 
     def __post_init__(self) -> None:
+        require_testable(self.learner, self.data, self.test, self.test_err)
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
@@ -107,7 +110,10 @@ class Run:
         return history
 
     def _start(self) -> None:
-        self._best.start(will_train=self.limits.max_epochs > 0)
+        will_train = self.limits.max_epochs > 0
+        self._best.start(will_train)
+        if will_train:
+            self._updater.scaling.adapt_start(self.optimizer)
 
     def _interrupts(self) -> AbstractContextManager[Callable[[], bool]]:
         return deferred_interrupt(self.checkpoint is not None)
@@ -223,7 +229,8 @@ class Run:
 
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
         errors, dtype = self._test_errors, self.learner.format.dtype
-        return self.limits.reason(errors, self._objectives, dtype, called_off, out_of_time)
+        exact = partial(self._updater.scaling.target_error, self.test_err or self.learner.loss)
+        return self.limits.reason(errors, self._objectives, dtype, exact, called_off, out_of_time)
 
     def _save(self, is_last: bool) -> None:
         if self.checkpoint is not None and (is_last or self.checkpoint.is_due()):

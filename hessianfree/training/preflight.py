@@ -33,7 +33,7 @@ _ROUNDING = 1e-5
 
 def require_trainable(learner: Learner, data: Feed) -> None:
     """Refuse a mask, truncation, net, loss or targets with which training could not succeed."""
-    model, loss, own = learner.current_model(), learner.loss, data._data
+    model, loss, own = learner.current_model(), learner.loss, data.own
     if learner.mask is not None and not free_of(learner.mask, model.size).any():
         raise ValueError(
             "mask freezes every weight, so there is nothing to train: it must be True only for "
@@ -81,7 +81,7 @@ def _require_meaningful(model: Model, loss: LossFunction, data: Feed, name: str)
     """Refuse a loss that can be low without a fit of the targets, which are called `name`."""
     _require_terms(model, loss)
     pairing.require_suitable_output(loss, model.activations[-1], model.shapes[-1].width)
-    own = data._data
+    own = data.own
     if accepts_any_targets(loss) or not isinstance(own, Dataset):
         return
     targets = surveyed(own.targets)
@@ -117,7 +117,7 @@ def _require_terms(model: Model, loss: LossFunction) -> None:
 
 def _require_within_reach(model: Model, data: Feed) -> None:
     outputs = _range_of_layer(model, model.last)
-    if not outputs.is_bounded or not isinstance(own := data._data, Dataset):
+    if not outputs.is_bounded or not isinstance(own := data.own, Dataset):
         return
     # Where the extremes settle it, no examples need to leave the GPU.
     has_extremes = isinstance(own.targets, Resident) and not outputs.sums_to_one

@@ -1,7 +1,7 @@
 """The rules that end a run before its last epoch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,11 @@ class Limits:
         self.max_time = math.inf if max_time is None else validation.number("max_time", max_time)
         if self.max_time < 0:
             raise ValueError(f"max_time must be at least 0 seconds, not {max_time!r}")
-        self._target = (
-            -math.inf if target_err is None else validation.number("target_err", target_err)
-        )
+        self._target: float | None = None  # for "auto"
+        if target_err is None:
+            self._target = -math.inf
+        elif not (isinstance(target_err, str) and target_err == "auto"):
+            self._target = validation.number("target_err", target_err)
         self._watches_overfitting = has_test and patience is None
         self._patience = None
         if patience not in (None, math.inf):
@@ -37,7 +39,7 @@ class Limits:
         """Those arguments that do not depend on a clock."""
         return {
             "max_epochs": self.max_epochs,
-            "target_err": self._target,
+            "target_err": "auto" if self._target is None else self._target,
             "patience": self._patience,
         }
 
@@ -50,6 +52,7 @@ class Limits:
         test_errors: Sequence[float],
         objectives: Sequence[float],
         dtype: np.dtype,
+        auto_target: Callable[[], float],
         called_off: bool,
         out_of_time: bool,
     ) -> str | None:
@@ -58,7 +61,8 @@ class Limits:
             self._best = epoch if test_errors[epoch] < test_errors[self._best] else self._best
         self._seen = len(test_errors)
         reasons = {
-            "target_err": test_errors[-1] < self._target,
+            "target_err": test_errors[-1]
+            < (auto_target() if self._target is None else self._target),
             "callback": called_off,
             "patience": self._seen - 1 - self._best >= (self._patience or math.inf),
             "overfitting": self._watches_overfitting and is_overfitting(test_errors),

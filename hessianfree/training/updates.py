@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ from hessianfree.backend import Array, Precision
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.optimizers import driving
 from hessianfree.optimizers.base import LossNotFiniteError, Optimizer, stays_on_device
-from hessianfree.support.turns import gpu_turn
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Learner
 from hessianfree.training.preflight import require_trainable
+from hessianfree.training.scaling import Scaling
 
 
 class Updater:
@@ -27,6 +27,7 @@ class Updater:
         What was last added to the weights.
     precision : Precision
         That of the last update's gradient.
+    scaling : Scaling
     schedule : BatchSchedule
     remaining : deque of ndarray
         The rows of each batch that the current epoch has yet to see.
@@ -34,6 +35,7 @@ class Updater:
 
     def __init__(self, learner: Learner, data: Feed, minibatch_size: int | str | None) -> None:
         require_trainable(learner, data)
+        self.scaling = Scaling(learner, data)
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
@@ -49,10 +51,13 @@ class Updater:
 
         It goes on with an epoch that was cut short, if there is one.
         """
-        learner = self._learner
         if not self.remaining:
             self.remaining.extend(self._data.deal(self.schedule.next_epoch))
-        total = len(self._data)
+        with self.scaling.applied(optimizer):
+            yield from self._remaining_updates(optimizer, printing)
+
+    def _remaining_updates(self, optimizer: Optimizer, printing: bool) -> Iterator[float]:
+        learner, total = self._learner, len(self._data)
         seen = total - sum(map(len, self.remaining))
         learner.epoch_sizes = sizes = self._data.planned(self.schedule.size)
         learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
@@ -126,7 +131,7 @@ class Updater:
             with np.errstate(all="ignore"):  # overflow is looked for in the results
                 return optimizer.device_update(self._data.objective(), learner.free_weights())
         name = f"the result of {type(optimizer).__name__}.compute_update"
-        with gpu_turn.passed_on():
+        with learner.lock.passed_on():
             result = optimizer.compute_update(printing)
         backend = learner.backend
         update = backend.to_device(learner.checked_vector(name, result).copy())

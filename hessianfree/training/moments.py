@@ -1,4 +1,4 @@
-"""Measuring the units of the data, so that the start, the steps and the stop can follow them."""
+"""The sizes of the columns of data, and the units that make them standard."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -9,8 +9,10 @@ from hessianfree.backend import Penalty
 from hessianfree.nn.coordinates import Units
 from hessianfree.objective.data import Dataset
 
-# A column is left as it is if its spread is within these bounds, and its mean within so many of it.
-_LEAST_SPREAD, _MOST_SPREAD, _MOST_OFFSET = 1 / 8, 4, 4
+# A column with a smaller spread is never left as it is.
+_LEAST_SPREAD = 1 / 8
+# Targets are brought to this spread. Larger ones need larger weights than a net starts with.
+_TARGET_SPREAD = 0.5
 # A spread is the standard deviation, or more if that leaves a value beyond so many of it.
 _REACH = 4
 # A column that has one value in this share of the rows says little of its scale.
@@ -21,7 +23,19 @@ _CHANCE = 1e-3
 _GAP = 8
 
 
-class Columns(NamedTuple):
+class Ordinary(NamedTuple):
+    """The largest spreads of the columns that are left as they are, and their means in spreads."""
+
+    inputs: float
+    targets: float
+    offset: float
+
+
+#: What the default start suits, and the wider range that steps in ``W`` itself cope with.
+FOR_START, FOR_STEPS = Ordinary(1.3, 0.8, 2), Ordinary(4, 4, 4)
+
+
+class Moments(NamedTuple):
     """What some rows show of each column. One without any value is taken to be all zeros."""
 
     mean: np.ndarray
@@ -43,32 +57,36 @@ class Columns(NamedTuple):
         mean = first + np.nansum(values - first[:, None], axis=1) / count
         errors = np.where(is_known, values - mean[:, None], 0)
         deviation = np.sqrt(np.vecdot(errors, errors) / count)
+        deviation[deviation <= np.finfo(rows.dtype).eps * abs(mean)] = 0  # only rounding
         spread = np.maximum(deviation, abs(errors).max(axis=1) / _REACH)
         spread = np.where(deviation > 0, spread, abs(mean))
 
         median = np.take_along_axis(np.sort(values), count[:, None] // 2, axis=1)
         varies_rarely = (values == median).sum(axis=1) >= _RARELY_VARIES * is_known.sum(axis=1)
+        varies_rarely |= deviation == 0
         # Such as a pixel at the border: magnified, it would swamp the others where it does vary.
         usual = min(1, spread.max()) or 1
         spread = np.where(varies_rarely, np.maximum(spread, usual), spread)
         doubt = _CHANCE ** (-1 / np.maximum(count - 1, 1))
         return cls(mean, deviation, spread, doubt, varies_rarely)
 
-    def units_apart(self) -> Units:
-        """Those that standardise each column which is not of an ordinary size already."""
-        is_left = self._is_ordinary(self.spread) & self._is_central(self.spread)
+    def as_inputs(self, ordinary: Ordinary) -> Units:
+        """The units that standardise each column which is not of an ordinary size already."""
+        is_left = self._is_within(self.spread, ordinary.inputs)
+        is_left &= self._is_central(self.spread, ordinary.offset)
         return Units(np.where(is_left, 0, self.mean), np.where(is_left, 1, self.spread))
 
-    def units_together(self) -> Units:
+    def as_targets(self, ordinary: Ordinary) -> Units:
         """Likewise, but columns of a like size have one scale, and so keep their proportions."""
         order = np.argsort(-self.spread)
         spreads = self.spread[order]
         is_first = np.append(True, spreads[:-1] > _GAP * (spreads * self.doubt[order])[1:])
         shared = np.empty_like(spreads)
         shared[order] = spreads[is_first][np.cumsum(is_first) - 1]
-        is_left = self._is_ordinary(shared)
-        is_central = is_left & self._is_central(shared)
-        return Units(np.where(is_central, 0, self.mean), np.where(is_left, 1, shared))
+        is_left = self._is_within(shared, ordinary.targets)
+        is_central = is_left & self._is_central(shared, ordinary.offset)
+        scale = np.where(is_left, 1, shared / _TARGET_SPREAD)
+        return Units(np.where(is_central, 0, self.mean), scale)
 
     def cost_of_missing(self, penalties: Sequence[Penalty], by: np.ndarray) -> np.ndarray:
         """For each column, the loss of an output that is so far from a target at the mean.
@@ -83,11 +101,11 @@ class Columns(NamedTuple):
             cost = (below + above) / 2 - on
             return np.where((below > on) & (above > on) & np.isfinite(cost), cost, np.nan)
 
-    def _is_ordinary(self, spread: np.ndarray) -> np.ndarray:
-        return (spread * self.doubt >= _LEAST_SPREAD) & (spread <= _MOST_SPREAD)
+    def _is_within(self, spread: np.ndarray, most: float) -> np.ndarray:
+        return (spread * self.doubt >= _LEAST_SPREAD) & (spread <= most)
 
-    def _is_central(self, spread: np.ndarray) -> np.ndarray:
-        return abs(self.mean) <= _MOST_OFFSET * np.clip(1, spread, spread * self.doubt)
+    def _is_central(self, spread: np.ndarray, most: float) -> np.ndarray:
+        return abs(self.mean) <= np.maximum(1, most * np.clip(1, spread, spread * self.doubt))
 
 
 def rows_of(data: Dataset, values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,128 @@
+"""The weights that a net starts from, for data of an ordinary size.
+
+By default each layer passes a small signal on at about the size that it came with, and a recurrent
+layer's fades slowly in every direction.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hessianfree.nn import stability
+from hessianfree.nn.activation import memoryless_part
+from hessianfree.nn.initializers import one_each
+from hessianfree.nn.model import Model
+from hessianfree.nn.parameters import Block, Connection
+from hessianfree.nonlinearities import Nonlinearity, ReLU
+from hessianfree.nonlinearities.base import formula_of
+
+_RADIUS = 0.95
+# A nonlinearity whose slope is nowhere above this is made up for, by at most the factor below.
+_SHALLOW, _MOST_GAIN = 0.6, 4
+
+
+class Response(NamedTuple):
+    """How a layer's nonlinearity differs from tanh, near an input of 0."""
+
+    #: What makes up for its slope.
+    gain: float = 1.0
+    #: The output at rest, if its size would swamp the signal.
+    rest: float = 0.0
+
+    @classmethod
+    def of(cls, nonlinearity: Nonlinearity) -> "Response":
+        """That of a built-in nonlinearity or a formula. Others are taken to be like tanh."""
+        if isinstance(nonlinearity, ReLU):
+            return cls(math.sqrt(2))
+        if (formula := formula_of(memoryless_part(nonlinearity))) is None:
+            return cls()
+        x = np.linspace(-3, 3, 61)
+        with np.errstate(all="ignore"):
+            values = formula.value(x)
+            steepest = np.abs(formula.slope(x, values)).max()
+        if not 0 < steepest < _SHALLOW or not np.isfinite(values).all():
+            return cls()
+        return cls(min(1 / steepest, _MOST_GAIN), float(values[len(x) // 2]))
+
+
+def draw(
+    model: Model, sample: Callable[..., np.ndarray], links: Any, loops: Any, has_sizes: bool
+) -> np.ndarray:
+    """Draw all the weights.
+
+    `sample` is like ``init_weights``. `links` and `loops` are a user's keywords of that, for the
+    connections between layers and for the recurrent ones.
+    """
+    responses = [Response.of(activation) for activation in model.activations]
+    parts, centred = [], []
+    kinds = [("W_init_params", links, model.links), ("W_rec_params", loops, model.loops)]
+    for name, given, connections in kinds[: 1 + bool(model.loops)]:
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{name} must be a dict of keywords of init_weights, not {given!r}")
+        options = dict(given or {})
+        # With sizes, a factor is one on the default of `init_weights`.
+        if "init_type" not in options and not (has_sizes and "coeff" in options):
+            defaults = _link_options if connections is model.links else _loop_options
+            options = defaults(model, responses, options)
+            centred += connections
+        parts.append(_sampled(model, connections, sample, options))
+    weights = np.concatenate(parts)
+    for pre, post in centred:
+        _centre(model, weights, (pre, post), responses[pre].rest)
+    for index, layer in enumerate(model.layers):
+        incoming = [model.parts[pre, index] for pre in model.sources[index]]
+        layer.adjust_initial(weights, incoming, model.parts.get((index, index), ()))
+    if model.loops and model.loops[0] not in centred:
+        stability.warn_if_exploding(model, weights)
+    return weights
+
+
+def _link_options(
+    model: Model, responses: Sequence[Response], options: dict[str, Any]
+) -> dict[str, Any]:
+    posts = [post for pre, post in model.links for _ in model.parts[pre, post]]
+    coeffs = one_each("coeff", options.get("coeff", 1.0), len(posts))
+    gains = [responses[post].gain / math.sqrt(len(model.sources[post])) for post in posts]
+    return options | {"init_type": "scaled", "coeff": list(map(operator.mul, coeffs, gains))}
+
+
+def _loop_options(
+    model: Model, responses: Sequence[Response], options: dict[str, Any]
+) -> dict[str, Any]:
+    layers = [layer for layer, _ in model.loops for _ in model.parts[layer, layer]]
+    coeffs = one_each("coeff", options.get("coeff", _RADIUS), len(layers))
+    # Not the gain of a ReLU, with which a disturbance could grow without bound.
+    gains = [1 if isinstance(model.activations[i], ReLU) else responses[i].gain for i in layers]
+    return options | {"init_type": "orthogonal", "coeff": list(map(operator.mul, coeffs, gains))}
+
+
+def _sampled(
+    model: Model,
+    connections: Sequence[Connection],
+    sample: Callable[..., np.ndarray],
+    options: dict[str, Any],
+) -> np.ndarray:
+    blocks = [block for connection in connections for block in model.parts[connection]]
+    weights = sample([(block.rows, block.cols) for block in blocks], **options)
+    if all(block.biases for block in blocks):
+        return weights
+    kept = [np.arange((b.rows + 1) * b.cols) < b.stop - b.start for b in blocks]
+    return weights[np.concatenate(kept)]
+
+
+def _centre(model: Model, weights: np.ndarray, connection: Connection, rest: float) -> None:
+    """Let the biases cancel what a connection carries while its source is at rest."""
+    pre, post = connection
+    blocks: Sequence[Block] = model.parts[connection] if rest else ()
+    for index, block in enumerate(blocks):
+        if not block.biases or model.layers[post].keeps_units:
+            continue
+        carried = rest * block.matrix(weights).sum(axis=0)
+        if pre != post:
+            block.bias(weights)[...] -= carried
+        elif model.sources[post]:  # a loop's own bias only stands in for it at the first step
+            block.bias(weights)[...] += carried
+            model.parts[model.sources[post][0], post][index].bias(weights)[...] -= carried
