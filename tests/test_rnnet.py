@@ -210,7 +210,7 @@ def test_a_loss_without_targets_needs_a_window_at_every_step():
 def test_targets_in_no_window_are_looked_for_without_fetching_batches(gpu, monkeypatch):
     x, y = np.ones((4, 6, 1), np.float32), np.ones((4, 6, 1), np.float32)
     y[:, ::3] = np.nan
-    net = hf.RNNet([1, 2, 1], layers="linear", truncation=(3, 2), use_gpu=True)
+    net = hf.RNNet([1, 2, 1], truncation=(3, 2), use_gpu=True)
     monkeypatch.setattr(Rows, "examples", property(lambda _: pytest.fail("a batch was fetched")))
     net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
     y[2, 3] = 1
