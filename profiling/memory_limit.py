@@ -120,7 +120,7 @@ def compare_rows_on_the_cpu() -> None:
     """A smaller net, with some rows and with ten times as many."""
     for count in (6_000, 60_000):
         x = np.random.default_rng(0).standard_normal((count, 20), np.float32)
-        y = np.sin(x[:, :1])
+        y = np.sin(x[:, :1]) ** 2
 
         def train(x: np.ndarray = x, y: np.ndarray = y) -> hf.FFNet:
             net = hf.FFNet([20, 256, 256, 1], rng=0, memory_limit=32 * MIB)

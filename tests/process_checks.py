@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from mpi4py import MPI
 
@@ -478,6 +479,29 @@ def bad_data_in_one_rank():
     fails(ValueError, "none has any", test=([], []))
     fails(ValueError, "not finite at the starting", data=(x, y * 1e200 if LAST else y))
     fails(ValueError, "plant", rnnet(), (cart(hf), None) if LAST else shard(sequences()))
+
+
+@check("failures")
+def targets_are_judged_in_all_processes_together():
+    x, y = shard(table())
+    fails(ValueError, "targets are all NaN", data=(x, y * np.nan))
+    fails(ValueError, "test targets are all NaN", test=(x, y * np.nan))
+    fails(ValueError, "cannot fit", hf.FFNet([3, 2]), (x, y if LAST else y * np.nan))
+    train(ffnet(), (x, y if LAST else y * np.nan), epochs=1)
+
+
+@check("failures")
+def all_processes_get_the_same_names_of_columns():
+    x, y = shard(table())
+    named, net = pd.DataFrame(x, columns=list("abc")), ffnet()
+    mixed = named[list("cab")] if LAST else named
+    fails(ValueError, "same columns", net, (mixed, y))
+    fails(ValueError, "same columns", net, (x if LAST else named, y), test=(mixed, y))
+    assert net.input_columns is None
+    train(net, (None, None) if LAST else (named, y), epochs=1)
+    assert net.input_columns == ("a", "b", "c")
+    errors = train(net, (mixed, y), epochs=1, test=(x, y))
+    assert errors.test_error == pytest.approx(errors.train_error)
 
 
 @check("failures")

@@ -54,6 +54,7 @@ class BatchInterface:
         minibatch : array_like or slice, optional
             The rows to take; by default, all.
         """
+        inputs, targets = self._learner.format.matched(inputs, targets)
         data = self._learner.checked_data(
             *take_rows(inputs, targets, minibatch, self._learner.format.dtype)
         )
