@@ -136,7 +136,7 @@ class FFNet(BatchInterface):
             # A user who has set the sizes of the weights may have allowed for the data's.
             if not {"coeff", "biases"} & set(W_init_params or ()):
                 self._learner.drawn = checksum(weights)
-            self._learner.has_named_start = bool(W_init_params)
+            self._learner.has_default_start = not W_init_params
         else:
             weights = read_weights(load_weights, model.size, precision)
         weights = self._learner.checked_vector("W", weights)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hessianfree import loss_funcs
-from hessianfree.backend import Array
+from hessianfree.backend import Array, Penalty
 from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.loss_funcs.base import is_plain_loss, members
 from hessianfree.loss_funcs.hidden import SparsityLoss
@@ -36,7 +36,7 @@ _AFTER_LOGISTIC = {
 
 @dataclass(frozen=True)
 class ScaledLoss(LossFunction):
-    """Built-in losses divided by `scale`. Structural damping, which is no loss, stays as it is."""
+    """A loss divided by `scale`. Structural damping, which is no loss, stays as it is."""
 
     unscaled: LossFunction
     scale: float
@@ -45,10 +45,10 @@ class ScaledLoss(LossFunction):
 
     def scaled(self, term: Term) -> Term:
         """What a term of `unscaled` becomes."""
-        assert isinstance(term, PenaltyTerm)
+        assert isinstance(term, PenaltyTerm | HostTerm)
         if isinstance(term, DampingTerm):
             return term
-        if self.columns:
+        if self.columns and isinstance(term, PenaltyTerm):
             return BalancedTerm(term.site, tuple(1 / scale for scale in self.columns))
         return replace(term, weight=term.weight / self.scale)
 
@@ -83,6 +83,12 @@ class Criterion:
         """Whether a built-in term needs the targets on the device."""
         built_in = (term for term in self.terms if not isinstance(term, HostTerm))
         return any(getattr(term, "target", None) is None for term in built_in)
+
+    @property
+    def penalties_on_targets(self) -> list[Penalty]:
+        """The pointwise functions of the output and the targets among its terms."""
+        terms = (term for term in self.terms if isinstance(term, PenaltyTerm))
+        return [term.penalty for term in terms if term.target is None]
 
     @property
     def without_damping(self) -> tuple[Term, ...]:

@@ -24,18 +24,20 @@ class HostTerm:
 
     loss: LossFunction
     output_activation: Nonlinearity
+    weight: float = 1.0
 
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         forward.batch.require_unweighted(self.loss)
         summed = summed_loss(self.loss, forward.outputs(), forward.batch.rows.examples)
-        forward.backend.upload(forward.backend.download(total) + scale * summed, total)
+        summed *= scale * self.weight
+        forward.backend.upload(forward.backend.download(total) + summed, total)
 
     def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        self._add(forward, scale, self.loss.d_loss, "d_loss", slopes)
+        self._add(forward, scale, self.loss.d_loss, "d_loss", -np.inf, slopes)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         d2_loss = partial(gauss_newton_d2_loss, self.loss, self.output_activation)
-        self._add(forward, scale, d2_loss, "d2_loss", curvatures)
+        self._add(forward, scale, d2_loss, "d2_loss", 0, curvatures)  # or G would be indefinite
 
     def require_sum_over_examples(self, forward: ForwardPass) -> None:
         """Refuse the loss unless it is the same on a pass as on its two halves together."""
@@ -56,7 +58,13 @@ class HostTerm:
             )
 
     def _add(
-        self, forward: ForwardPass, scale: float, method: Any, name: str, sums: Derivatives
+        self,
+        forward: ForwardPass,
+        scale: float,
+        method: Any,
+        name: str,
+        least: float,
+        sums: Derivatives,
     ) -> None:
         batch, origin = forward.batch, f"{type(self.loss).__name__}.{name}"
         batch.require_unweighted(self.loss)
@@ -64,12 +72,14 @@ class HostTerm:
         for layer, values in enumerate(per_layer):
             if values is not None:
                 out = sums.at(Site(layer))
-                rows = batch.extent.by_step(values, forward.model.shapes[layer])
+                rows = batch.extent.by_step(np.maximum(values, least), forward.model.shapes[layer])
                 addend = forward.backend.to_device(rows)
-                forward.backend.combine(1, out, scale, addend, out)
+                forward.backend.combine(1, out, scale * self.weight, addend, out)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HostTerm) and other.loss is self.loss
+        return (
+            isinstance(other, HostTerm) and other.loss is self.loss and other.weight == self.weight
+        )
 
 
 def summed_loss(loss: LossFunction, outputs: Sequence[np.ndarray], examples: Dataset) -> float:

@@ -23,8 +23,8 @@ _EXACT_SIDE = 4096
 _EXACT_PRODUCTS = {np.dtype(np.float32): 60, np.dtype(np.float64): 300}
 # Residual space loses more to rounding, so float32 takes it only where it is tiny.
 _ROUNDED_RESIDUAL_SIDE = 256
-# Times, as counts of the operations in a large matrix product: what a curvature product takes
-# beside its own, for each value of a layer, for each step, and in all; and an operation of factoring.
+# Times, in operations of a large matrix product. A curvature product takes the first three beside
+# its own: for each value of a layer, for each step, and once. The last is one of a factoring.
 _VALUE_COST, _STEP_COST, _PRODUCT_COST, _FACTORING_COST = 200, 2e5, 4e6, 1.8
 # An update takes about so many products beside those of its solve.
 _OTHER_PRODUCTS = 7

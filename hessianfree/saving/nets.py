@@ -11,7 +11,6 @@ from hessianfree import nn
 from hessianfree.saving.migrations import VERSION, migrate
 from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
-from hessianfree.training.fingerprints import checksum
 from hessianfree.version import __version__
 
 FORMAT = "hessianfree"
@@ -41,10 +40,7 @@ def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
         "truncation": learner.truncation,
         "frozen": learner.frozen(),
         "columns": [names and list(names) for names in learner.format.names],
-        "start": {
-            "is_drawn": learner.drawn == checksum(weights),
-            "is_named": learner.has_named_start,
-        },
+        "start": {"drawn": learner.drawn, "is_default": learner.has_default_start},
         "draws": learner.draws,
         "set_aside": learner.set_aside,
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
@@ -115,8 +111,8 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     learner = net._learner
     learner.freeze(content["frozen"])
     learner.format = learner.format.with_names(*content["columns"])
-    learner.drawn = checksum(net.W) if content["start"]["is_drawn"] else None
-    learner.has_named_start = bool(content["start"]["is_named"])
+    learner.drawn = content["start"]["drawn"]
+    learner.has_default_start = bool(content["start"]["is_default"])
     learner.draws = validation.whole_number("draws", content["draws"], 0)
     if (aside := content["set_aside"]) is not None:
         latest, (training, test) = (

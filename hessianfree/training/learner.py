@@ -66,10 +66,10 @@ class Learner:
     drawn_from = 0
     #: How many masks dropout has drawn.
     draws = 0
-    #: The checksum of the weights that the net drew for itself, if it did.
+    #: The checksum of the weights that the net drew for itself, until its first run.
     drawn: int | None = None
-    #: Whether a user has chosen the kind of those.
-    has_named_start = False
+    #: Whether its weights come from the default start, and from training since.
+    has_default_start = False
     #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
     set_aside: dict[str, Any] | None = None
     #: While the batch is one process's part of a larger one: the factor on its summed loss, and the
@@ -334,6 +334,7 @@ class Learner:
         return {
             "epoch": self.epoch,
             "draws": self.draws,
+            "has_default_start": self.has_default_start,
             "best_error": self.best_error,
             "best_weights": self.best_weights and self.best_weights.host(),
             "random": archive.random_state(self.rng)
@@ -346,6 +347,7 @@ class Learner:
         weights, best = self.checked_vector("weights", weights), state["best_weights"]
         validation.require_finite("weights", weights)
         self.epoch, self.best_error = state["epoch"], state["best_error"]
+        self.drawn, self.has_default_start = None, bool(state["has_default_start"])
         self.draws = validation.whole_number("draws", state["draws"], 0)
         self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
         if state["random"] is not None:

@@ -229,7 +229,7 @@ class Run:
 
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
         errors, dtype = self._test_errors, self.learner.format.dtype
-        exact = partial(self._updater.scaling.target_error, self.test_err or self.learner.loss)
+        exact = partial(self._updater.survey.target_error, self.test_err or self.learner.loss)
         return self.limits.reason(errors, self._objectives, dtype, exact, called_off, out_of_time)
 
     def _save(self, is_last: bool) -> None:

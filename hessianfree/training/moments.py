@@ -31,8 +31,8 @@ class Ordinary(NamedTuple):
     offset: float
 
 
-#: What the default start suits, and the wider range that steps in ``W`` itself cope with.
-FOR_START, FOR_STEPS = Ordinary(1.3, 0.8, 2), Ordinary(4, 4, 4)
+#: What trains as fast as standard data does, and what still trains.
+NARROW, WIDE = Ordinary(1.3, 0.8, 2), Ordinary(4, 4, 4)
 
 
 class Moments(NamedTuple):
@@ -88,14 +88,14 @@ class Moments(NamedTuple):
         scale = np.where(is_left, 1, shared / _TARGET_SPREAD)
         return Units(np.where(is_central, 0, self.mean), scale)
 
-    def cost_of_missing(self, penalties: Sequence[Penalty], by: np.ndarray) -> np.ndarray:
+    def cost_of_missing(self, penalties: Sequence[Penalty], by: np.ndarray | float) -> np.ndarray:
         """For each column, the loss of an output that is so far from a target at the mean.
 
-        It is NaN unless the loss is less where the two meet: outputs may have other units.
+        It is NaN unless the loss is less where the two meet.
         """
         with np.errstate(all="ignore"):
             below, on, above = (
-                sum(penalty.value(self.mean + side * by, self.mean) for penalty in penalties)
+                sum((p.value(self.mean + side * by, self.mean) for p in penalties), 0 * self.mean)
                 for side in (-1, 0, 1)
             )
             cost = (below + above) / 2 - on

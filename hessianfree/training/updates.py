@@ -16,6 +16,7 @@ from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Learner
 from hessianfree.training.preflight import require_trainable
 from hessianfree.training.scaling import Scaling
+from hessianfree.training.survey import Survey
 
 
 class Updater:
@@ -27,6 +28,7 @@ class Updater:
         What was last added to the weights.
     precision : Precision
         That of the last update's gradient.
+    survey : Survey
     scaling : Scaling
     schedule : BatchSchedule
     remaining : deque of ndarray
@@ -35,7 +37,8 @@ class Updater:
 
     def __init__(self, learner: Learner, data: Feed, minibatch_size: int | str | None) -> None:
         require_trainable(learner, data)
-        self.scaling = Scaling(learner, data)
+        self.survey = Survey(learner, data)
+        self.scaling = Scaling(learner, data, self.survey)
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))

@@ -1,0 +1,98 @@
+"""What an excerpt of a run's data shows of its sizes, and of the size of a loss on it."""
+
+import math
+
+import numpy as np
+
+from hessianfree.loss_funcs import LossFunction, penalties
+from hessianfree.objective.criterion import Criterion
+from hessianfree.objective.host_loss import summed_loss
+from hessianfree.training import resolution
+from hessianfree.training.feed import Feed
+from hessianfree.training.learner import Learner
+from hessianfree.training.moments import Moments, rows_of
+
+# The default `target_err`, for targets of variance 1 and for losses that have no unit.
+_TARGET_ERROR = 1e-6
+_UNITLESS = {
+    penalties.NEGATIVE_LOG,
+    penalties.BERNOULLI,
+    penalties.LIKELIHOOD,
+    penalties.NEGATIVE_LOG_OF_LOGIT,
+    penalties.BERNOULLI_OF_LOGIT,
+}
+# A loss must rise already at this share of the targets' spread from them.
+_NEARBY = 1 / 8
+
+
+class Survey:
+    """Making it refuses data that the net's dtype cannot resolve.
+
+    Attributes
+    ----------
+    inputs, targets : Moments or None
+        None for a plant's, and for targets in a form that only a user's loss knows.
+    """
+
+    def __init__(self, learner: Learner, data: Feed) -> None:
+        self._learner, form = learner, learner.format
+        self.inputs: Moments | None = None
+        self.targets: Moments | None = None
+        if (excerpt := data.excerpt()) is None:
+            return
+        self._excerpt, last, targets = excerpt, learner.model.shapes[-1], excerpt.targets
+        self.inputs = Moments.of(rows_of(excerpt, excerpt.inputs))
+        measured = {"inputs": self.inputs}
+        if np.shape(targets) == excerpt.rows().extent.shape(last) and targets.dtype == form.dtype:
+            rows, is_same = rows_of(excerpt, targets), np.array_equal(excerpt.inputs, targets)
+            self.targets = measured["targets"] = self.inputs if is_same else Moments.of(rows)
+            self._target_count = int(np.count_nonzero(~np.isnan(rows))) or 1
+        for name, moments in measured.items():
+            resolution.require_resolved(name, moments, form.dtype)
+        if not all(moments.deviation.all() for moments in measured.values()):
+            resolution.require_not_rounded_away(form, data.own, "targets" in measured)
+
+    def target_error(self, measure: LossFunction) -> float:
+        """The error at which a fit is as good as exact; minus infinity if that is not known."""
+        criterion = Criterion.of(measure, self._learner.current_model())
+        found, targets = criterion.penalties_on_targets, self.targets
+        if criterion.calls_user_loss or not criterion.reads_targets:
+            return -math.inf
+        if set(found) <= _UNITLESS:
+            return _TARGET_ERROR
+        if targets is None or any(p.value(targets.mean, targets.mean).any() for p in found):
+            return -math.inf
+        varies = ~targets.varies_rarely
+        costs = targets.cost_of_missing(found, np.where(varies, targets.deviation, targets.spread))
+        least = costs[varies].min() if varies.any() else costs.min()
+        rows_per_example = self._target_count / len(costs) / len(self._excerpt)
+        return -math.inf if math.isnan(least) else _TARGET_ERROR * 2 * least * rows_per_example
+
+    def cost_of_missing(self, loss: LossFunction, by: float) -> float:
+        """The loss of one output that is so far from its target.
+
+        It is NaN unless the loss is least where they meet: outputs may be logarithms, say.
+        """
+        assert self.targets is not None
+        criterion, spread = Criterion.of(loss, self._learner.model), self.targets.spread.max()
+        near, far = (
+            self._cost_to_user(loss, miss)
+            if criterion.calls_user_loss
+            else self.targets.cost_of_missing(criterion.penalties_on_targets, miss).mean()
+            for miss in (_NEARBY * spread, spread)
+        )
+        return math.nan if math.isnan(near) else float(far * (by / spread) ** 2)
+
+    def _cost_to_user(self, loss: LossFunction, miss: float) -> float:
+        excerpt, shapes = self._excerpt, self._learner.model.shapes
+        extent, met = excerpt.rows().extent, np.nan_to_num(excerpt.targets.astype(float))
+        others = [excerpt.inputs, *(np.zeros(extent.shape(shape)) for shape in shapes[1:-1])]
+        try:
+            with np.errstate(all="ignore"):
+                below, on, above = (
+                    summed_loss(loss, [*others, met + side * miss], excerpt) for side in (-1, 0, 1)
+                )
+        except ValueError:  # it has data of its own for each of the rows
+            return math.nan
+        is_least = on < below < math.inf and on < above < math.inf
+        return ((below + above) / 2 - on) / self._target_count if is_least else math.nan
