@@ -126,7 +126,6 @@ class Race:
                 losses.SquaredError(),
                 losses.StructuralDamping(1 / 30, optimizer=optimizer),
             ],
-            W_rec_params={"coeff": 15**-0.5},
             use_gpu=use_gpu,
             rng=seed,
         )

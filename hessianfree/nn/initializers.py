@@ -10,7 +10,7 @@ from hessianfree.support import validation
 
 Rng: TypeAlias = np.random.RandomState | np.random.Generator
 
-_SPARSE_FAN_IN = 15
+SPARSE_FAN_IN = 15
 
 
 def as_rng(rng: Any) -> Rng:
@@ -28,7 +28,7 @@ def _sparse(rng: Rng, rows: int, cols: int) -> np.ndarray:
     """A few strong inputs per unit (Martens 2010)."""
     matrix = np.zeros((rows, cols))
     for column in matrix.T:
-        chosen = rng.choice(rows, min(_SPARSE_FAN_IN, rows), replace=False)
+        chosen = rng.choice(rows, min(SPARSE_FAN_IN, rows), replace=False)
         column[chosen] = rng.standard_normal(len(chosen))
     return matrix
 

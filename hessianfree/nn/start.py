@@ -1,11 +1,11 @@
 """The weights that a net starts from, for data of an ordinary size.
 
 By default each layer passes a small signal on at about the size that it came with, and a recurrent
-layer's fades slowly in every direction.
+layer's fades slowly in every direction. Shallow units need large weights for that, and then learn
+best from a few of them each (Martens 2010).
 """
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from hessianfree.nn import stability
 from hessianfree.nn.activation import memoryless_part
-from hessianfree.nn.initializers import one_each
+from hessianfree.nn.initializers import SPARSE_FAN_IN, one_each
 from hessianfree.nn.model import Model
 from hessianfree.nn.parameters import Block, Connection
 from hessianfree.nonlinearities import Nonlinearity, ReLU
@@ -29,7 +29,8 @@ class Response(NamedTuple):
 
     #: What makes up for its slope.
     gain: float = 1.0
-    #: The output at rest, if its size would swamp the signal.
+    #: Whether that is shallow, like the logistic's. Its output at rest then swamps the signal.
+    is_shallow: bool = False
     rest: float = 0.0
 
     @classmethod
@@ -45,7 +46,7 @@ class Response(NamedTuple):
             steepest = np.abs(formula.slope(x, values)).max()
         if not 0 < steepest < _SHALLOW or not np.isfinite(values).all():
             return cls()
-        return cls(min(1 / steepest, _MOST_GAIN), float(values[len(x) // 2]))
+        return cls(min(1 / steepest, _MOST_GAIN), True, float(values[len(x) // 2]))
 
 
 def draw(
@@ -83,10 +84,16 @@ def draw(
 def _link_options(
     model: Model, responses: Sequence[Response], options: dict[str, Any]
 ) -> dict[str, Any]:
-    posts = [post for pre, post in model.links for _ in model.parts[pre, post]]
-    coeffs = one_each("coeff", options.get("coeff", 1.0), len(posts))
-    gains = [responses[post].gain / math.sqrt(len(model.sources[post])) for post in posts]
-    return options | {"init_type": "scaled", "coeff": list(map(operator.mul, coeffs, gains))}
+    links = [(*link, block) for link in model.links for block in model.parts[link]]
+    factors, kinds, coeffs = one_each("coeff", options.get("coeff", 1.0), len(links)), [], []
+    for (pre, post, block), factor in zip(links, factors, strict=True):
+        response = responses[post]
+        if post == model.last and response.is_shallow and not responses[pre].is_shallow:
+            response = Response()  # no later layer needs its signal, and it should start unsure
+        fan_in = max(min(block.rows, SPARSE_FAN_IN), 1) if response.is_shallow else 1
+        kinds.append("sparse" if response.is_shallow else "scaled")
+        coeffs.append(factor * response.gain / math.sqrt(fan_in * len(model.sources[post])))
+    return options | {"init_type": kinds, "coeff": coeffs}
 
 
 def _loop_options(
@@ -96,7 +103,10 @@ def _loop_options(
     coeffs = one_each("coeff", options.get("coeff", _RADIUS), len(layers))
     # Not the gain of a ReLU, with which a disturbance could grow without bound.
     gains = [1 if isinstance(model.activations[i], ReLU) else responses[i].gain for i in layers]
-    return options | {"init_type": "orthogonal", "coeff": list(map(operator.mul, coeffs, gains))}
+    return options | {
+        "init_type": "orthogonal",
+        "coeff": [c * g for c, g in zip(coeffs, gains, strict=True)],
+    }
 
 
 def _sampled(
