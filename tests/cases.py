@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 ROWS, SEQUENCES = 7, 5
+SPARSE = {"init_type": "sparse"}
 
 
 class Case(NamedTuple):
@@ -22,6 +23,8 @@ class Case(NamedTuple):
 
     def build(self, hf, **extra):
         options = {"rng": np.random.RandomState(3), "dtype": np.float64, **self.options(hf)}
+        if isinstance(self.shape[0], int):  # as 0.4.0 starts
+            options["W_init_params"] = SPARSE | options.get("W_init_params", {})
         if self.steps is None:
             return hf.FFNet(self.shape, **options | extra), *self.data()
         options = {"W_rec_params": {"coeff": 0.4, "biases": -0.2}} | options

@@ -58,8 +58,10 @@ def test_exact_is_a_multiple_of_the_inverse(name, rows, masked, use_gpu):
 def test_the_devices_train_alike(name, preconditioner, gpu):
     def train(use_gpu):
         net, inputs, targets = CASES[name].build(hf, use_gpu=use_gpu)
-        optimizer = hf.opt.HessianFree(2, preconditioner=preconditioner, weight_decay=0.01)
-        net.run_epochs(inputs, targets, optimizer, 2, 4, print_period=None)
+        net.optimizer = hf.opt.HessianFree(2, preconditioner=preconditioner, weight_decay=0.01)
+        for rows in [slice(4), slice(4, None)] * 2:
+            net.cache_minibatch(inputs, targets, rows)
+            net.W += net.optimizer.compute_update()
         return net.W
 
     np.testing.assert_allclose(train(True), train(False), atol=1e-7)

@@ -21,9 +21,9 @@ from hessianfree.optimizers.cg import LinearSystem
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport, base
 from hessianfree.optimizers.step_control import Schedule, bounded
 
-# A kink is suspected when the damping has risen so far since a step last gained this share. An
-# update counts for at most the last factor, since one jump only shows that it was far too low.
-_SUSPECT_RISE, _BRISK_GAIN, _MOST_RISE = 10, 0.01, 5
+# A kink is suspected when the damping has risen so far since a step last gained the first share of
+# the loss, or when one gains less than the second. A jump beyond `reach` only finds its level.
+_SUSPECT_RISE, _BRISK_GAIN, _LEAST_GAIN = 10, 0.01, 1e-4
 # Ordinary updates take over again after so many that have met no kink.
 _PATIENCE = 10
 # So many normals are kept, in so many values. A net that large has too many kinks to rest on one.
@@ -64,7 +64,7 @@ class Kinks:
         """The `ordinary` update, unless that has stopped getting anywhere."""
         if not vectors_for(task.sizes):
             self.loss, self.rise, self.patience = None, 1.0, 0
-        if self.patience or self.rise > _SUSPECT_RISE:
+        if self.patience or self.rise >= _SUSPECT_RISE:
             before = base.objective_now(task)
             rounding = math.sqrt(np.finfo(recipe.backend.dtype).eps)
             if math.isclose(before, self.loss or 0, rel_tol=rounding) and task.solve is None:
@@ -72,12 +72,7 @@ class Kinks:
             self.rise = 1.0  # someone has changed the weights or the problem
         self.patience, self.vectors, self.backend = 0, None, None
         outcome = ordinary()
-        earlier, self.loss = self.loss, outcome.report and outcome.report.loss
-        if earlier is None or self.loss is None or earlier - self.loss > _BRISK_GAIN * abs(earlier):
-            self.rise = 1.0
-        else:
-            rise = outcome.damping / bounded(task.damping, recipe.backend.dtype)
-            self.rise = max(1.0, self.rise * min(rise, _MOST_RISE))
+        self._watch(task, outcome, recipe.backend.dtype)
         return outcome
 
     def state(self) -> dict[str, Any]:
@@ -87,6 +82,15 @@ class Kinks:
             with self.backend.turn():
                 state["vectors"] = self.backend.download(self.vectors)
         return state
+
+    def _watch(self, task: Task, outcome: Outcome, dtype: np.dtype) -> None:
+        earlier, self.loss = self.loss, outcome.report and outcome.report.loss
+        gain = (earlier - self.loss) / abs(earlier) if earlier and self.loss else math.inf
+        rise = outcome.damping / bounded(task.damping, dtype)
+        if gain > _BRISK_GAIN or rise > _SCHEDULE.reach:
+            self.rise = 1.0
+        else:
+            self.rise = max(self.rise * rise, _SUSPECT_RISE if 0 <= gain < _LEAST_GAIN else 1.0)
 
     def _along_kinks(self, recipe: Recipe, task: Task, before: float) -> Outcome:
         backend, solver, point, step = recipe.backend, recipe.solver, task.point, task.last_solution

@@ -16,7 +16,8 @@ from hessianfree.training import fingerprints
 from hessianfree.training.learner import Learner
 
 # An excerpt has at most so many examples, and about so many values unless that leaves too few.
-_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 4096, 2**19, 16
+# Results depend on it, so it does not follow the memory limit.
+_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 2048, 2**18, 16
 
 
 class Feed:
@@ -77,9 +78,8 @@ class Feed:
         data = self._data
         if not isinstance(data, Dataset):
             return None
-        most_values = min(_EXCERPT_VALUES, *self.gather(data.most_copied / 32))
         values_each = max(array.size for array in data.arrays) / len(data)
-        count = int(np.clip(most_values / values_each, _LEAST_EXCERPT_ROWS, _EXCERPT_ROWS))
+        count = int(np.clip(_EXCERPT_VALUES / values_each, _LEAST_EXCERPT_ROWS, _EXCERPT_ROWS))
         chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
         return self._examples(np.sort(chosen))
 

@@ -16,7 +16,7 @@ _TARGET_SPREAD = 0.5
 # A spread is the standard deviation, or more if that leaves a value beyond so many of it.
 _REACH = 4
 # A column that has one value in this share of the rows says little of its scale.
-_RARELY_VARIES = 0.95
+_RARELY_VARIES = 0.9
 # A few rows may lie close together by chance. The bound on their spread fails this seldom.
 _CHANCE = 1e-3
 # Targets share a scale, unless their sizes leave a gap of this factor.
