@@ -25,6 +25,10 @@ QUIET = {"print_period": None, "target_err": None}
 RNG = np.random.default_rng(0)
 
 
+def plain_cg(iterations, **settings):
+    return hf.opt.HessianFree(iterations, preconditioner=None, **settings)
+
+
 def normal(*shape):
     return RNG.standard_normal(shape)
 
@@ -217,7 +221,7 @@ def test_minibatches_and_curvature_batches_in_chunks(use_gpu):
     def trained(**options):
         net = CASES["dropout"][0](**options)
         net.mask = [0, 5]
-        net.run_epochs(X, Y, hf.opt.HessianFree(3, curvature_batch=7), 2, 13, **QUIET)
+        net.run_epochs(X, Y, plain_cg(3, curvature_batch=7), 2, 13, **QUIET)
         return net.W
 
     expected = trained()
@@ -532,7 +536,7 @@ def test_stored_data_is_never_loaded_whole(store, request):
     with peak_bytes(request, use_gpu=False) as peak:
         net = hf.FFNet([2000, 2, 200], rng=0, loss_type=loss_funcs.BinaryCrossEntropy())
         net.memory_limit = limit
-        net.run_epochs(x, y, hf.opt.HessianFree(1), 1, checkpoint="run.npz", **QUIET)
+        net.run_epochs(x, y, plain_cg(1), 1, checkpoint="run.npz", **QUIET)
         net.calc_grad()
     assert peak[0] < limit < values.nbytes
 

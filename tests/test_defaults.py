@@ -37,8 +37,9 @@ def small_net(width=6, **options):
         ({}, 6, None, ("exact", 4, 600)),
         ({}, 400, None, ("kronecker", 5, 600)),
         ({}, 400, 300, ("kronecker", 1, 300)),
-        ({"CG_iter": 7}, 6, None, (None, 7, 600)),
-        ({"CG_iter": 2, "preconditioner": "auto"}, 400, None, ("kronecker", 2, 600)),
+        ({"CG_iter": 250}, 6, None, ("exact", 4, 600)),
+        ({"CG_iter": 7, "preconditioner": None}, 6, None, (None, 7, 600)),
+        ({"CG_iter": 2}, 400, None, ("kronecker", 2, 600)),
         ({"CG_iter": 90, "preconditioner": "kronecker"}, 6, None, ("kronecker", 5, 600)),
         ({"preconditioner": None, "curvature_batch": 50}, 6, None, (None, 250, 50)),
     ],
@@ -50,11 +51,27 @@ def test_history_says_what_was_chosen(options, width, minibatch_size, expected):
     assert history.minibatch_size == [minibatch_size or 600] and history.averaged == [False]
 
 
-def test_setting_cg_iter_later_is_giving_it():
-    unnamed, named = HessianFree(), HessianFree(preconditioner="auto")
-    assert (unnamed.preconditioner, unnamed.CG_iter) == ("auto", 250)
-    unnamed.CG_iter = named.CG_iter = 9
-    assert (unnamed.preconditioner, named.preconditioner) == (None, "auto")
+def test_cg_iter_only_caps():
+    late, nets = HessianFree(), [small_net(100) for _ in range(3)]
+    late.CG_iter = 9
+    for net, optimizer in zip(nets, [HessianFree(), HessianFree(250), late], strict=True):
+        net.run_epochs(*surface(200), optimizer, 2, 64, **QUIET)
+    np.testing.assert_array_equal([net.W for net in nets], [nets[0].W] * 3)
+
+
+@pytest.mark.parametrize(
+    ("units", "sequences", "steps", "expected"),
+    [
+        (16, 247, 500, ["kronecker"] * 2),
+        (12, 100, 20, ["exact"] * 2),
+        (16, 4, 40, ["kronecker", "exact"]),
+    ],
+)
+def test_exact_updates_wait_until_they_are_worth_their_cost(units, sequences, steps, expected):
+    net = hf.RNNet([nn.Input(1), nn.Recurrent(units), nn.Dense(1)], rng=0, dtype=np.float64)
+    x, y = np.random.default_rng(0).standard_normal((2, sequences, steps, 1)) / 2
+    chosen = net.run_epochs(x, y, max_epochs=120 if sequences < 10 else 1, **QUIET).preconditioner
+    assert [chosen[0], chosen[-1]] == expected
 
 
 def test_the_default_reaches_scipys_minimum():
@@ -111,7 +128,7 @@ def test_frozen_weights_stay_and_the_rest_learn(preconditioner, minibatch_size, 
     assert history.train_error[-1] < 0.9 * net.error(start, *surface())
 
 
-@pytest.mark.parametrize("preconditioner", ["auto", "diagonal"])
+@pytest.mark.parametrize("preconditioner", ["auto", "diagonal", None])
 def test_batches_of_eight_train_a_classifier(preconditioner):
     images, _ = datasets.digits()
     x, y = images.pixels[:400], np.eye(10)[images.labels[:400]]
@@ -122,7 +139,7 @@ def test_batches_of_eight_train_a_classifier(preconditioner):
     assert max(errors[1:]) < errors[0] and errors[-1] < 0.15
 
 
-@pytest.mark.parametrize("preconditioner", ["auto", "exact"])
+@pytest.mark.parametrize("preconditioner", ["auto", "exact", None])
 def test_batches_of_eight_train_a_regression(preconditioner):
     optimizer = HessianFree(preconditioner=preconditioner)
     errors = small_net(12).run_epochs(*surface(400, 0.05), optimizer, 12, 8, **QUIET).train_error
@@ -264,7 +281,9 @@ def test_minibatch_updates_are_replayed_and_seldom_waited_for(machine):
 
 def test_a_first_step_that_the_model_gets_wrong_is_made_again():
     (x, y), net = surface(300), small_net(8)
-    net.run_epochs(x, 1000 * y, None, 1, **QUIET)
+    net.optimizer = HessianFree()
+    net.cache_minibatch(x, 1000 * y)
+    net.W += net.optimizer.compute_update()
     assert net.optimizer.damping > 10 and abs(net.W).max() < 3
 
 

@@ -53,7 +53,11 @@ def test_mnist_reads_a_local_pickle(capsys):
     net = hf.demos.mnist(
         {"shape": [784, 8, 8, 10]}, {"max_epochs": 2, "CG_iter": 3, "init_damping": 9}
     )
-    assert net.optimizer.CG_iter == 3 and net.optimizer.damping > 3 and net.epoch == 1
+    assert (
+        net.optimizer.CG_iter == 3
+        and net.optimizer.plots["damping (log)"][0] > 3
+        and net.epoch == 1
+    )
     hf.demos.profile("mnist")
     assert "test accuracy" in capsys.readouterr().out
 
@@ -96,7 +100,7 @@ def test_scripts_explain_themselves(script):
 
 
 def test_demos_from_the_command_line():
-    assert "output [0.99" in python("-m", "hessianfree.demos", "xor", "True").stdout
+    assert "target 1  output [1.]" in python("-m", "hessianfree.demos", "xor", "True").stdout
     result = python("-m", "hessianfree.gpu.profiling", "nothing")
     assert result.returncode == 1 and "profile_dot cprofile size" in result.stderr
 

@@ -110,7 +110,7 @@ def test_a_subclass_that_caches_everything_itself(use_gpu):
 
     nets = new_net(Own, use_gpu=use_gpu), new_net()
     for net in nets:
-        net.run_epochs(X, Y, hf.opt.HessianFree(4), 2, 5, **QUIET)
+        net.run_epochs(X, Y, hf.opt.HessianFree(4, preconditioner=None), 2, 5, **QUIET)
     np.testing.assert_allclose(nets[0].W, nets[1].W, atol=1e-10)
 
 

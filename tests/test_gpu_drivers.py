@@ -223,6 +223,7 @@ def on_card(ordinal):
 
 @pytest.fixture
 def two_cards(gpu, monkeypatch):
+    monkeypatch.setattr(device, "_devices", dict(device._devices))
     monkeypatch.setattr(machine, "cards", 2)
     if libraries.cuda().driver.Device.count() < 2:
         pytest.skip("there is one card")

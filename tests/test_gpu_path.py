@@ -282,7 +282,7 @@ def small_products_count(gpu, monkeypatch):
 def test_auto_precision_starts_fast_and_ends_precise(small_products_count):
     x = RNG.standard_normal((24, 4)) * [1, 0.3, 0.1, 0.03] @ np.linalg.qr(RNG.random((4, 4)))[0]
     net, used = hf.FFNet([4, 1], "linear", rng=0, use_gpu=True), []
-    optimizer = hf.opt.HessianFree(CG_iter=8, init_damping=1e-5)
+    optimizer = hf.opt.HessianFree(CG_iter=8, init_damping=1e-5, preconditioner=None)
     history = net.run_epochs(
         *(x, x @ [3, -2, 5, 1], optimizer, 25),
         target_err=1e-13,
@@ -295,7 +295,7 @@ def test_auto_precision_starts_fast_and_ends_precise(small_products_count):
 
 def test_precision_by_hand_and_in_float64(small_products_count):
     def solution(**options):
-        net = new_net()
+        net = new_net(W_init_params={"init_type": "sparse"})
         net.optimizer = hf.opt.HessianFree(**options)
         net.cache_minibatch(X, Y)
         return net.optimizer.conjugate_gradient(0 * net.W, net.calc_grad(), 3)[-1][1]

@@ -66,7 +66,6 @@ def mnist(
         "shape": [784, 256, 128, 10],
         "layers": ["linear", "relu", "relu", "softmax"],
         "loss_type": CrossEntropy(),
-        "W_init_params": {"init_type": "scaled"},
         "rng": 0,
     }
     net = FFNet(**defaults | dict(model_args or {}))

@@ -17,7 +17,7 @@ from hessianfree.training.learner import Learner
 
 # An excerpt has at most so many examples, and about so many values unless that leaves too few.
 # Results depend on it, so it does not follow the memory limit.
-_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 2048, 2**18, 16
+_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 512, 2**16, 16
 
 
 class Feed:
@@ -73,6 +73,7 @@ class Feed:
             return self
         return self._subset(np.random.default_rng(0).choice(len(self), count, replace=False))
 
+    @cached_property
     def excerpt(self) -> Dataset | None:
         """Enough of the examples to see their scale, on the host; None for a plant."""
         data = self._data

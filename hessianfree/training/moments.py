@@ -21,6 +21,8 @@ _RARELY_VARIES = 0.9
 _CHANCE = 1e-3
 # Targets share a scale, unless their sizes leave a gap of this factor.
 _GAP = 8
+# So many values are measured at a time, which bounds the memory.
+_BLOCK_VALUES = 2**13
 
 
 class Ordinary(NamedTuple):
@@ -49,21 +51,11 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray) -> Self:
         """Measure the rows of a matrix, in which NaN is no value."""
-        values = np.ascontiguousarray(rows.T, np.float64)
-        is_known = ~np.isnan(values)
-        count = np.maximum(is_known.sum(axis=1), 1)
-        # From one of the values, so that a constant column has no deviation at all.
-        first = np.nan_to_num(values[np.arange(len(values)), is_known.argmax(axis=1)])
-        mean = first + np.nansum(values - first[:, None], axis=1) / count
-        errors = np.where(is_known, values - mean[:, None], 0)
-        deviation = np.sqrt(np.vecdot(errors, errors) / count)
+        blocks = np.array_split(rows, min(rows.size // _BLOCK_VALUES + 1, rows.shape[1]), axis=1)
+        count, mean, deviation, reach, modal = np.hstack([*map(_measured, blocks)])
         deviation[deviation <= np.finfo(rows.dtype).eps * abs(mean)] = 0  # only rounding
-        spread = np.maximum(deviation, abs(errors).max(axis=1) / _REACH)
-        spread = np.where(deviation > 0, spread, abs(mean))
-
-        median = np.take_along_axis(np.sort(values), count[:, None] // 2, axis=1)
-        varies_rarely = (values == median).sum(axis=1) >= _RARELY_VARIES * is_known.sum(axis=1)
-        varies_rarely |= deviation == 0
+        spread = np.where(deviation > 0, np.maximum(deviation, reach / _REACH), abs(mean))
+        varies_rarely = (modal >= _RARELY_VARIES * count) | (deviation == 0)
         # Such as a pixel at the border: magnified, it would swamp the others where it does vary.
         usual = min(1, spread.max()) or 1
         spread = np.where(varies_rarely, np.maximum(spread, usual), spread)
@@ -106,6 +98,20 @@ class Moments(NamedTuple):
 
     def _is_central(self, spread: np.ndarray, most: float) -> np.ndarray:
         return abs(self.mean) <= np.maximum(1, most * np.clip(1, spread, spread * self.doubt))
+
+
+def _measured(rows: np.ndarray) -> np.ndarray:
+    """Each column's count, mean, deviation and largest deviation, and the count of its median."""
+    values = np.ascontiguousarray(rows.T, np.float64)
+    count = np.maximum(np.count_nonzero(~np.isnan(values), axis=1), 1)
+    values.sort()
+    median = np.nan_to_num(np.take_along_axis(values, (count[:, None] - 1) // 2, axis=1))
+    errors = values - median  # so that a constant column has no deviation at all
+    modal, shift = np.count_nonzero(errors == 0, axis=1), np.nansum(errors, axis=1) / count
+    errors = np.nan_to_num(errors - shift[:, None], copy=False)
+    with np.errstate(over="ignore", under="ignore"):
+        deviation = np.sqrt(np.vecdot(errors, errors) / count)
+    return np.array([count, median[:, 0] + shift, deviation, abs(errors).max(axis=1), modal])
 
 
 def rows_of(data: Dataset, values: np.ndarray) -> np.ndarray:

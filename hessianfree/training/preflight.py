@@ -155,7 +155,7 @@ def _range_of_layer(model: Model, index: int) -> Range:
 
 
 def _rows_of_targets(data: Feed) -> np.ndarray:
-    excerpt = data.excerpt()
+    excerpt = data.excerpt
     assert excerpt is not None
     return _as_rows(excerpt.targets)
 

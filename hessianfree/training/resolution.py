@@ -6,13 +6,13 @@ import numpy as np
 
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.formats import DataFormat, take_rows
+from hessianfree.training.fingerprints import sampled_rows
 from hessianfree.training.moments import Moments, rows_of
 
 # A column's spread must be so many roundings of its mean, or the net's sums would blur it.
 _LEAST_ROUNDINGS = 500
 # Squares of spreads must leave room for errors that are a millionth of them.
 _SPREADS = {np.dtype(np.float32): (1e-12, 1e15), np.dtype(np.float64): (1e-100, 1e100)}
-_SAMPLE_ROWS = 64
 
 
 def require_resolved(name: str, moments: Moments, dtype: np.dtype) -> None:
@@ -37,7 +37,7 @@ def require_not_rounded_away(form: DataFormat, data: Dataset, has_targets: bool)
     """Likewise for the values as they were given, since rounding may have made them constant."""
     if form.dtype == np.float64 or len(data) < 2 or all(map(_is_single, data.originals)):
         return
-    rows = np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(int))
+    rows = np.unique(sampled_rows(len(data)))
     wide = form._replace(dtype=np.dtype(np.float64), memory_limit=None)
     inputs, targets = data.originals
     sample = wide.labelled(*take_rows(inputs, targets, rows, wide.dtype), any_targets=True)

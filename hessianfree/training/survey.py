@@ -38,7 +38,7 @@ class Survey:
         self._learner, form = learner, learner.format
         self.inputs: Moments | None = None
         self.targets: Moments | None = None
-        if (excerpt := data.excerpt()) is None:
+        if (excerpt := data.excerpt) is None:
             return
         self._excerpt, last, targets = excerpt, learner.model.shapes[-1], excerpt.targets
         self.inputs = Moments.of(rows_of(excerpt, excerpt.inputs))
