@@ -49,12 +49,11 @@ class Trainer:
         """Train until progress ends, for at most so many epochs."""
         decay = alpha / self.table.total
         batches = math.ceil(self.table.size / _BATCH_ROWS)
-        optimizer = HessianFree(
-            init_damping=self.damping,
-            plotting=False,
-            weight_decay=decay,
-            curvature_batch=_CURVATURE_ROWS,
+        # One for all stages, so that K-FAC leads in only once.
+        optimizer = self.net.optimizer or HessianFree(
+            plotting=False, curvature_batch=_CURVATURE_ROWS
         )
+        optimizer.damping, optimizer.weight_decay = self.damping, decay
         objectives: list[float] = []
 
         def has_settled(net: FFNet, history: History) -> bool:
