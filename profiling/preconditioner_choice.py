@@ -1,4 +1,4 @@
-"""Compare "auto" with the named preconditioners at equal time, over nets and data of many shapes."""
+"""Compare "auto" with the named preconditioners at equal time, over many shapes of problem."""
 
 import argparse
 from pathlib import Path
