@@ -87,7 +87,7 @@ KERNEL damp(View<const Real> squares, View<const double> numbers, double margin,
     });
 }
 
-constexpr int ROOT_SIDE = 64;  // as in hessianfree/gpu/backend/factors.py
+constexpr int ROOT_SIDE = 64;  // as in hessianfree/cuda/backend/factors.py
 
 // Gaussian elimination on [matrix | I] in one tile: the triangle above the diagonal holds what is
 // left of the matrix, and the one below it what the identity has become. One block.

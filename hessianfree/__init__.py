@@ -7,8 +7,8 @@ from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
 from hessianfree import nonlinearities as nl
 from hessianfree import optimizers as opt
 from hessianfree.checking import check_derivatives
+from hessianfree.cuda.driver import device as _device
 from hessianfree.ffnet import FFNet
-from hessianfree.gpu.driver import device as _device
 from hessianfree.loading import load
 from hessianfree.rnnet import RNNet
 from hessianfree.training import History

@@ -11,7 +11,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import pytest
 
-from hessianfree.gpu.driver import device, libraries
+from hessianfree.cuda.driver import device, libraries
 from tests import emulator
 
 #: A PYTHONPATH with which another process finds all that this one does.

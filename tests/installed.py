@@ -8,7 +8,7 @@ import numpy as np
 
 import hessianfree as hf
 from hessianfree import nn, pytorch
-from hessianfree.gpu.driver import sources
+from hessianfree.cuda.driver import sources
 from hessianfree.gpu.toolbox import compiling
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,9 +6,9 @@ Importing this package needs no GPU; the CUDA libraries are loaded at first use.
 import importlib
 from typing import Any
 
+from hessianfree.cuda.driver.device import free_memory, init_kernels
+from hessianfree.cuda.driver.libraries import GPUUnavailableError
 from hessianfree.gpu import kernel_wrappers, ops
-from hessianfree.gpu.driver.device import free_memory, init_kernels
-from hessianfree.gpu.driver.libraries import GPUUnavailableError
 from hessianfree.gpu.image_data import GPUImageData, get1dgridsize, get2dgridsize
 from hessianfree.gpu.kernel_wrappers import (
     J_dot,

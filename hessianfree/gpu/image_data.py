@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array
 from hessianfree.backend.mixed_scale import CELLS, Footprint
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver.kernels import ceil_div
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver.kernels import ceil_div
 from hessianfree.support import validation
 from hessianfree.support.turns import gpu_turn
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.interop import checked, is_gpu_array, output, overlap, view
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.interop import checked, is_gpu_array, output, overlap, view
 from hessianfree.support.turns import gpu_turn
 
 

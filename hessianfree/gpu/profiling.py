@@ -15,10 +15,10 @@ import numpy as np
 
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.cuda.driver.device import current_device, init_kernels
+from hessianfree.cuda.driver.libraries import cuda
+from hessianfree.cuda.driver.profiler import profiled
 from hessianfree.ffnet import FFNet
-from hessianfree.gpu.driver.device import current_device, init_kernels
-from hessianfree.gpu.driver.libraries import cuda
-from hessianfree.gpu.driver.profiler import profiled
 from hessianfree.gpu.kernel_wrappers import cublas_dot, shared_dot
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.rnnet import RNNet

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.cuda.driver.device import Lane, current_device
+from hessianfree.cuda.driver.kernels import ceil_div
+from hessianfree.cuda.driver.libraries import cuda
+from hessianfree.cuda.tensor import ALIGNMENT, Shape, Tensor, c_strides
 from hessianfree.gpu import ops
-from hessianfree.gpu.driver.device import Lane, current_device
-from hessianfree.gpu.driver.kernels import ceil_div
-from hessianfree.gpu.driver.libraries import cuda
 from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied
 from hessianfree.gpu.toolbox.samples import Samples
-from hessianfree.gpu.toolbox.tensor import ALIGNMENT, Shape, Tensor, c_strides
 from hessianfree.support.turns import gpu_turn
 from hessianfree.support.validation import whole_number
 

@@ -4,8 +4,8 @@ import re
 import subprocess
 from typing import Any
 
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.libraries import cuda, driver_version
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.driver.libraries import cuda, driver_version
 from hessianfree.support.turns import gpu_turn
 from hessianfree.version import __version__
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, Precision
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.tensor import Shape, Tensor, c_strides
 from hessianfree.gpu.ops.rules import checked_scales, output
 from hessianfree.gpu.toolbox import ElementwiseKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.compiling import text_of
 from hessianfree.gpu.toolbox.elementwise import COPY
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor, c_strides
 
 #: Orders of a user's axes, with those that become a matrix's rows first, and the columns last.
 IMAGE, SEQUENCES = (2, 3, 0, 1), (1, 0, 2)

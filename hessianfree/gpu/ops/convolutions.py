@@ -8,8 +8,8 @@ from typing import Any
 
 from hessianfree.backend import Array
 from hessianfree.backend.images import Stencil, pooling_window, sliding
+from hessianfree.cuda.tensor import Shape, Tensor
 from hessianfree.gpu.ops.bridge import IMAGE, Bridge, bridged
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor
 from hessianfree.support import validation
 from hessianfree.support.turns import gpu_turn
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.cuda.tensor import Tensor
 from hessianfree.gpu.ops import pointwise
 from hessianfree.gpu.ops.matrices import product
 from hessianfree.gpu.ops.reductions import fold
 from hessianfree.gpu.toolbox.call import Call
-from hessianfree.gpu.toolbox.tensor import Tensor
 from hessianfree.support.turns import gpu_turn
 
 _ACTIVATIONS = {

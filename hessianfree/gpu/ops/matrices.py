@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.blas import MAX_SIZE
-from hessianfree.gpu.ops.rules import common_type, output, working_type
-from hessianfree.gpu.toolbox import ReductionKernel
-from hessianfree.gpu.toolbox.call import Call
-from hessianfree.gpu.toolbox.elementwise import COPY, copied
-from hessianfree.gpu.toolbox.reduction import as_axes
-from hessianfree.gpu.toolbox.tensor import (
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.blas import MAX_SIZE
+from hessianfree.cuda.tensor import (
     Shape,
     Tensor,
     broadcast_shape,
     require_aligned,
     require_writable,
 )
+from hessianfree.gpu.ops.rules import common_type, output, working_type
+from hessianfree.gpu.toolbox import ReductionKernel
+from hessianfree.gpu.toolbox.call import Call
+from hessianfree.gpu.toolbox.elementwise import COPY, copied
+from hessianfree.gpu.toolbox.reduction import as_axes
 from hessianfree.support.turns import gpu_turn
 
 

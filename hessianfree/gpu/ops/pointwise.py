@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.cuda.tensor import Tensor, broadcast_shape
 from hessianfree.gpu.ops.rules import checked_scales, common_type, output, working_type
 from hessianfree.gpu.toolbox import ElementwiseKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.compiling import text_of
 from hessianfree.gpu.toolbox.parameters import C_TYPES, cast, supported
-from hessianfree.gpu.toolbox.tensor import Tensor, broadcast_shape
 from hessianfree.support.turns import gpu_turn
 
 #: Gives the type of a result, from the common type of the operands.

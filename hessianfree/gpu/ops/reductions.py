@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hessianfree.cuda.tensor import Tensor
 from hessianfree.gpu.ops.rules import output, working_type
 from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.parameters import C_TYPES, supported
 from hessianfree.gpu.toolbox.reduction import Axes, as_axes, reduced_shape
-from hessianfree.gpu.toolbox.tensor import Tensor
 from hessianfree.support.turns import gpu_turn
 
 _FOLDS = {"sum": ("a + b", 0), "prod": ("a * b", 1)}

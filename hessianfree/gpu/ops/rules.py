@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.cuda.tensor import Shape, Tensor
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.parameters import C_TYPES, supported
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor
 from hessianfree.support.validation import number
 
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from hessianfree.gpu.driver.device import device_in_turn
-from hessianfree.gpu.driver.kernels import Grid
-from hessianfree.gpu.driver.libraries import cuda
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor, from_interface
+from hessianfree.cuda.driver.device import device_in_turn
+from hessianfree.cuda.driver.kernels import Grid
+from hessianfree.cuda.driver.libraries import cuda
+from hessianfree.cuda.tensor import Shape, Tensor, from_interface
 
 # The driver's handle of the default stream, with which the main lane is always ordered.
 _DEFAULT_STREAM = 1

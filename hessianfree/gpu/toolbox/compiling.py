@@ -5,10 +5,10 @@ from functools import cache
 from string import Template
 from typing import Any
 
-from hessianfree.gpu.driver import sources
-from hessianfree.gpu.driver.device import Device
-from hessianfree.gpu.driver.libraries import cuda
-from hessianfree.gpu.driver.nvcc import compiled
+from hessianfree.cuda.driver import sources
+from hessianfree.cuda.driver.device import Device
+from hessianfree.cuda.driver.libraries import cuda
+from hessianfree.cuda.driver.nvcc import compiled
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 # Where a message points: "operation(2)" from nvcc, and "operation:2:" from its preprocessor.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.driver.kernels import BLOCK, Grid, ceil_div
+from hessianfree.cuda.driver.kernels import BLOCK, Grid, ceil_div
+from hessianfree.cuda.tensor import Shape, Tensor, c_strides
 from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan
 from hessianfree.gpu.toolbox.loops import Axis, Loop
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor, c_strides
 from hessianfree.support.turns import gpu_turn
 from hessianfree.support.validation import whole_number
 

@@ -6,7 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.driver.kernels import Grid
+from hessianfree.cuda.driver.kernels import Grid
+from hessianfree.cuda.tensor import (
+    ALIGNMENT,
+    Shape,
+    Tensor,
+    broadcast_shape,
+    c_strides,
+    require_aligned,
+    require_writable,
+)
 from hessianfree.gpu.toolbox import compiling
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.loops import Loop
@@ -17,15 +26,6 @@ from hessianfree.gpu.toolbox.parameters import (
     cast,
     decide_types,
     parse,
-)
-from hessianfree.gpu.toolbox.tensor import (
-    ALIGNMENT,
-    Shape,
-    Tensor,
-    broadcast_shape,
-    c_strides,
-    require_aligned,
-    require_writable,
 )
 from hessianfree.support.cache import RecentlyUsed
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.driver.kernels import ceil_div
-from hessianfree.gpu.toolbox.tensor import ALIGNMENT, Shape, Tensor
+from hessianfree.cuda.driver.kernels import ceil_div
+from hessianfree.cuda.tensor import ALIGNMENT, Shape, Tensor
 
 # Up to here, 32 bits have room for an offset, and for a thread that steps past the end.
 NARROW_LIMIT = 2**30

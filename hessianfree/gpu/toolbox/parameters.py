@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.toolbox.tensor import Tensor
+from hessianfree.cuda.tensor import Tensor
 
 C_TYPES = {
     np.dtype(code): name

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.driver.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
+from hessianfree.cuda.driver.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
+from hessianfree.cuda.tensor import Shape, Tensor
 from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan
 from hessianfree.gpu.toolbox.loops import Axis, Loop
 from hessianfree.gpu.toolbox.parameters import C_TYPES, named_dtype
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor
 from hessianfree.support.turns import gpu_turn
 
 _KEPT, _FOLDED = 0, 1

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.foreign import is_foreign
+from hessianfree.cuda.foreign import is_foreign
 from hessianfree.gpu.toolbox.parameters import C_TYPES
 
 _PYTHON_NUMBERS = (bool, int, float, complex)

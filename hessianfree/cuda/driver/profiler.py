@@ -5,8 +5,8 @@ import pstats
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.driver.libraries import INSTALL_EXTRA, GPUUnavailableError, cuda
 
 
 def profiled(name: str, cprofile: bool) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.driver.libraries import cuda
 
 # A new net has the garbage collected first if the memory in use has grown by this much since last.
 _GROWTH_PER_COLLECTION = 2**26

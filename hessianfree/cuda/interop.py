@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.driver.libraries import cuda
 
 
 def is_gpu_array(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """The launches of the primitives that preconditioners are built with."""
 
 from hessianfree.backend import Array
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import ONE_BLOCK, ceil_div
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import ONE_BLOCK, ceil_div
 
 # As in cuda_src/factors.cu.
 ROOT_SIDE = 64

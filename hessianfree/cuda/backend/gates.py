@@ -6,8 +6,8 @@ from typing import Any
 
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.gates import Cell, CellSignals, CellValues
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid, ceil_div
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid, ceil_div
 
 # As in cuda_src/gate_scan.cuh and tensor_cores.cuh.
 CELL_WIDTH, CELL_TILE, CHUNK = 128, 2, 16

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Precision
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.array import BFLOAT16, DeviceArray
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.array import BFLOAT16, DeviceArray
 
 #: cuBLAS takes sizes as 32-bit integers.
 MAX_SIZE = 2**31 - 1

@@ -1,9 +1,9 @@
 """Matrix products on the GPU: which kernel takes which."""
 
 from hessianfree.backend import Array, Precision
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver import blas
-from hessianfree.gpu.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid, ceil_div
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver import blas
+from hessianfree.cuda.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid, ceil_div
 
 # As in cuda_src/thin_products.cu.
 ROW_LANES, IN_FLIGHT = 8, 4

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.driver.libraries import cuda, pinned_empty
+from hessianfree.cuda.driver.libraries import cuda, pinned_empty
 from hessianfree.support.stored import read_rows
 
 

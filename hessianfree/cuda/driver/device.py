@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.driver import clusters, nvcc, sources
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.blas import Cublas
-from hessianfree.gpu.driver.kernels import PACK, WARP, Kernels
-from hessianfree.gpu.driver.libraries import (
+from hessianfree.cuda.driver import clusters, nvcc, sources
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.blas import Cublas
+from hessianfree.cuda.driver.kernels import PACK, WARP, Kernels
+from hessianfree.cuda.driver.libraries import (
     INSTALL_EXTRA,
     GPUUnavailableError,
     cuda,
     pinned_empty,
     succeeded,
 )
-from hessianfree.gpu.driver.memory import Pool
+from hessianfree.cuda.driver.memory import Pool
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.launchers import local_rank
 from hessianfree.support.turns import gpu_turn

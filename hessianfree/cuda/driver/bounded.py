@@ -6,8 +6,8 @@ from collections import defaultdict, deque
 from typing import Any
 
 from hessianfree.backend.memory import MemoryLimitError, in_words
-from hessianfree.gpu.driver.device import LIGHT_WORKSPACE, Device, Lane
-from hessianfree.gpu.driver.kernels import ceil_div
+from hessianfree.cuda.driver.device import LIGHT_WORKSPACE, Device, Lane
+from hessianfree.cuda.driver.kernels import ceil_div
 
 # The driver hands out whole pages, which it divides among small allocations.
 _PAGE, _ALIGNMENT = 2**21, 512

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend.memory import MemoryLimitError, in_words
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.kernels import NO_LIMIT, Grid
-from hessianfree.gpu.toolbox.tensor import c_strides, from_interface, require_aligned
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.kernels import NO_LIMIT, Grid
+from hessianfree.cuda.tensor import c_strides, from_interface, require_aligned
 from hessianfree.support.stored import Stored
 from hessianfree.support.turns import gpu_turn
 

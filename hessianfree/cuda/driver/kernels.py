@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Formula, Penalty
-from hessianfree.gpu.driver import early_starts, graphs, sources
-from hessianfree.gpu.driver.array import BFLOAT16, PACK, DeviceArray
-from hessianfree.gpu.driver.nvcc import compiled
-from hessianfree.gpu.driver.sources import Parameter, Variant
+from hessianfree.cuda.driver import early_starts, graphs, sources
+from hessianfree.cuda.driver.array import BFLOAT16, PACK, DeviceArray
+from hessianfree.cuda.driver.nvcc import compiled
+from hessianfree.cuda.driver.sources import Parameter, Variant
 
 # As in cuda_src/common.cuh and tensor_cores.cuh.
 BLOCK, WARP, NARROW = 256, 32, 128

@@ -5,8 +5,8 @@ import numpy as np
 from hessianfree.backend import Array, CGState, CGVectors
 from hessianfree.backend.cg_state import RESIDUAL_FLOOR
 from hessianfree.backend.plane_state import LEAST_SQUARED_SINE
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import ONE_BLOCK
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import ONE_BLOCK
 
 SHORT_VECTOR_BYTES = 49152  # as in cuda_src/cg.cu
 

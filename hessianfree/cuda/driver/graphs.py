@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from hessianfree.gpu.driver.libraries import cuda, has_edge_data, succeeded
-from hessianfree.gpu.driver.memsets import replace_memsets
+from hessianfree.cuda.driver.libraries import cuda, has_edge_data, succeeded
+from hessianfree.cuda.driver.memsets import replace_memsets
 
 _thread = threading.local()
 

@@ -12,13 +12,13 @@ from numpy.typing import DTypeLike
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.backend.memory import Feeder
-from hessianfree.gpu.backend.feeder import PinnedFeeder
-from hessianfree.gpu.driver import bounded
-from hessianfree.gpu.driver.array import BFLOAT16, DeviceArray
-from hessianfree.gpu.driver.device import Lane, current_device
-from hessianfree.gpu.driver.graphs import Replay
-from hessianfree.gpu.driver.kernels import NO_LIMIT, ONE_BLOCK, Grid, Kernels, ceil_div
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.backend.feeder import PinnedFeeder
+from hessianfree.cuda.driver import bounded
+from hessianfree.cuda.driver.array import BFLOAT16, DeviceArray
+from hessianfree.cuda.driver.device import Lane, current_device
+from hessianfree.cuda.driver.graphs import Replay
+from hessianfree.cuda.driver.kernels import NO_LIMIT, ONE_BLOCK, Grid, Kernels, ceil_div
+from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.support.turns import gpu_turn
 
 # Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
@@ -70,7 +70,7 @@ class GpuRuntime(Backend):
         return PinnedFeeder(self)
 
     def dry(self) -> Any:
-        from hessianfree.gpu.backend.dry import DryGpuBackend  # which is a subclass
+        from hessianfree.cuda.backend.dry import DryGpuBackend  # which is a subclass
 
         return DryGpuBackend(self.dtype)
 

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from hessianfree.gpu.driver.libraries import cuda, driver_version, no_room_for, unavailable
+from hessianfree.cuda.driver.libraries import cuda, driver_version, no_room_for, unavailable
 
 PROBE = "probe"
 _PROBE_PROGRAM = f'extern "C" __global__ void __launch_bounds__(256) {PROBE}() {{}}'

@@ -6,10 +6,10 @@ from typing import Any
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.convolution import Convolution, TiledConvolution
 from hessianfree.backend.images import Response, Stencil
-from hessianfree.gpu.backend.convolution import ImplicitConvolution, stencil_arguments
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.array import with_margins
-from hessianfree.gpu.driver.kernels import BLOCK, PACK, Grid, ceil_div
+from hessianfree.cuda.backend.convolution import ImplicitConvolution, stencil_arguments
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.array import with_margins
+from hessianfree.cuda.driver.kernels import BLOCK, PACK, Grid, ceil_div
 
 # As in cuda_src/image_stencil.cuh.
 EXAMPLES_EACH = 4

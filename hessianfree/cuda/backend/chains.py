@@ -9,8 +9,8 @@ import numpy as np
 
 from hessianfree.backend import Array, Chain, ChainLink, Precision
 from hessianfree.backend.chains import Workspace
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import BLOCK, NARROW, PACK, Grid, ceil_div
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import BLOCK, NARROW, PACK, Grid, ceil_div
 
 # As in cuda_src/chain.cu and tensor_cores.cuh.
 CHAIN_TILE, MOST_LINKS, CHUNK, SUM_PACKS = 16, 16, 16, 8

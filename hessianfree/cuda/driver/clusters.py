@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hessianfree.gpu.driver import nvcc
-from hessianfree.gpu.driver.kernels import BLOCK
-from hessianfree.gpu.driver.libraries import cuda, succeeded
+from hessianfree.cuda.driver import nvcc
+from hessianfree.cuda.driver.kernels import BLOCK
+from hessianfree.cuda.driver.libraries import cuda, succeeded
 
 _LEAST_CAPABILITY = 9, 0
 _LARGEST_PORTABLE = 8

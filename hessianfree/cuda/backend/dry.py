@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend.memory import Dry
-from hessianfree.gpu.backend.primitives import GpuBackend
-from hessianfree.gpu.driver.array import DeviceArray
+from hessianfree.cuda.backend.primitives import GpuBackend
+from hessianfree.cuda.driver.array import DeviceArray
 
 _ALIGNED_ADDRESS = 2**20
 

@@ -6,7 +6,7 @@ time between launches. The kernel must itself wait: see ``follow_earlier_work`` 
 
 from typing import Any
 
-from hessianfree.gpu.driver.libraries import cuda, has_edge_data, succeeded, with_edge_data
+from hessianfree.cuda.driver.libraries import cuda, has_edge_data, succeeded, with_edge_data
 
 _LEAST_CAPABILITY = 9, 0
 _ONCE_ALL_BLOCKS_ALLOW_IT = 1  # CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC

@@ -3,8 +3,8 @@
 from typing import Any
 
 from hessianfree.backend import Array, Diagonals, Formula, Precision
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import BLOCK, NARROW, Grid, ceil_div, formula_arguments
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import BLOCK, NARROW, Grid, ceil_div, formula_arguments
 
 # As in cuda_src/scan.cuh, cluster.cuh, scan_cluster.cu and scan_step.cu.
 SCAN_TILE, STEP_TILE = 8, 32

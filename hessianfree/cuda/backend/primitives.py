@@ -6,16 +6,16 @@ import numpy as np
 
 from hessianfree.backend import Array, Formula, Penalty, Precision
 from hessianfree.backend.rowwise import probability_floor
-from hessianfree.gpu.backend.chains import GpuChains
-from hessianfree.gpu.backend.factors import GpuFactors
-from hessianfree.gpu.backend.gates import GpuGates
-from hessianfree.gpu.backend.images import GpuImages
-from hessianfree.gpu.backend.mixed_scale import GpuMixedScale
-from hessianfree.gpu.backend.products import GpuProducts
-from hessianfree.gpu.backend.scans import GpuScans
-from hessianfree.gpu.backend.solves import GpuSolves
-from hessianfree.gpu.driver.array import DeviceArray, with_margins
-from hessianfree.gpu.driver.kernels import (
+from hessianfree.cuda.backend.chains import GpuChains
+from hessianfree.cuda.backend.factors import GpuFactors
+from hessianfree.cuda.backend.gates import GpuGates
+from hessianfree.cuda.backend.images import GpuImages
+from hessianfree.cuda.backend.mixed_scale import GpuMixedScale
+from hessianfree.cuda.backend.products import GpuProducts
+from hessianfree.cuda.backend.scans import GpuScans
+from hessianfree.cuda.backend.solves import GpuSolves
+from hessianfree.cuda.driver.array import DeviceArray, with_margins
+from hessianfree.cuda.driver.kernels import (
     BLOCK,
     NO_LIMIT,
     PACK,

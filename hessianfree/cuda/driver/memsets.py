@@ -7,7 +7,7 @@ cuBLAS puts one before each large TF32 product, so they can only be removed afte
 from collections.abc import Callable
 from typing import Any
 
-from hessianfree.gpu.driver.libraries import cuda, succeeded, with_edge_data
+from hessianfree.cuda.driver.libraries import cuda, succeeded, with_edge_data
 
 
 def replace_memsets(graph: Any, capture_clearing: Callable[[int, int], Any]) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.images import Stencil
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import BLOCK, NO_LIMIT, PACK, WARP, Grid, ceil_div
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import BLOCK, NO_LIMIT, PACK, WARP, Grid, ceil_div
 
 # As in cuda_src/image_convolve.cu.
 NARROW_TILES, WIDE_TILES, ROW_GROUPS = 2, 4, 4

@@ -1,5 +1,5 @@
 """The backend contract on a GPU, with a file for each family of primitives."""
 
-from hessianfree.gpu.backend.primitives import GpuBackend
+from hessianfree.cuda.backend.primitives import GpuBackend
 
 __all__ = ["GpuBackend"]

@@ -4,8 +4,8 @@ from typing import Any
 
 from hessianfree.backend import Array
 from hessianfree.backend.mixed_scale import Footprint
-from hessianfree.gpu.backend.runtime import GpuRuntime
-from hessianfree.gpu.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid
+from hessianfree.cuda.backend.runtime import GpuRuntime
+from hessianfree.cuda.driver.kernels import BLOCK, NO_LIMIT, PACK, Grid
 
 
 class GpuMixedScale(GpuRuntime):
