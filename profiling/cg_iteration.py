@@ -12,7 +12,7 @@ from contestants import arithmetic, jax_peer, library, torch_peer
 from measuring import median_ms, report
 from workloads import ITERATIONS, OTHER_WORKLOADS, WORKLOADS, Problem
 
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 
 PEERS = {"jax": jax_peer, "jax-unrolled": partial(jax_peer, unroll=10), "torch": torch_peer}
 PLAIN_WORKLOADS = WORKLOADS | OTHER_WORKLOADS

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hessianfree.gpu.driver.device import current_device
+from hessianfree.cuda.driver.device import current_device
 
 
 def median_ms(run: Callable[[], object], repeats: int = 7, least_ms: float = 100) -> float:

@@ -9,7 +9,7 @@ from measuring import report
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.gpu.driver.device import current_device
+from hessianfree.cuda.driver.device import current_device
 
 
 def measure(depth: int, side: int, batch: int) -> dict[str, Any]:

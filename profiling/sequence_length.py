@@ -10,7 +10,7 @@ from contestants import library
 from measuring import median_ms, report
 from workloads import ITERATIONS, Problem, Workload
 
-from hessianfree.gpu.driver.device import current_device
+from hessianfree.cuda.driver.device import current_device
 
 
 def measure(workload: Workload, precision: str, use_gpu: bool) -> dict[str, Any]:

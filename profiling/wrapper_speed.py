@@ -10,8 +10,8 @@ import numpy as np
 from measuring import median_ms, report
 
 import hessianfree as hf
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.driver.libraries import cuda
 
 SIDE, PRODUCT_SIDE = 8192, 4096  # a square of the first has 256 MiB
 CALLS = 10

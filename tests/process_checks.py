@@ -18,7 +18,7 @@ from mpi4py import MPI
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.gpu.driver import bounded, device, libraries
+from hessianfree.cuda.driver import bounded, device, libraries
 from hessianfree.objective.memory import budget
 from hessianfree.processes import buffers, taking_part, team
 from hessianfree.saving import checkpoints

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.driver.libraries import cuda
 
 #: For each layout: the shape of the array behind a view of some shape, and how to take the view.
 LAYOUTS = {

@@ -6,8 +6,8 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.gpu.backend.chains import CHAIN_TILE, MOST_LINKS
-from hessianfree.gpu.driver.kernels import NARROW
+from hessianfree.cuda.backend.chains import CHAIN_TILE, MOST_LINKS
+from hessianfree.cuda.driver.kernels import NARROW
 from tests.cases import direction, relative_error
 
 TOLERANCE = {Precision.FULL: 1e-5, Precision.TF32: 3e-3, Precision.BF16: 3e-2}

@@ -12,8 +12,8 @@ import pytest
 import hessianfree as hf
 from hessianfree import loss_funcs, nn
 from hessianfree.backend import NumpyBackend, Precision
+from hessianfree.cuda.driver import bounded
 from hessianfree.demos import autoencoders
-from hessianfree.gpu.driver import bounded
 from hessianfree.objective.batch import Moment
 from hessianfree.objective.chunked import Layout
 from hessianfree.objective.memory import budget

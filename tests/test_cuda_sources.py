@@ -8,10 +8,18 @@ import pytest
 
 from hessianfree import formulas
 from hessianfree.backend import CGState, CGStop
-from hessianfree.gpu.backend import chains, convolution, images, primitives, products, scans, solves
-from hessianfree.gpu.driver import kernels, sources
-from hessianfree.gpu.driver.libraries import find_nvcc
-from hessianfree.gpu.driver.nvcc import _PROBE_PROGRAM, PROBE
+from hessianfree.cuda.backend import (
+    chains,
+    convolution,
+    images,
+    primitives,
+    products,
+    scans,
+    solves,
+)
+from hessianfree.cuda.driver import kernels, sources
+from hessianfree.cuda.driver.libraries import find_nvcc
+from hessianfree.cuda.driver.nvcc import _PROBE_PROGRAM, PROBE
 from tests.conftest import need
 
 

@@ -10,7 +10,7 @@ from sympy.codegen.cfunctions import log1p
 
 import hessianfree as hf
 from hessianfree.backend import NumpyBackend
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 
 # Between them, these use every operation both in the net's type and in wide numbers.
 ON_BOTH_DEVICES = [

@@ -12,7 +12,7 @@ from torch.nn import functional
 import hessianfree as hf
 from hessianfree import formulas, nn
 from hessianfree.backend import NumpyBackend
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 from hessianfree.nonlinearities.base import formula_of
 from tests.cases import formula_loss, mish
 

@@ -10,9 +10,9 @@ import torch
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.cuda.backend import gates
+from hessianfree.cuda.driver import sources
 from hessianfree.demos import datasets
-from hessianfree.gpu.backend import gates
-from hessianfree.gpu.driver import sources
 from hessianfree.nn.model import Site
 from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch

@@ -9,10 +9,10 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.cuda.backend import GpuBackend, scans
+from hessianfree.cuda.driver import device, libraries, nvcc
+from hessianfree.cuda.driver.kernels import NARROW
 from hessianfree.gpu import GPUUnavailableError, ops
-from hessianfree.gpu.backend import GpuBackend, scans
-from hessianfree.gpu.driver import device, libraries, nvcc
-from hessianfree.gpu.driver.kernels import NARROW
 from tests.conftest import EMULATED
 from tests.emulator import compiler, driver, machine
 from tests.strided import Twin

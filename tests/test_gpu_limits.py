@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.device import current_device
-from hessianfree.gpu.driver.kernels import Kernels
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.device import current_device
+from hessianfree.cuda.driver.kernels import Kernels
 from tests.emulator import blas, compiler, driver, graphs
 from tests.strided import Twin
 

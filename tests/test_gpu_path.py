@@ -15,7 +15,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree.backend import Precision
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 from hessianfree.optimizers import looks, precision
 from tests.cases import CASES
 from tests.conftest import SEARCH_PATH

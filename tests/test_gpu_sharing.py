@@ -10,8 +10,8 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.gpu.driver import libraries, memory
-from hessianfree.gpu.driver.device import current_device
+from hessianfree.cuda.driver import libraries, memory
+from hessianfree.cuda.driver.device import current_device
 from tests.conftest import EMULATED
 
 X = np.random.default_rng(0).integers(0, 4, (24, 3)).astype(np.float32)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hessianfree.gpu.backend import GpuBackend, runtime
-from hessianfree.gpu.driver import early_starts, libraries, memsets
-from hessianfree.gpu.driver.device import current_device
+from hessianfree.cuda.backend import GpuBackend, runtime
+from hessianfree.cuda.driver import early_starts, libraries, memsets
+from hessianfree.cuda.driver.device import current_device
 from tests.conftest import EMULATED
 
 
@@ -140,7 +140,7 @@ def test_only_a_waiting_kernel_after_one_kernel_starts_early(gpu, monkeypatch):
         listed = libraries.with_edge_data("cuGraphGetEdges")
         edges.extend(int(edge.type) for edge in listed(graph, listed(graph, 0)[-1])[3])
 
-    monkeypatch.setattr("hessianfree.gpu.driver.graphs.replace_memsets", read_edges)
+    monkeypatch.setattr("hessianfree.cuda.driver.graphs.replace_memsets", read_edges)
     backend = GpuBackend(np.float32)
     x = backend.vector(8)
 

@@ -10,7 +10,7 @@ from hessianfree import nn
 from hessianfree.backend import NumpyBackend, Precision, convolution
 from hessianfree.backend.images import Stencil
 from hessianfree.compat import finite_differences
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 from hessianfree.loss_funcs import CrossEntropy, SparseL2, SquaredError
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
@@ -172,7 +172,7 @@ def test_the_gpu_at_every_precision(name, gpu):
 
 @pytest.mark.parametrize("values", [2000, 2**20])
 def test_stored_patches_at_every_precision(values, thread_order, monkeypatch):
-    monkeypatch.setattr(hf.gpu.backend.convolution, "MOST_CHANNELS", 0)
+    monkeypatch.setattr(hf.cuda.backend.convolution, "MOST_CHANNELS", 0)
     monkeypatch.setattr(convolution, "TILE_VALUES", values)
     assert_close_at_every_precision("dilations")
 

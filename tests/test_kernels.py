@@ -5,7 +5,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree.backend import CGState, CGStop, CGVectors, NumpyBackend, Precision
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 from hessianfree.loss_funcs import penalties
 from hessianfree.nonlinearities.base import formula_of
 
@@ -275,7 +275,7 @@ def test_the_step_in_a_plane(gpu, backend_type, last):
 )
 @pytest.mark.parametrize("precision", [Precision.TF32, Precision.BF16])
 def test_thin_products(terms, cols, precision, monkeypatch):
-    monkeypatch.setattr(hf.gpu.backend.products, "_THIN_ROWS", 1)
+    monkeypatch.setattr(hf.cuda.backend.products, "_THIN_ROWS", 1)
     backend, rng = GpuBackend(np.float32), np.random.default_rng(0)
     if precision not in backend.precisions():
         pytest.skip(f"this card has no {precision}")

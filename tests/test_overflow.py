@@ -6,7 +6,7 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.gpu.backend import convolution
+from hessianfree.cuda.backend import convolution
 from hessianfree.objective.summed import Summed
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Kronecker, Point

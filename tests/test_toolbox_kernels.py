@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.device import current_device
 from hessianfree.gpu import ElementwiseKernel, ReductionKernel
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.device import current_device
 from hessianfree.gpu.ops import reductions
 from hessianfree.gpu.toolbox import loops
 from tests.conftest import EMULATED, need

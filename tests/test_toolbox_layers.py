@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import hessianfree as hf
 from hessianfree import nn
+from hessianfree.cuda.driver import libraries
 from hessianfree.gpu import ops
-from hessianfree.gpu.driver import libraries
 from hessianfree.pytorch import from_torch
 from tests.strided import Twin
 from tests.test_gpu_sharing import OnGpu

@@ -7,9 +7,9 @@ import pytest
 from scipy.special import expit
 
 import hessianfree as hf
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.device import current_device
 from hessianfree.gpu import ops
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.device import current_device
 from tests.strided import LAYOUTS, Twin, assert_same, random
 
 ARITHMETIC = ["add", "subtract", "multiply", "divide"]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.device import current_device
 from hessianfree.gpu import kernel_wrappers
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.device import current_device
 
 
 @pytest.fixture(params=[np.float32, np.float64])

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from hessianfree.backend import Array, NumpyBackend, Precision
 from hessianfree.compat import finite_differences
 from hessianfree.compat.hooks import HookedLearner
-from hessianfree.gpu import interop
+from hessianfree.cuda import interop
 from hessianfree.objective.data import Dataset, Rows
 from hessianfree.objective.formats import chosen_rows, take_rows
 from hessianfree.optimizers import Optimizer

@@ -1,8 +1,8 @@
 """Profiling whole demos."""
 
+from hessianfree.cuda.driver.profiler import profiled
 from hessianfree.demos.classifiers import mnist
 from hessianfree.demos.sequences import integrator
-from hessianfree.gpu.driver.profiler import profiled
 
 
 def profile(func: str, max_epochs: int = 1, use_GPU: bool = False, cprofile: bool = True) -> None:

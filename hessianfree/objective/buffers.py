@@ -7,7 +7,7 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.memory import Feeder
-from hessianfree.gpu.foreign import Resident
+from hessianfree.cuda.foreign import Resident
 from hessianfree.nn.model import Model
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.state import Examples

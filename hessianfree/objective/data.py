@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hessianfree.backend import Array, Backend
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.foreign import Resident, surveyed
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.nn.shapes import Shape
 from hessianfree.nonlinearities import Plant
 from hessianfree.support.stored import Selection, Stored

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.gpu.foreign import Resident, is_foreign, surveyed
+from hessianfree.cuda.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.output import check_targets
 from hessianfree.nonlinearities import Plant

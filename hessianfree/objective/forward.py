@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
-from hessianfree.gpu.driver.array import DeviceArray
+from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
 from hessianfree.nn.directions import one_way_states
 from hessianfree.nn.gated import GRU, LSTM

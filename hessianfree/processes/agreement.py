@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver.libraries import cuda
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import stays_on_device
 from hessianfree.optimizers.state import go_on_from, learnt_by, settings_of

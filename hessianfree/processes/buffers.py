@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, Backend
-from hessianfree.gpu.backend import GpuBackend
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.libraries import cuda, pinned_empty
+from hessianfree.cuda.backend import GpuBackend
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.libraries import cuda, pinned_empty
 
 _SWITCH = "HESSIANFREE_CUDA_AWARE_MPI"
 #: Before MPI 4 a message's count is a 32-bit integer, so longer ones go in pieces of this many.

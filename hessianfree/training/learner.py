@@ -13,7 +13,7 @@ import numpy as np
 from hessianfree.backend import Array, Backend, Mirror, NumpyBackend, Precision
 from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.gpu.backend import GpuBackend
+from hessianfree.cuda.backend import GpuBackend
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.initializers import Rng

@@ -7,7 +7,7 @@ import numpy as np
 
 from hessianfree import nn
 from hessianfree.backend.rowwise import class_axis
-from hessianfree.gpu.foreign import Resident, surveyed
+from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.loss_funcs import ClassificationError, LossFunction, pairing
 from hessianfree.loss_funcs.base import is_plain_loss, members
 from hessianfree.loss_funcs.hidden import SparsityLoss, StructuralDamping
