@@ -4,6 +4,8 @@ import ast
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,7 @@ PACKAGE = Path(__file__).parents[1] / "hessianfree"
 FLOORS = [
     ["version", "support"],
     ["backend", "formulas"],
-    ["gpu.driver"],
-    ["gpu.backend"],
-    ["gpu"],
+    ["cuda"],
     ["nonlinearities"],
     ["loss_funcs", "nn"],
     ["objective"],
@@ -27,33 +27,44 @@ FLOORS = [
     ["ffnet"],
     ["rnnet"],
     ["loading", "checking", "pytorch"],
-    ["demos", "dataplotter", "gpu.profiling", "gpu.ops.recurrences", "estimators"],
+    ["demos", "dataplotter", "gpu", "estimators"],
     ["__init__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(FLOORS) for name in names}
+FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
-def part_of(module):
-    """The longest name in the table that holds a module."""
-    return max((name for name in HEIGHT if f"{module}.".startswith(f"{name}.")), key=len)
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(file):
+    """The package's files that one imports anywhere, be it in a function or only for types."""
+    names = []
+    for node in ast.walk(ast.parse(FILES[file].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    for package, *parts in (name.split(".") for name in names):
+        if package == "hessianfree":
+            places = parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"]
+            yield next(place for place in map(tuple, places) if place in FILES)
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: path.stem)
-def test_imports_point_down(path):
-    own = part_of(".".join(path.relative_to(PACKAGE).with_suffix("").parts))
-    ours = (name.partition(".")[2] for name in imports(path) if name.startswith("hessianfree."))
-    assert [
-        name for name in map(part_of, ours) if name != own and HEIGHT[name] >= HEIGHT[own]
-    ] == []
+@pytest.mark.parametrize("file", sorted(FILES), ids="/".join)
+def test_imports_point_down(file):
+    others = {other[0] for other in imports(file)} - {file[0]}
+    assert [name for name in others if HEIGHT[name] >= HEIGHT[file[0]]] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    TopologicalSorter({file: set(imports(file)) for file in FILES}).prepare()
+
+
+@pytest.mark.parametrize("folder", ["cuda", "gpu"])
+def test_no_subfolders_import_each_other_in_a_circle(folder):
+    needs = defaultdict(set)
+    for file in (file for file in FILES if file[0] == folder):
+        needs[file[1]] |= {other[1] for other in imports(file) if other[0] == folder} - {file[1]}
+    TopologicalSorter(needs).prepare()
 
 
 def test_only_their_own_folder_reads_the_private_names_of_optimizers():
@@ -78,5 +89,5 @@ def test_importing_loads_nothing_optional():
         check=True,
     )
     optional = {"pycuda", "skcuda", "cuda", "nvmath", "matplotlib", "sklearn", "scipy", "torch"}
-    optional |= {"sympy", "mpi4py"}
+    optional |= {"sympy", "mpi4py", "pooch"}
     assert not optional & set(result.stdout.split())

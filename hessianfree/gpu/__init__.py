@@ -1,4 +1,4 @@
-"""The GPU backend, its primitives and the toolbox, as functions on PyCUDA's ``GPUArray``.
+"""The GPU toolbox: operations, kernels and the backend's primitives, on PyCUDA's ``GPUArray``.
 
 Importing this package needs no GPU; the CUDA libraries are loaded at first use.
 """
@@ -50,6 +50,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "profiling":  # it builds nets, which are built on this package
+    if name == "profiling":  # it also runs as a program
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend.memory import Dry
-from hessianfree.cuda.backend.primitives import GpuBackend
 from hessianfree.cuda.driver.array import DeviceArray
 
 _ALIGNED_ADDRESS = 2**20
@@ -18,8 +17,8 @@ class _Owner:
     """Lives as long as any view of an array."""
 
 
-class DryGpuBackend(Dry, GpuBackend):
-    """It makes the same choices of layouts and kernels, and launches none."""
+class DryLaunches(Dry):
+    """Mixed into the backend, which then chooses the same layouts and kernels but launches none."""
 
     def launch(self, kernel: str, grid: Any, /, **arguments: Any) -> None:
         pass

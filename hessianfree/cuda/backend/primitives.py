@@ -7,6 +7,7 @@ import numpy as np
 from hessianfree.backend import Array, Formula, Penalty, Precision
 from hessianfree.backend.rowwise import probability_floor
 from hessianfree.cuda.backend.chains import GpuChains
+from hessianfree.cuda.backend.dry import DryLaunches
 from hessianfree.cuda.backend.factors import GpuFactors
 from hessianfree.cuda.backend.gates import GpuGates
 from hessianfree.cuda.backend.images import GpuImages
@@ -41,6 +42,9 @@ class GpuBackend(
         if self.dtype == np.float32 and has_tensor_types and self.device.cublas:
             return tuple(Precision)
         return (Precision.FULL,)
+
+    def dry(self) -> Any:
+        return _DryGpuBackend(self.dtype)
 
     # Plain primitives
 
@@ -208,6 +212,10 @@ class GpuBackend(
             "least": probability_floor(self.dtype),
             "weights": weights,
         }
+
+
+class _DryGpuBackend(DryLaunches, GpuBackend):
+    pass
 
 
 def _has_whole_lines(x: DeviceArray) -> bool:

@@ -69,11 +69,6 @@ class GpuRuntime(Backend):
     def feeder(self) -> Feeder:
         return PinnedFeeder(self)
 
-    def dry(self) -> Any:
-        from hessianfree.cuda.backend.dry import DryGpuBackend  # which is a subclass
-
-        return DryGpuBackend(self.dtype)
-
     def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:
         return self._zeros((size,), np.dtype(dtype or self.dtype))
 

@@ -5,9 +5,6 @@ function returns a new C-contiguous ``GPUArray``, or else `out`, which may be or
 With ``stream=None`` the work is ordered with the default stream.
 """
 
-import importlib
-from typing import Any
-
 from hessianfree.gpu.ops.channels import (
     dropout,
     dropout_backward,
@@ -51,6 +48,7 @@ from hessianfree.gpu.ops.pointwise import (
     tanh,
     tanh_backward,
 )
+from hessianfree.gpu.ops.recurrences import recurrent, recurrent_backward
 from hessianfree.gpu.ops.reductions import prod, sum
 
 __all__ = [
@@ -95,9 +93,3 @@ __all__ = [
     "tanh_backward",
     "transpose",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("recurrent", "recurrent_backward"):  # they use layers, which stand on this package
-        return getattr(importlib.import_module(f"{__name__}.recurrences"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
