@@ -38,7 +38,7 @@ def read(filename: str | os.PathLike[str]) -> dict[str, list[Any]]:
     Raises
     ------
     ValueError
-        If the file is cut short, or holds anything else.
+        If the file is cut short, is from Python 2, or holds anything else.
     """
     plots = pickles.load_numbers(filename)
     if not (

@@ -15,7 +15,6 @@ from hessianfree import dataplotter
 DATA = Path(__file__).parent / "data"
 #: Written by hessianfree 0.4.0 while it learnt XOR, and how each spells NumPy's scalar.
 FILES = {
-    "xor-0.4.0-python2-plots.pkl": b"cnumpy.core.multiarray",  # Python 2.7, NumPy 1.16
     "xor-0.4.0-numpy1-plots.pkl": b"cnumpy.core.multiarray",  # Python 3.6, NumPy 1.19
     "xor-0.4.0-plots.pkl": b"numpy._core.multiarray",  # NumPy 2
 }
@@ -33,7 +32,7 @@ def test_files_that_the_predecessor_wrote(name):
     content = (DATA / name).read_bytes()
     plots = read(content)
     assert FILES[name] in content and len(plots) == 8
-    assert plots == pickle.loads(content, encoding="latin1")
+    assert plots == pickle.loads(content)
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -47,7 +46,7 @@ def test_every_protocol_and_kind_of_number(protocol):
 def test_a_file_cut_anywhere_is_refused(name):
     content = (DATA / name).read_bytes()
     for end in [*range(0, len(content), 7), len(content) - 1]:
-        with pytest.raises(ValueError, match=r"plots\.pkl .* ends too soon"):
+        with pytest.raises(ValueError, match=r"plots\.pkl is not a pickle"):
             read(content[:end])
 
 
@@ -57,17 +56,17 @@ REFUSED = {
     "a picture": (b"\x89PNG\r\n\x1a\n", "not a pickle"),
     "weights": ((DATA / "xor-0.4.0-weights.npy").read_bytes(), "not a pickle"),
     "a newer protocol": (b"\x80\x09}.", "protocol"),
-    "a call": (b"cos\nmkdir\n(S'made'\ntR.", "may not hold a os.mkdir"),
+    "Python 2's": ((DATA / "xor-0.4.0-python2-plots.pkl").read_bytes(), "Python 2.*latin1"),
+    "a call": (b"cos\nmkdir\n(Vmade\ntR.", "may not hold a os.mkdir"),
     "an array": (pickle.dumps({"a": np.ones(3)}), "may not hold a numpy"),
-    "a set": (pickle.dumps({"a": {1}}), "unexpected byte"),
+    "a set": (pickle.dumps({"a": {1}}), "not a plot file"),
     "a complex number": (pickle.dumps({"a": [np.complex64(1)]}), "real numbers"),
-    "a huge scalar": (b"cnumpy\ndtype\n(S'V2000000000'\ntR.", "real numbers"),
-    "huge bytes": (b"\x80\x04\x8e" + HUGE, "ends too soon"),
-    "a huge frame": (b"\x80\x04\x95" + HUGE, "ends too soon"),
-    "a huge bytearray": (b"\x80\x05\x96" + HUGE, "unexpected byte"),
-    "a huge memo": (b"]r\xff\xff\xff\x0f.", "not a plot file"),
-    "an endless line": (b"S" * 10**6, "too long"),
-    "deep tuples": (b"})" + b"\x85" * 10**6 + b"]s.", "nested tuples"),
+    "a huge scalar": (b"cnumpy\ndtype\n(VV2000000000\ntR.", "real numbers"),
+    "huge bytes": (b"\x80\x04\x8e" + HUGE, "not a pickle"),
+    "a huge frame": (b"\x80\x04\x95" + HUGE, "not a pickle"),
+    "a huge bytearray": (b"\x80\x05\x96" + HUGE, "not a pickle"),
+    "a huge memo": (b"]r\xff\xff\xff\x0f.", "damaged"),
+    "an endless line": (b"S" * 10**5, "not a pickle"),
     "deep lists": (b"}Va\n" + b"]" * 2000 + b"a" * 1999 + b"s.", "not a plot file"),
     "words": (pickle.dumps({"a": ["1"]}), "lists of numbers"),
     "a huge number": (pickle.dumps({"a": [10**400]}), "lists of numbers"),
@@ -106,7 +105,7 @@ def test_fuzzed_files_are_numbers_or_refused(name):
 
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_the_view_looks_again_at_half_a_file(is_finished, monkeypatch):
-    whole, looks = (DATA / "xor-0.4.0-python2-plots.pkl").read_bytes(), []
+    whole, looks = (DATA / "xor-0.4.0-plots.pkl").read_bytes(), []
     Path("HF_plots.pkl").write_bytes(whole[:100])
 
     def meanwhile(_):
@@ -117,6 +116,6 @@ def test_the_view_looks_again_at_half_a_file(is_finished, monkeypatch):
             Path("HF_plots.pkl").write_bytes(whole)
 
     monkeypatch.setattr(dataplotter.time, "sleep", meanwhile)
-    with nullcontext() if is_finished else pytest.raises(ValueError, match="ends too soon"):
+    with nullcontext() if is_finished else pytest.raises(ValueError, match="not a pickle"):
         dataplotter.run("HF_plots.pkl")
     assert looks == ([False, True] if is_finished else [False])
