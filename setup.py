@@ -8,7 +8,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 FORMULA = ["sympy>=1.13"]
 MPI = ["mpi4py>=4"]
-DEMOS = [*FORMULA, "matplotlib>=3.8", "scikit-learn>=1.6"]
+DEMOS = [*FORMULA, "matplotlib>=3.8", "pooch>=1.8", "scikit-learn>=1.6"]
 
 setup(
     name="hessianfree",

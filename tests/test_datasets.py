@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import struct
+import sys
 import threading
 import tracemalloc
 import zipfile
@@ -39,14 +40,15 @@ def server(tmp_path, monkeypatch):
 
 
 def test_mnist_downloads_from_the_first_good_mirror_and_is_cached(server, monkeypatch):
-    Path("good").mkdir(), Path("tampered").mkdir()
+    Path("good").mkdir(), Path("tampered").mkdir(), Path("cut").mkdir()
     for part in datasets.MNIST_SHA256:
         content = idx(IMAGES if "images" in part else np.uint8([7, 2]))
         monkeypatch.setitem(datasets.MNIST_SHA256, part, hashlib.sha256(content).hexdigest())
         Path(f"good/{part}-ubyte.gz").write_bytes(gzip.compress(content))
         Path(f"tampered/{part}-ubyte.gz").write_bytes(gzip.compress(content[:-1] + b"!"))
+        Path(f"cut/{part}-ubyte.gz").write_bytes(gzip.compress(content)[:-9])
 
-    for mirrors in (["absent", "tampered", "good"], []):
+    for mirrors in (["absent", "cut", "tampered", "good"], []):
         monkeypatch.setattr(datasets, "MNIST_MIRRORS", [f"{server}/{name}" for name in mirrors])
         train, test = datasets.mnist()
         np.testing.assert_allclose(train.pixels, IMAGES.reshape(2, 12) / 255)
@@ -55,9 +57,19 @@ def test_mnist_downloads_from_the_first_good_mirror_and_is_cached(server, monkey
 
 def test_a_failed_download_says_where_to_put_the_file(server):
     Path("file").write_text("not what was expected")
-    with pytest.raises(FileNotFoundError, match=r"(?s)HESSIANFREE_DATA.*wrong hash"):
+    with pytest.raises(
+        FileNotFoundError, match=r"(?s)HESSIANFREE_DATA.*does not match the known hash"
+    ):
         datasets.fetch("file", [f"{server}/file"], "0" * 64)
-    assert datasets.find("file") is None
+    assert list(Path("cache").iterdir()) == []
+
+
+def test_only_a_download_needs_pooch(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pooch", None)
+    with pytest.raises(ImportError, match=r"HESSIANFREE_DATA.*\[demos\]"):
+        datasets.fetch("file", [f"{server}/file"], "0" * 64)
+    Path("cache").mkdir(), Path("cache/file").write_text("kept")
+    assert datasets.fetch("file", [f"{server}/file"], "0" * 64).read_text() == "kept"
 
 
 @pytest.mark.parametrize(
@@ -158,14 +170,13 @@ def test_images_and_labels_that_do_not_match(tmp_path, monkeypatch):
 
 
 def test_the_real_mnist_files():
-    paths = {part: datasets.find(f"mnist/{part}-ubyte.gz") for part in datasets.MNIST_SHA256}
+    names = {part: f"mnist/{part}-ubyte" for part in datasets.MNIST_SHA256}
+    paths = {part: datasets.find(f"{x}.gz") or datasets.find(x) for part, x in names.items()}
     if not all(paths.values()):
         pytest.skip("MNIST is neither under HESSIANFREE_DATA nor in the cache")
     for part, path in paths.items():
-        assert (
-            hashlib.sha256(gzip.decompress(path.read_bytes())).hexdigest()
-            == datasets.MNIST_SHA256[part]
-        )
+        content = (gzip.decompress if path.suffix else bytes)(path.read_bytes())
+        assert hashlib.sha256(content).hexdigest() == datasets.MNIST_SHA256[part]
     train, test = datasets.mnist()
     assert train.pixels.shape == (60_000, 784) and test.labels[:3].tolist() == [7, 2, 1]
 
@@ -175,24 +186,10 @@ TANKS = '"uEst","uVal","yEst","yVal","Ts",\n1.5,2,3,4,4,\n5,6,7,8.25,,\n\n'
 
 @pytest.mark.parametrize(
     "content",
-    [
-        TANKS.encode(),
-        TANKS.replace("\n", "\r\n").encode("utf-8-sig"),
-        TANKS.replace(",", ";").replace(".", ",").encode(),
-        TANKS.replace(",", "\t").encode("utf-16"),
-        ("Cascaded Tanks\n\n" + TANKS.replace("\n5", "\n,,,,,\n5")).encode(),
-        ("\ufeff" + TANKS.replace(",", "\t").replace(".", ",")).encode("utf-16-be"),
-        ("sep=;\nMesswerte, Füllstand\r" + TANKS.replace(",", ";")).encode("cp1252"),
-        TANKS.replace("1.5", '"1,5"').replace("8.25", '"8,25"').encode(),
-        TANKS.replace(",", "   ").encode(),
-        TANKS.upper().replace('"', "").replace(",", " | ").replace("1.5", "１．５").encode(),
-    ],
-    ids=[
-        *("as published", "Windows", "semicolons", "tabs", "title and blank rows"),
-        *("big-endian", "a code page", "quoted commas", "spaces", "typed by hand"),
-    ],
+    [TANKS.encode(), TANKS.replace("\n", "\r\n").encode("utf-8-sig")],
+    ids=["as published", "Windows"],
 )
-def test_the_tanks_as_people_save_them(content, tmp_path, monkeypatch):
+def test_the_tanks_columns(content, tmp_path, monkeypatch):
     monkeypatch.setenv("HESSIANFREE_DATA", str(tmp_path))
     Path("cascaded_tanks.csv").write_bytes(content)
     train, test = datasets.cascaded_tanks()
@@ -207,30 +204,21 @@ def test_the_tanks_download_as_a_zip(server, monkeypatch):
     assert datasets.cascaded_tanks()[1][1, 1] == 8.25
 
 
-@pytest.mark.parametrize("text", ["x;y\n1,234;−2", "x\ty\n1,234\t-2,0", "y,x\n-2,1234e-3"])
-def test_numbers_that_are_clear_from_their_file(text):
-    Path("table.csv").write_text(text, encoding="utf-8")
-    assert datasets.read_columns(Path("table.csv"), ["x", "y"]).tolist() == [[1.234, -2]]
-
-
 @pytest.mark.parametrize(
-    ("text", "message"),
+    "text",
     [
-        ("", "header line"),
-        ("a,b\n1,2", "header line"),
-        ("x,y\n\n", "no rows"),
-        ("x,y,X\n1,2,3", "more than one column x"),
-        ("x,y\n1,2\n3,?", r"line 3 of table.csv, column y, must be a finite number, not '\?'"),
-        ("x,y\n1,2\n3", "line 3.*column y.*not ''"),
-        ("x,y\nNaN,2", "column x.*not 'NaN'"),
-        ("x,y\n1,5,2,5", "line 2.*more cells than the header"),
-        ('x,y\n"1,234",2', "'1,234', which is ambiguous"),
-        ("x;y\n1.234;2,5", "'2,5', which is ambiguous"),
-        ("x;y\n1.234,5;2", "not '1.234,5'"),
-        pytest.param("x" * 200_000, "not a CSV file", id="one long line"),
+        "",
+        "a,b\n1,2",
+        TANKS.splitlines()[0],
+        TANKS.replace(",", ";"),
+        TANKS.replace("1.5", '"1,5"'),
+        TANKS.replace("1.5", "NaN"),
+        TANKS.replace(",8.25,,", ""),
+        pytest.param("x" * 200_000, id="one long line"),
     ],
 )
-def test_bad_tables(text, message):
-    Path("table.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        datasets.read_columns(Path("table.csv"), ["x", "y"])
+def test_other_tables_are_not_taken_for_the_tanks(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("HESSIANFREE_DATA", str(tmp_path))
+    Path("cascaded_tanks.csv").write_text(text)
+    with pytest.raises(ValueError, match=r"cascaded_tanks\.csv must be as published"):
+        datasets.cascaded_tanks()

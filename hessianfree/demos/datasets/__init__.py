@@ -1,5 +1,6 @@
 """The data sets of the demos."""
 
+import csv
 import io
 import zipfile
 from pathlib import Path
@@ -7,21 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hessianfree.demos.datasets.csv_files import read_columns
 from hessianfree.demos.datasets.downloads import fetch, find
 from hessianfree.demos.datasets.idx_files import read_idx, unpacked
 from hessianfree.support import extras
 
-__all__ = [
-    "Images",
-    "cascaded_tanks",
-    "digits",
-    "fetch",
-    "find",
-    "mnist",
-    "read_columns",
-    "read_idx",
-]
+__all__ = ["Images", "cascaded_tanks", "digits", "fetch", "find", "mnist", "read_idx"]
 
 MNIST_MIRRORS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -61,9 +52,9 @@ def mnist() -> tuple[Images, Images]:
     """MNIST (LeCun, Cortes and Burges; CC BY-SA 3.0): 60,000 to train on and 10,000 to test."""
 
     def read(part: str) -> np.ndarray:
-        name = f"{part}-ubyte.gz"
-        urls = [f"{mirror}/{name}" for mirror in MNIST_MIRRORS]
-        return read_idx(fetch(f"mnist/{name}", urls, MNIST_SHA256[part], hashed=unpacked))
+        name = f"mnist/{part}-ubyte"
+        urls = [f"{mirror}/{part}-ubyte.gz" for mirror in MNIST_MIRRORS]
+        return read_idx(find(f"{name}.gz") or fetch(name, urls, MNIST_SHA256[part], unpacked))
 
     def part(prefix: str) -> Images:
         images, labels = read(f"{prefix}-images-idx3"), read(f"{prefix}-labels-idx1")
@@ -82,17 +73,20 @@ def cascaded_tanks() -> tuple[np.ndarray, np.ndarray]:
 
     By Schoukens, Mattsson, Wigren and Noël; doi:10.4121/12960104.v1; CC BY-SA 4.0.
     """
-    path = fetch("cascaded_tanks.csv", [TANKS_URL], TANKS_SHA256, extract=_tanks_from_zip)
-    table = read_columns(path, ["uEst", "yEst", "uVal", "yVal"])
-    return table[:, :2], table[:, 2:]
+    path = fetch("cascaded_tanks.csv", [TANKS_URL], TANKS_SHA256, _tanks_from_zip)
+    try:
+        rows = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(), restval="")
+        cells = [[row[name] for name in ("uEst", "yEst", "uVal", "yVal")] for row in rows]
+        table = np.asarray_chkfinite(cells, float)
+        return table[:, :2], table[:, 2:]
+    except (csv.Error, LookupError, ValueError) as error:
+        raise ValueError(
+            f"{path} must be as published, with commas between its columns of finite numbers "
+            f"uEst, yEst, uVal and yVal ({error!r}). Delete it to have it downloaded"
+        ) from None
 
 
 def _tanks_from_zip(download: bytes) -> bytes:
-    try:
-        with zipfile.ZipFile(io.BytesIO(download)) as archive:
-            (name,) = (
-                name for name in archive.namelist() if Path(name).name == "dataBenchmark.csv"
-            )
-            return archive.read(name)
-    except zipfile.BadZipFile as error:
-        raise ValueError(error) from None
+    with zipfile.ZipFile(io.BytesIO(download)) as archive:
+        (name,) = (name for name in archive.namelist() if Path(name).name == "dataBenchmark.csv")
+        return archive.read(name)

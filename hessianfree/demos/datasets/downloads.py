@@ -1,22 +1,15 @@
-"""Finding a data file, or downloading it.
+"""Finding a data file under ``$HESSIANFREE_DATA`` or in the user's cache, or downloading it."""
 
-A file is looked for under ``$HESSIANFREE_DATA``, then in the user's cache, and is otherwise
-downloaded into that cache and checked against a hash.
-"""
-
-import hashlib
-import http.client
+import io
 import os
-import urllib.request
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
 
-from hessianfree.support.files import atomic_write
-
-_BAD_GZIP = (OSError, EOFError, zlib.error)
+from hessianfree.support.extras import how_to_install
 
 
 def find(name: str) -> Path | None:
@@ -26,37 +19,33 @@ def find(name: str) -> Path | None:
 
 
 def fetch(
-    name: str,
-    urls: Sequence[str],
-    sha256: str,
-    extract: Callable[[bytes], bytes] = bytes,
-    hashed: Callable[[bytes], bytes] = bytes,
+    name: str, urls: Sequence[str], sha256: str, unpack: Callable[[bytes], bytes] = bytes
 ) -> Path:
-    """The path of a data file, which is downloaded if it has to be.
+    """The path of a data file, which is downloaded into the cache if it has to be.
 
-    `extract` turns a download into the file, and `hashed` turns the file into what `sha256` is of.
+    `unpack` turns a download into the file, which `sha256` is of.
     """
     if found := find(name):
         return found
-    failures = []
+    advice = f"Put it under the folder that HESSIANFREE_DATA names, or at {_cache() / name}"
+    try:
+        import pooch
+    except ImportError as error:
+        raise ImportError(
+            f"downloading {name} needs pooch. {advice}; or {how_to_install('demos')}"
+        ) from error
+
+    def download(url: str, draft: str, _: object) -> None:
+        pooch.HTTPDownloader(timeout=30, chunk_size=2**16)(url, packed := io.BytesIO(), None)
+        Path(draft).write_bytes(unpack(packed.getvalue()))
+
+    failures = ""
     for url in urls:
         try:
-            with urllib.request.urlopen(url, timeout=30) as response:
-                content = extract(response.read())
-            if hashlib.sha256(hashed(content)).hexdigest() != sha256:
-                raise ValueError("the download has the wrong hash")
-        except (*_BAD_GZIP, ValueError, http.client.HTTPException) as error:
-            failures.append(f"\n  {url}: {error}")
-            continue
-        path = _cache() / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(content)
-        return path
-    raise FileNotFoundError(
-        f"could not download {name}. Put it under the folder that HESSIANFREE_DATA names, or at "
-        f"{_cache() / name}{''.join(failures)}"
-    )
+            return Path(pooch.retrieve(url, sha256, name, _cache(), downloader=download))
+        except (OSError, ValueError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+            failures += f"\n  {url}: {error}"
+    raise FileNotFoundError(f"could not download {name}. {advice}{failures}")
 
 
 def _cache() -> Path:
