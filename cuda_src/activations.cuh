@@ -4,17 +4,17 @@
 
 enum Activation : Index { LINEAR, TANH, LOGISTIC, RELU, GAUSSIAN, SOFT_LIF };
 
-struct ValueAndSlope {
-    Real value, slope;
+struct ValueAndDerivative {
+    Real value, derivative;
 };
 
 #ifdef FORMULA_STEPS  // this compilation is for a user's formula alone; see formula.cuh
-inline __device__ ValueAndSlope evaluate(Activation, Real x, const Real (&)[4]) {
+inline __device__ ValueAndDerivative evaluate(Activation, Real x, const Real (&)[4]) {
     const Orders found = formula(x, 0);
     return {found.of[0], found.of[1]};
 }
 #else
-inline __device__ ValueAndSlope soft_lif(Real x, Real sigma, Real tau_rc, Real tau_ref, Real amp) {
+inline __device__ ValueAndDerivative soft_lif(Real x, Real sigma, Real tau_rc, Real tau_ref, Real amp) {
     const Real scaled = x / sigma;
     if (scaled <= -34) return {0, 0};
     const Real current = sigma * softplus(scaled);
@@ -24,7 +24,7 @@ inline __device__ ValueAndSlope soft_lif(Real x, Real sigma, Real tau_rc, Real t
 }
 
 // Every thread takes the same branch, so one kernel serves all kinds at no cost. NaN stays NaN.
-inline __device__ ValueAndSlope evaluate(Activation kind, Real x, const Real (&constants)[4]) {
+inline __device__ ValueAndDerivative evaluate(Activation kind, Real x, const Real (&constants)[4]) {
     Real a;
     switch (kind) {
         case TANH:

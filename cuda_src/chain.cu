@@ -1,4 +1,4 @@
-// The derivative sweeps of consecutive narrow dense layers, in one launch. hessianfree/nn/chain.py
+// The derivative passes of consecutive narrow dense layers, in one launch. hessianfree/nn/chain.py
 // says what they compute.
 //
 // Such layers' products are over before they have filled the device, and each launch waits for the
@@ -10,11 +10,11 @@
 constexpr int CHAIN_TILE = 16;  // rows per block
 constexpr int MOST_LINKS = 16;
 
-// A layer, as a row of a table. Its matrices have zeroed margins and aligned rows.
+// A layer, as a row of a table. Its matrices have zeroed padding and aligned rows.
 struct Link {
     Index start;   // of its matrix in a flat vector; its bias follows
     Index packed;  // the same in a packed one
-    View<const Real> source, slope;
+    View<const Real> source, derivative;
     View<Signal> signal;
 };
 constexpr int LINK_WORDS = sizeof(Link) / sizeof(Index);
@@ -76,8 +76,8 @@ struct Held {
         return held;
     }
 
-    // For a signal, whose margin an overflow may have reached.
-    static __device__ Held without_margin(View<const Signal> view) {
+    // For a signal, whose padding an overflow may have reached.
+    static __device__ Held unpadded(View<const Signal> view) {
         Held held = of(view);
         held.each([&](Real& value, int, int i) { value = col() + i < int(view.cols) ? value : 0; });
         return held;
@@ -225,7 +225,7 @@ inline __device__ void write_share_tf32(const Tile& sources, const Tile& cotange
     }
 }
 
-struct Sweep {
+struct Pass {
     View<const Index> table;
     View<const Real> weights, v, curvature;
     View<const Signal> below, top;
@@ -235,17 +235,17 @@ struct Sweep {
 };
 
 template <bool TENSOR>
-__device__ void sweep_chain(Sweep sweep) {
+__device__ void chain_pass(Pass pass) {
     __shared__ Link links[MOST_LINKS];
     __shared__ Tile sources, signals;
-    const int last = sweep.table.rows - 1;
-    if (threadIdx.x < sweep.table.rows * LINK_WORDS) reinterpret_cast<Index*>(links)[threadIdx.x] = sweep.table[threadIdx.x];
-    Held signal = Held::without_margin(sweep.v.data ? sweep.below : sweep.top);
+    const int last = pass.table.rows - 1;
+    if (threadIdx.x < pass.table.rows * LINK_WORDS) reinterpret_cast<Index*>(links)[threadIdx.x] = pass.table[threadIdx.x];
+    Held signal = Held::unpadded(pass.v.data ? pass.below : pass.top);
     __syncthreads();
 
     // A layer's sources are asked for while the one before it is at work.
-    Held source = Held::of(links[sweep.v.data ? 0 : last].source);
-    for (int index = 0; sweep.v.data && index < int(sweep.table.rows); ++index) {
+    Held source = Held::of(links[pass.v.data ? 0 : last].source);
+    for (int index = 0; pass.v.data && index < int(pass.table.rows); ++index) {
         const Link& link = links[index];
         const int inputs = link.source.cols, units = link.signal.cols;
         source.publish<TENSOR>(sources, inputs);
@@ -254,52 +254,52 @@ __device__ void sweep_chain(Sweep sweep) {
         __syncthreads();
         signal = {};
         if (Held::warp_has(units)) {
-            const Real* biases = sweep.v.data + (int(link.packed) + chunks_of(inputs) * chunks_of(units) * CHUNK * CHUNK);
+            const Real* biases = pass.v.data + (int(link.packed) + chunks_of(inputs) * chunks_of(units) * CHUNK * CHUNK);
             const Pack<Real> bias = *reinterpret_cast<const Pack<Real>*>(biases + Held::col());
-            const Held slope = Held::of(link.slope);
+            const Held derivative = Held::of(link.derivative);
 #pragma unroll 1
-            for (int term = 0; term < (index || sweep.below.data ? 2 : 1); ++term)
-                signal.add_product<TENSOR>(term ? signals : sources, inputs, (term ? sweep.weights.data : sweep.v.data) + int(link.packed));
+            for (int term = 0; term < (index || pass.below.data ? 2 : 1); ++term)
+                signal.add_product<TENSOR>(term ? signals : sources, inputs, (term ? pass.weights.data : pass.v.data) + int(link.packed));
             signal += {{bias, bias}};  // last, so that the weights are not asked for after it has come
-            signal *= slope;
+            signal *= derivative;
         }
         __syncthreads();
     }
-    if (!sweep.goes_down) return signal.write(sweep.result);
-    Held slope = Held::of(links[last].slope);
-    if (sweep.curvature.data) signal *= Held::of(sweep.curvature);
+    if (!pass.goes_down) return signal.write(pass.result);
+    Held derivative = Held::of(links[last].derivative);
+    if (pass.curvature.data) signal *= Held::of(pass.curvature);
 
     for (int index = last; index >= 0; --index) {
         const Link& link = links[index];
         const int inputs = link.source.cols, units = link.signal.cols;
-        signal *= slope;
+        signal *= derivative;
         signal.publish<TENSOR>(signals, units);
-        if (sweep.partials.data) source.publish<TENSOR>(sources, inputs);
+        if (pass.partials.data) source.publish<TENSOR>(sources, inputs);
         else signal.write(link.signal);
         if (index) {
             source = Held::of(links[index - 1].source);
-            slope = Held::of(links[index - 1].slope);
+            derivative = Held::of(links[index - 1].derivative);
         }
         __syncthreads();
-        if (sweep.partials.data) (TENSOR ? write_share_tf32 : write_share)(sources, signals, {&sweep.partials(blockIdx.x, link.packed), inputs, units});
+        if (pass.partials.data) (TENSOR ? write_share_tf32 : write_share)(sources, signals, {&pass.partials(blockIdx.x, link.packed), inputs, units});
         signal = {};
-        if (Held::warp_has(inputs) && (index || sweep.below.data)) signal.add_product<TENSOR>(signals, units, &sweep.weights(1, link.packed));
+        if (Held::warp_has(inputs) && (index || pass.below.data)) signal.add_product<TENSOR>(signals, units, &pass.weights(1, link.packed));
         __syncthreads();
     }
-    if (sweep.increment) signal += Held::without_margin(sweep.below);
-    signal.write(sweep.result);
+    if (pass.increment) signal += Held::unpadded(pass.below);
+    signal.write(pass.result);
 }
 
 // `v` is packed, and so are the two rows of `weights`, the second transposed.
 // With `v`, a tangent goes up from `below`. If it `goes_down`, a cotangent goes down: that tangent
 // times `curvature`, or without `v`, `top`. Each block leaves its share of the gradient in a row of
 // `partials`, or without those, the cotangents in the links' signals. `result` is `top` or `below`
-// with its margin, which is overwritten as a product would, in case an overflow has reached it.
+// with its padding, which is overwritten as a product would, in case an overflow has reached it.
 KERNEL chain(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
              View<const Signal> below, View<const Signal> top, View<Signal> result, View<Real> partials,
              Index goes_down, Index increment) {
     follow_earlier_work();
-    sweep_chain<false>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
+    chain_pass<false>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
 }
 
 ROOMY_KERNEL chain_tf32(View<const Index> table, View<const Real> weights, View<const Real> v, View<const Real> curvature,
@@ -307,7 +307,7 @@ ROOMY_KERNEL chain_tf32(View<const Index> table, View<const Real> weights, View<
                         Index goes_down, Index increment) {
     follow_earlier_work();
     if constexpr (HAS_TF32)
-        sweep_chain<true>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
+        chain_pass<true>({table, weights, v, curvature, below, top, result, partials, bool(goes_down), bool(increment)});
 }
 
 constexpr int SUM_PACKS = 8;  // per block

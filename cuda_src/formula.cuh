@@ -38,7 +38,7 @@ struct Plain {
     }
 };
 
-// The value, the slope and, for a loss, the curvature.
+// The value, the derivative and, for a loss, the curvature.
 struct Orders {
     Real of[3];
 };

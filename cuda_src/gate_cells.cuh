@@ -1,6 +1,6 @@
 // The LSTM and the GRU, for one unit of one example. hessianfree/backend/cpu_gates.py is their twin.
 //
-// Each of the three sweeps is a struct with:
+// Each of the three passes is a struct with:
 //   TAKES and GIVES, how many values a unit gets from the recurrent product, and hands to the next;
 //   BACK, whether it runs from the last step to the first;
 //   start(example, unit, given), which may set what the first product multiplies;
@@ -116,15 +116,15 @@ struct Tangent : CellSignals {
     }
 
     __device__ void step(Index row, int unit, const Fetched& fetched, const Real (&taken)[TAKES], Real (&given)[GIVES]) {
-        const auto slope = [&](int i) { return Real(fetched.slopes[i]); };
+        const auto derivative = [&](int i) { return Real(fetched.slopes[i]); };
         const auto outer = [&](int gate) { return Real(fetched.drive[gate]); };
         const auto inner = [&](int gate) { return CELL == GRU ? taken[gate] + Real(fetched.own[gate]) : taken[gate]; };
-        const auto through = [&](int gate) { return slope(gate) * (outer(gate) + inner(gate)); };
+        const auto through = [&](int gate) { return derivative(gate) * (outer(gate) + inner(gate)); };
         if constexpr (CELL == LSTM) {
-            carried += through(0) + through(1) + through(2) - slope(4) * carried;
-            given[0] = through(3) + slope(5) * carried;
+            carried += through(0) + through(1) + through(2) - derivative(4) * carried;
+            given[0] = through(3) + derivative(5) * carried;
         } else {
-            carried += through(0) + through(1) + slope(2) * outer(2) + slope(4) * inner(2) - slope(3) * carried;
+            carried += through(0) + through(1) + derivative(2) * outer(2) + derivative(4) * inner(2) - derivative(3) * carried;
             given[0] = carried;
         }
         output(row, unit) = Signal(given[0]);
@@ -150,34 +150,34 @@ struct Cotangent : CellSignals {
     }
 
     __device__ void step(Index row, int unit, const Fetched& fetched, const Real (&taken)[TAKES], Real (&given)[GIVES]) {
-        const auto slope = [&](int i) { return Real(fetched.slopes[i]); };
+        const auto derivative = [&](int i) { return Real(fetched.slopes[i]); };
         const Real arriving = Real(fetched.output) + taken[0];
-        carried += CELL == LSTM ? slope(GIVES + 1) * arriving : arriving;
+        carried += CELL == LSTM ? derivative(GIVES + 1) * arriving : arriving;
         const Gates outer(drive, row, unit, output.cols);
 #pragma unroll
         for (int gate = 0; gate < GIVES; ++gate) {
-            given[gate] = slope(gate) * (gate == 3 ? arriving : carried);
+            given[gate] = derivative(gate) * (gate == 3 ? arriving : carried);
             outer[gate] = Signal(given[gate]);
         }
         if constexpr (CELL == GRU) {
-            given[2] = slope(4) * carried;
+            given[2] = derivative(4) * carried;
             const Gates inner(own, row, unit, output.cols);
 #pragma unroll
             for (int gate = 0; gate < GIVES; ++gate) inner[gate] = Signal(given[gate]);
         }
-        carried -= slope(GIVES) * carried;
+        carried -= derivative(GIVES) * carried;
     }
 };
 
-// These call run(sweep) with the sweep that a kernel's arguments name.
+// These call run(pass) with the pass that a kernel's arguments name.
 
 template <class Run>
-__device__ void with_sweep(Cell cell, CellValues values, Run run) {
+__device__ void with_pass(Cell cell, CellValues values, Run run) {
     cell == LSTM ? run(Forward<LSTM>{values}) : run(Forward<GRU>{values});
 }
 
 template <class Run>
-__device__ void with_sweep(Cell cell, bool back, CellSignals signals, Run run) {
+__device__ void with_pass(Cell cell, bool back, CellSignals signals, Run run) {
     if (back) cell == LSTM ? run(Cotangent<LSTM>{signals}) : run(Cotangent<GRU>{signals});
     else cell == LSTM ? run(Tangent<LSTM>{signals}) : run(Tangent<GRU>{signals});
 }

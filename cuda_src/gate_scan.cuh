@@ -115,29 +115,29 @@ struct HalfProduct {
 
 constexpr int ROUND = 2;  // steps, one on each board
 
-// Runs a sweep of gate_cells.cuh through the steps.
-template <template <int, int> class Kind, class Sweep>
-__device__ void scan_gates(Sweep sweep, Index count, View<const Real> matrix) {
-    using Product = Kind<Sweep::TAKES, Sweep::GIVES>;
+// Runs a pass of gate_cells.cuh through the steps.
+template <template <int, int> class Kind, class Pass>
+__device__ void scan_gates(Pass pass, Index count, View<const Real> matrix) {
+    using Product = Kind<Pass::TAKES, Pass::GIVES>;
     __shared__ typename Product::Board boards[ROUND];
-    const int width = sweep.output.cols, steps = sweep.output.rows / count, unit = own_unit();
+    const int width = pass.output.cols, steps = pass.output.rows / count, unit = own_unit();
     const Product product(matrix, width);
 
     // Threads beyond the batch or the layer touch no memory but the boards, and post zeros.
     const Index example = Index(blockIdx.x) * CELL_TILE + own_example();
     const bool exists = unit < width && example < count;
-    const Index advance = Sweep::BACK ? -count : count;
-    Index row = example + (Sweep::BACK ? sweep.output.rows - count : 0);
-    Real given[Sweep::GIVES] = {};
-    if (exists) sweep.start(example, unit, given);
+    const Index advance = Pass::BACK ? -count : count;
+    Index row = example + (Pass::BACK ? pass.output.rows - count : 0);
+    Real given[Pass::GIVES] = {};
+    if (exists) pass.start(example, unit, given);
 
     // A warp that waits for one read waits for all that it has begun. So the inputs of a whole
     // round are asked for together, as the round before it starts.
-    typename Sweep::Fetched current[ROUND], next[ROUND] = {};
+    typename Pass::Fetched current[ROUND], next[ROUND] = {};
     const auto fetch_round = [&](int first_step, Index first_row) {
 #pragma unroll
         for (int slot = 0; slot < ROUND; ++slot)
-            if (exists && first_step + slot < steps) next[slot] = sweep.fetch(first_row + slot * advance, unit);
+            if (exists && first_step + slot < steps) next[slot] = pass.fetch(first_row + slot * advance, unit);
     };
     fetch_round(0, row);
 #pragma unroll 1
@@ -149,9 +149,9 @@ __device__ void scan_gates(Sweep sweep, Index count, View<const Real> matrix) {
         for (int slot = 0; slot < ROUND; ++slot, row += advance) {  // unrolled, so that the slots are registers
             product.post(boards[slot], given);
             __syncthreads();
-            Real taken[Sweep::TAKES] = {};
+            Real taken[Pass::TAKES] = {};
             if (first_unit_of_warp() < width) product.multiply(boards[slot], taken);
-            if (exists && base + slot < steps) sweep.step(row, unit, current[slot], taken, given);
+            if (exists && base + slot < steps) pass.step(row, unit, current[slot], taken, given);
         }
     }
 }

@@ -1,4 +1,4 @@
-// The three sweeps of a narrow gated layer, with a block per CELL_TILE examples.
+// The three passes of a narrow gated layer, with a block per CELL_TILE examples.
 // hessianfree/nn/gated.py has the same loops step by step.
 #include "gate_cells.cuh"
 #include "gate_scan.cuh"
@@ -29,32 +29,32 @@ struct Scan {
     Index count;
     View<const Real> matrix;
 
-    template <class Sweep>
-    __device__ void operator()([[maybe_unused]] Sweep sweep) const {
-        if constexpr (IS_LAUNCHED) scan_gates<Product>(sweep, count, matrix);
+    template <class Pass>
+    __device__ void operator()([[maybe_unused]] Pass pass) const {
+        if constexpr (IS_LAUNCHED) scan_gates<Product>(pass, count, matrix);
     }
 };
 
 KERNEL scan_cell(Cell cell, Index count, View<const Real> matrix, View<const Real> drive, View<const Real> bias,
                  View<const Real> own_bias, View<const Real> last_output, View<const Real> last_memory,
                  View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_sweep(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
                Scan<PlainProduct, IS_UNMIXED>{count, matrix});
 }
 
 KERNEL scan_cell_halves(Cell cell, Index count, View<const Real> matrix, View<const Real> drive,
                         View<const Real> bias, View<const Real> own_bias, View<const Real> last_output,
                         View<const Real> last_memory, View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_sweep(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
                Scan<HalfProduct, IS_UNMIXED && HAS_HALVES>{count, matrix});
 }
 
 KERNEL scan_linear_cell(Cell cell, Index count, View<const Real> matrix, Index back, View<Signal> drive,
                         View<Signal> own, View<Signal> output, View<const Signal> slopes) {
-    with_sweep(cell, back, {drive, own, output, slopes}, Scan<PlainProduct, IS_UNMIXED>{count, matrix});
+    with_pass(cell, back, {drive, own, output, slopes}, Scan<PlainProduct, IS_UNMIXED>{count, matrix});
 }
 
 KERNEL scan_linear_cell_halves(Cell cell, Index count, View<const Real> matrix, Index back, View<Signal> drive,
                                View<Signal> own, View<Signal> output, View<const Signal> slopes) {
-    with_sweep(cell, back, {drive, own, output, slopes}, Scan<HalfProduct, HAS_HALVES>{count, matrix});
+    with_pass(cell, back, {drive, own, output, slopes}, Scan<HalfProduct, HAS_HALVES>{count, matrix});
 }

@@ -13,15 +13,15 @@ __device__ void for_each_unit(View<T> step, Body body) {
 KERNEL cell_step(Cell cell, View<const Real> product, View<const Real> drive, View<const Real> bias,
                  View<const Real> own_bias, View<const Real> last_output, View<const Real> last_memory,
                  View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_sweep(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes}, [&](auto sweep) {
-        using Sweep = decltype(sweep);
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes}, [&](auto pass) {
+        using Pass = decltype(pass);
         for_each_unit(output, [&](Index example, int unit) {
-            Real taken[Sweep::TAKES] = {}, given[Sweep::GIVES];
+            Real taken[Pass::TAKES] = {}, given[Pass::GIVES];
 #pragma unroll
-            for (int gate = 0; gate < Sweep::TAKES; ++gate)
+            for (int gate = 0; gate < Pass::TAKES; ++gate)
                 if (product.data) taken[gate] = product(example, gate * output.cols + unit);
-            sweep.start(example, unit, given);
-            sweep.step(example, unit, sweep.fetch(example, unit), taken, given);
+            pass.start(example, unit, given);
+            pass.step(example, unit, pass.fetch(example, unit), taken, given);
         });
     });
 }
@@ -29,13 +29,13 @@ KERNEL cell_step(Cell cell, View<const Real> product, View<const Real> drive, Vi
 // The recurrent product has been added to the signals already.
 KERNEL linear_cell_step(Cell cell, View<Real> carried, Index back, View<Signal> drive, View<Signal> own,
                         View<Signal> output, View<const Signal> slopes) {
-    with_sweep(cell, back, {drive, own, output, slopes}, [&](auto sweep) {
-        using Sweep = decltype(sweep);
+    with_pass(cell, back, {drive, own, output, slopes}, [&](auto pass) {
+        using Pass = decltype(pass);
         for_each_unit(output, [&](Index example, int unit) {
-            Real taken[Sweep::TAKES] = {}, given[Sweep::GIVES];
-            sweep.carried = carried(example, unit);
-            sweep.step(example, unit, sweep.fetch(example, unit), taken, given);
-            carried(example, unit) = sweep.carried;
+            Real taken[Pass::TAKES] = {}, given[Pass::GIVES];
+            pass.carried = carried(example, unit);
+            pass.step(example, unit, pass.fetch(example, unit), taken, given);
+            carried(example, unit) = pass.carried;
         });
     });
 }

@@ -2,7 +2,7 @@
 //
 // A patch is taken as a list of packs: those of its first cell's channels, then the next cell's.
 // Where they lie comes from a table, because working that out would take longer than the products.
-// Images have zeroed margins and aligned rows, so a pack can always be read whole, and fewer than
+// Images have zeroed padding and aligned rows, so a pack can always be read whole, and fewer than
 // 2^31 packs. Warps work alone, straight from the caches: with few channels, there is little to share.
 #include "image_stencil.cuh"
 #include "tensor_cores.cuh"
@@ -87,7 +87,7 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
         for (int i = 0; i < TILES * ROW_GROUPS / 2; ++i) multiply_chunk(sums[i / TILES][i % TILES], patches[i / TILES], weights[i % TILES]);
     }
 
-    // A thread has two neighbouring channels, which may be zeros of the margin.
+    // A thread has two neighbouring channels, which may be zeros of the padding.
     struct alignas(2 * sizeof(Signal)) Both {
         Signal first, second;
     };
@@ -129,18 +129,18 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
     if (piece >= partials.rows) return;
 
     const unsigned first = piece * length, last = first + length < cotangent.rows ? first + length : cotangent.rows;
-    const Signal* slope = &cotangent(first + lane_in_group(), 8 * first_tile + lane_group());
+    const Signal* reading = &cotangent(first + lane_in_group(), 8 * first_tile + lane_group());
     float sums[2][TILES][ENTRIES] = {};
     for (unsigned top = first; top < last; top += 4 * ROW_GROUPS) {
         Pack<Real> patches[ROW_GROUPS];
-        float slopes[ROW_GROUPS][TILES];
+        float cotangents[ROW_GROUPS][TILES];
 #pragma unroll
-        for (int i = 0; i < ROW_GROUPS; ++i, slope += 4 * cotangent.stride) {
+        for (int i = 0; i < ROW_GROUPS; ++i, reading += 4 * cotangent.stride) {
             const unsigned row = top + 4 * i + lane_in_group(), window = row / count;
             const int place = row < last && pack < patch_packs ? table.data[window * unsigned(table.stride) + pack] : NOWHERE;
             patches[i] = pack_at(x, place, (row - window * count) * unsigned(x.stride / PACK));
 #pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) slopes[i][tile] = row < last && first_tile + tile < tiles ? Real(slope[8 * tile]) : 0;
+            for (int tile = 0; tile < TILES; ++tile) cotangents[i][tile] = row < last && first_tile + tile < tiles ? Real(reading[8 * tile]) : 0;
         }
 #pragma unroll
         for (int i = 0; i < ROW_GROUPS; ++i)
@@ -150,7 +150,7 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
             const int tile = j % TILES, half = j / TILES % 2, i = j / (2 * TILES) * 2;
             const Pack<Real>&a = patches[i], &b = patches[i + 1];
             mma(sums[half][tile], {float(a[2 * half]), float(a[2 * half + 1]), float(b[2 * half]), float(b[2 * half + 1])},
-                {slopes[i][tile], slopes[i + 1][tile]});
+                {cotangents[i][tile], cotangents[i + 1][tile]});
         }
     }
 

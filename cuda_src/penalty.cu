@@ -6,7 +6,7 @@ enum Penalty : Index {
 };
 
 struct Expansion {
-    Real value, slope, curvature;
+    Real value, derivative, curvature;
 };
 
 inline __device__ Expansion negative_log(Real x, Real t, Real least) {
@@ -29,7 +29,7 @@ inline __device__ Expansion expand(Penalty kind, Real x, Real t, Real least) {
             return negative_log(x, t, least);
         case BERNOULLI: {
             const Expansion yes = negative_log(x, t, least), no = negative_log(1 - x, 1 - t, least);
-            return {yes.value + no.value, yes.slope - no.slope, yes.curvature + no.curvature};
+            return {yes.value + no.value, yes.derivative - no.derivative, yes.curvature + no.curvature};
         }
         case LIKELIHOOD:
             return {-t * x, -t, t > 0 ? t * exp(x) : 0};
@@ -78,7 +78,7 @@ KERNEL add_penalty_derivative(Penalty kind, View<const Real> x, View<const Real>
         const Real factor = Real(scale) * weight_of(weights, row);
         store(out, row, col, [&](int i) {
             const Expansion terms = expand(kind, xs[i], ts[i], least);
-            return base[i] + factor * (order == 1 ? terms.slope : terms.curvature);
+            return base[i] + factor * (order == 1 ? terms.derivative : terms.curvature);
         });
     });
 }

@@ -21,7 +21,7 @@ KERNEL multiply(View<const Signal> a, View<const Signal> b, View<Signal> out, In
 constexpr int LINE_BYTES = 16;  // the most that one instruction moves
 
 // x *= factors, for rows that are whole, aligned lines, of which there are fewer than 2³¹. Every
-// layer of every sweep ends in this, and `multiply` is slowed by its checks when the cache has the data.
+// layer of every pass ends in this, and `multiply` is slowed by its checks when the cache has the data.
 // A thread takes a line of each half of the rows.
 KERNEL scale_lines(View<Signal> x, View<const Signal> factors) {
     follow_earlier_work();

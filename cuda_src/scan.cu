@@ -1,4 +1,4 @@
-// The two linear sweeps of a recurrent layer, in place on x, with a block per SCAN_TILE examples.
+// The two linear passes of a recurrent layer, in place on x, with a block per SCAN_TILE examples.
 // hessianfree/nn/recurrence.py has the same loops step by step.
 #include "scan.cuh"
 
@@ -9,15 +9,15 @@ inline __device__ Signal one_unless_given(const Signal* diagonal, Index offset) 
 // A tangent or a cotangent through a memoryless nonlinearity.
 struct LinearCell {
     struct Fetched {
-        Signal drive, slope;
+        Signal drive, derivative;
     };
     Signal* x;
-    const Signal* slope;
+    const Signal* derivative;
 
     __device__ void start(int, Index, int) const {}
-    __device__ Fetched fetch(Index offset) const { return {x[offset], one_unless_given(slope, offset)}; }
+    __device__ Fetched fetch(Index offset) const { return {x[offset], one_unless_given(derivative, offset)}; }
     __device__ Real step(int, Index offset, Fetched fetched, Real recurrent, bool exists) const {
-        const Real output = Real(fetched.slope) * (Real(fetched.drive) + recurrent);
+        const Real output = Real(fetched.derivative) * (Real(fetched.drive) + recurrent);
         if (exists) x[offset] = Signal(output);
         return output;
     }

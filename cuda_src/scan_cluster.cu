@@ -1,5 +1,5 @@
 // All steps of a tangent or cotangent through a recurrent layer whose matrix is too large for one
-// block's registers: x[t] = slope[t] * (x[t] + bias + x[t - 1] @ matrix).
+// block's registers: x[t] = derivative[t] * (x[t] + bias + x[t - 1] @ matrix).
 //
 // A cluster of blocks holds the matrix, each block the weights into some of the units, and takes a
 // few examples through the steps. The blocks hand their outputs to each other through `x`, where
@@ -12,7 +12,7 @@ constexpr int CLUSTER_EXAMPLES = 24;  // the most whose partial sums fit in shar
 
 // A row of `matrix_t` holds the weights into one unit.
 CLUSTER_KERNEL scan_cluster(View<Signal> x, Index count, View<const Real> bias,
-                            View<const Signal> matrix_t, View<const Signal> slope, Index reverse) {
+                            View<const Signal> matrix_t, View<const Signal> derivative, Index reverse) {
     if constexpr (HAS_CLUSTERS && HAS_TF32) {
         constexpr int UNITS = CLUSTER_WIDTH / CLUSTER, TILES = UNITS / CHUNK, GROUPS = CLUSTER_EXAMPLES / 8;
         constexpr int CHUNKS_EACH = CLUSTER_WIDTH / CHUNK / WARPS;
@@ -46,12 +46,12 @@ CLUSTER_KERNEL scan_cluster(View<Signal> x, Index count, View<const Real> bias,
         Index offset = ((reverse ? x.rows - count : 0) + first_example) * x.stride;
         for (int step = 0; step < steps; ++step, offset += advance) {
             const View<Signal> now{x.data + offset, examples, cols, x.stride};
-            Pack<Signal> drives[ROUNDS], slopes[ROUNDS];
+            Pack<Signal> drives[ROUNDS], derivatives[ROUNDS];
 #pragma unroll
             for (int round = 0; round < ROUNDS; ++round) {
                 const int row = round * ROWS_AT_ONCE + example;
                 drives[round] = load_operand(now, row, col);
-                slopes[round] = slope.data ? load_operand(View<const Signal>{slope.data + offset, examples, cols, x.stride}, row, col)
+                derivatives[round] = derivative.data ? load_operand(View<const Signal>{derivative.data + offset, examples, cols, x.stride}, row, col)
                                            : Pack<Signal>{{1, 1, 1, 1}};
             }
             if (step) {
@@ -92,7 +92,7 @@ CLUSTER_KERNEL scan_cluster(View<Signal> x, Index count, View<const Real> bias,
                     for (int i = 0; i < PACK; ++i) totals.items[i] += part[i];
                 }
                 store(now, row, col, [&](int i) {  // rounded once here, rather than by every reader
-                    const Real output = slopes[round][i] * (drives[round][i] + totals[i]);
+                    const Real output = derivatives[round][i] * (drives[round][i] + totals[i]);
                     return sizeof(Signal) < 4 ? output : round_keeping_nan(output);
                 });
             }

@@ -4,7 +4,7 @@
 
 constexpr int WARPS = BLOCK / WARP;
 
-// Operands have zeroed margins and aligned rows, so a pack can always be read whole.
+// Operands have zeroed padding and aligned rows, so a pack can always be read whole.
 template <class T>
 __device__ Pack<Signal> load_operand(View<T> view, Index row, Index col) {
     if (row >= view.rows || col >= view.cols) return {};

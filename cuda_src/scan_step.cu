@@ -1,5 +1,5 @@
 // One step of a tangent or cotangent through a recurrent layer that is too wide for the other
-// scans: x = slope * (x + bias + previous @ matrix).
+// scans: x = derivative * (x + bias + previous @ matrix).
 //
 // Such a product is too small for cuBLAS's tiles to fill the device. Here a block takes a small
 // square of the result, and its warps split the sum. They read their operands straight into
@@ -11,7 +11,7 @@ constexpr int CHUNKS_IN_FLIGHT = 4;
 
 // A row of `matrix_t` holds the weights into one unit. At the first step `previous` has no columns.
 KERNEL scan_step(View<Signal> x, View<const Real> bias, View<const Signal> previous,
-                 View<const Signal> matrix_t, View<const Signal> slope) {
+                 View<const Signal> matrix_t, View<const Signal> derivative) {
     constexpr int GROUPS = STEP_TILE / 8;  // of 8 units, and of 8 examples
     __shared__ __align__(16) float partials[WARPS][STEP_TILE][STEP_TILE + PACK];  // [warp][example][unit]
     const Index first_unit = Index(blockIdx.x) * STEP_TILE, first_example = Index(blockIdx.y) * STEP_TILE;
@@ -22,7 +22,7 @@ KERNEL scan_step(View<Signal> x, View<const Real> bias, View<const Signal> previ
     const Index row = first_example + example, col = first_unit + unit;
     const bool writes = row < x.rows && col < x.cols;
     const auto drive = writes ? load(x, row, col) : Pack<Signal>{};
-    const auto slopes = writes && slope.data ? load(slope, row, col) : Pack<Signal>{{1, 1, 1, 1}};
+    const auto derivatives = writes && derivative.data ? load(derivative, row, col) : Pack<Signal>{{1, 1, 1, 1}};
     const auto biases = writes && bias.data ? load(bias, 0, col) : Pack<Real>{};
 
     float sums[GROUPS / 2][GROUPS][ENTRIES] = {};
@@ -55,6 +55,6 @@ KERNEL scan_step(View<Signal> x, View<const Real> bias, View<const Signal> previ
             Real total = drive[i] + biases[i];
 #pragma unroll
             for (int other = 0; other < WARPS; ++other) total += partials[other][example][unit + i];
-            return slopes[i] * total;
+            return derivatives[i] * total;
         });
 }

@@ -1,6 +1,6 @@
 // Products `a @ b` in which `b` has at most PACK columns, or rows, as with a net's few outputs.
 // They are one pass over memory, and cuBLAS would spend its time on the empty parts of its tiles.
-// `b_t` is the transpose of `b`. All have zeroed margins and aligned rows, so packs are moved whole.
+// `b_t` is the transpose of `b`. All have zeroed padding and aligned rows, so packs are moved whole.
 // With so little arithmetic, addressing is what costs, so each thread takes several rows.
 #include "common.cuh"
 
@@ -45,7 +45,7 @@ ROOMY_KERNEL few_columns(View<const Signal> a, View<const Signal> b_t, View<Sign
     }
 }
 
-// A thread takes one pack of columns, and as many rows as the grid leaves it. The margin of `b_t`
+// A thread takes one pack of columns, and as many rows as the grid leaves it. The padding of `b_t`
 // gives that of `out`.
 KERNEL few_terms(View<const Signal> a, View<const Signal> b_t, View<Signal> out, Index increment) {
     follow_earlier_work();

@@ -68,8 +68,8 @@ struct Wide {
     }
 
     static __device__ double finite(Number a) { return clip(rounded(a), LARGEST); }
-    static __device__ Number linear_near_zero(Number a, double elsewhere, double slope = 1) {
-        return fabs(rounded(a)) < SMALL ? multiply(a, number(slope)) : number(elsewhere);
+    static __device__ Number linear_near_zero(Number a, double elsewhere, double derivative = 1) {
+        return fabs(rounded(a)) < SMALL ? multiply(a, number(derivative)) : number(elsewhere);
     }
     static __device__ Number half_of_exponentials(Number a, double sign) {
         return multiply(number(0.5), add(exp(a), multiply(number(sign), exp(negative(a)))));

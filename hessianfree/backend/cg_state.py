@@ -10,7 +10,7 @@ RESIDUAL_FLOOR = 1e-20
 class CGState(IntEnum):
     """Positions in the float64 vector of CG's scalars.
 
-    They are data rather than arguments, so that one recorded iteration serves every solve.
+    They are data rather than arguments, so that one replayed iteration serves every solve.
     """
 
     SHIFT = 0  # the multiple of the identity that is added to the curvature

@@ -14,7 +14,7 @@ class ChainLink(NamedTuple):
     #: The output of the layer before.
     source: Array
     #: Of its nonlinearity; None stands for ones.
-    slope: Array | None
+    derivative: Array | None
     signal: Array
 
 
@@ -33,7 +33,7 @@ class Workspace(Protocol):
 
 
 class Chain(Protocol):
-    """The sweeps between the signal below a chain, if there is one, and that of its last layer."""
+    """The passes between the signal below a chain, if there is one, and that of its last layer."""
 
     def jvp(self) -> None:
         """Write the last layer's tangent, for the vector that has been loaded."""
@@ -49,7 +49,7 @@ class Chain(Protocol):
 
 
 class ChainPrimitives:
-    """Their oracle is the sweeps of the layers, one by one."""
+    """Their oracle is the passes of the layers, one by one."""
 
     #: The most layers in a chain.
     longest_chain = 0
@@ -61,5 +61,5 @@ class ChainPrimitives:
     def chain(
         self, links: Sequence[ChainLink], weights: Array, below: Array | None, workspace: Workspace
     ) -> Chain:
-        """Prepare the sweeps of layers whose weights follow one another."""
+        """Prepare the passes of layers whose weights follow one another."""
         raise NotImplementedError

@@ -115,7 +115,7 @@ class Backend(
     # Plain primitives
 
     def clear_margin(self, out: Array) -> None:
-        """Undo an overflow in the margin of a matrix that no product will overwrite."""
+        """Undo an overflow in the padding of a matrix that no product will overwrite."""
 
     @abstractmethod
     def take_rows(self, source: Array, indices: Array, out: Array) -> None:
@@ -154,9 +154,9 @@ class Backend(
 
     @abstractmethod
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
-        """Evaluate a nonlinearity, and its slope if asked, at ``x + bias``. May change `x`."""
+        """Evaluate a nonlinearity, and its derivative if asked, at ``x + bias``. May change `x`."""
 
     @abstractmethod
     def softmax(self, x: Array, out: Array) -> None:
@@ -254,9 +254,9 @@ class Backend(
         bias: Array | None,
         matrix: Array | None,
         leak: tuple[Array, Array] | None,
-        slope: Array | None,
+        derivative: Array | None,
     ) -> None:
-        """``x[t] = f(x[t] + bias + x[t - 1] @ matrix)``, and its slope if asked.
+        """``x[t] = f(x[t] + bias + x[t - 1] @ matrix)``, and its derivative if asked.
 
         With `leak`, a row of rates and a state that is updated, `f` is of a leaky integral.
         """

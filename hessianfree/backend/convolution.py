@@ -42,7 +42,7 @@ class TiledConvolution:
         most = max(1, TILE_VALUES // (self._line_rows * width))
         self._bands = [range(top, min(top + most, lines)) for top in range(0, lines, most)]
         self._room = backend.matrix(len(self._bands[0]) * self._line_rows, width, precision)
-        # Tensor cores want operands with margins, and the summed axis along the rows.
+        # Tensor cores want operands with padding, and the summed axis along the rows.
         self._filters = backend.matrix(width, channels, precision)
         self._filters_t = backend.matrix(channels, width, precision)
         self._gradient = backend.matrix(width, channels)

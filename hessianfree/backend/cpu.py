@@ -99,13 +99,13 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
         _store(product.reshape(out.shape), out, increment)
 
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
         if bias is not None:
             x += bias
         value = formula.value(x)
-        if slope is not None:
-            slope[...] = formula.slope(x, value)
+        if derivative is not None:
+            derivative[...] = formula.slope(x, value)
         out[...] = value
 
     def softmax(self, x: Array, out: Array) -> None:

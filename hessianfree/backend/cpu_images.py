@@ -64,14 +64,15 @@ class NumpyImages(Backend):
         _scatter(stencil, by_cell, range(stencil.result[0]), out, increment)
 
     def normalize(
-        self, response: Response, x: Array, slopes: Sequence[Array] | None, out: Array
+        self, response: Response, x: Array, derivatives: Sequence[Array] | None, out: Array
     ) -> None:
         weight = response.alpha / response.n
         bases = response.k + weight * _band_sums(x * x, response.band)
         gains = bases**-response.beta
         np.multiply(x, gains, out=out)
-        if slopes is not None:
-            slopes[0][...], slopes[1][...] = gains, -2 * response.beta * weight * out / bases
+        if derivatives is not None:
+            derivatives[0][...] = gains
+            derivatives[1][...] = -2 * response.beta * weight * out / bases
 
     def band_product(
         self,

@@ -2,10 +2,10 @@
 
 The gates of a cell lie side by side in a matrix, each as wide as the layer. Rows are time-major.
 
-Linearised, either cell treats each unit by itself, so the forward sweep leaves its whole Jacobian
+Linearised, either cell treats each unit by itself, so the forward pass leaves its whole Jacobian
 as `slopes`: a factor for each gate, and then the share of the memory that is lost. An LSTM's end
-with the output's slope by the memory. A GRU's memory is its output, and its slopes end with the
-factor on its own product in the last gate.
+with the output's derivative by the memory. A GRU's memory is its output, and its slopes end with
+the factor on its own product in the last gate.
 """
 
 from abc import ABC, abstractmethod
@@ -32,7 +32,7 @@ class Cell(Enum):
 
 
 class CellValues(NamedTuple):
-    """Consecutive steps of a forward sweep. None stands for zeros, or for what is not wanted."""
+    """Consecutive steps of a forward pass. None stands for zeros, or for what is not wanted."""
 
     #: What the gates get from other layers, and from the layer's own connection.
     drive: Any
@@ -48,7 +48,7 @@ class CellValues(NamedTuple):
 
 
 class CellSignals(NamedTuple):
-    """Consecutive steps of a derivative sweep, from the gates to the output or back."""
+    """Consecutive steps of a derivative pass, from the gates to the output or back."""
 
     drive: Any
     #: The share of the layer's own connection. An LSTM only needs the sum, so this is `drive`.

@@ -190,11 +190,13 @@ class ImagePrimitives(ABC):
         """The transpose of `pool`."""
 
     @abstractmethod
-    def normalize(self, response: Response, x: Any, slopes: Sequence[Any] | None, out: Any) -> None:
+    def normalize(
+        self, response: Response, x: Any, derivatives: Sequence[Any] | None, out: Any
+    ) -> None:
         """Normalise each row. `out` is not `x`.
 
-        `slopes` get the `diagonal` and the `left` of the Jacobian's `band_product`, whose `right`
-        is `x`.
+        `derivatives` get the `diagonal` and the `left` of the Jacobian's `band_product`, whose
+        `right` is `x`.
         """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The part of the backend contract that CG and the recipes are written in."""
+"""The part of the backend contract that CG and the strategies are written in."""
 
 import math
 from abc import ABC, abstractmethod
@@ -171,7 +171,7 @@ class VectorBackend(ABC):
             self.fill(out, 0)
         self.upload(scalars, state)
 
-    # Conveniences that wait for the device, and so cannot be recorded
+    # Conveniences that wait for the device, and so cannot be in a CUDA graph
 
     def inner(self, x: Array, y: Array) -> float:
         """Return ``x @ y`` on the host."""

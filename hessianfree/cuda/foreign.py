@@ -84,7 +84,7 @@ class Resident:
             steps=steps,
             out=lines,
         )
-        backend.lane.stream.synchronize()  # its owner may reuse the memory as soon as we return
+        backend.stream.raw.synchronize()  # its owner may reuse the memory as soon as we return
         return copy
 
     def __len__(self) -> int:

@@ -133,7 +133,7 @@ def _seconds_per_product(net: FFNet) -> float:
     solver = ConjugateGradient(objective.backend, net.W.size)
     system = LinearSystem(objective.curvature(Precision.FULL), objective.gradient(), 1e-3, None)
     start, best = objective.backend.vector(net.W.size), math.inf
-    for _ in range(4):  # the first two solves compile and record
+    for _ in range(4):  # the first two solves compile, and capture the graph
         began = time.perf_counter()
         last = solver.solve(system, start, max_iterations=8, tolerance=0)[-1]
         best = min(best, (time.perf_counter() - began) / (last.iteration + 2))

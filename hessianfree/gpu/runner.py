@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.cuda.driver.device import Lane, current_device
+from hessianfree.cuda.driver.device import Stream, current_device
 from hessianfree.cuda.driver.kernels import ceil_div
 from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.cuda.tensor import ALIGNMENT, Shape, Tensor, c_strides
@@ -108,12 +108,12 @@ class BatchRunner:
 class _Chunk(Call):
     """A call on some samples at once, whose arrays lie one after another from an address on.
 
-    Without any `room` it is a rehearsal, which launches nothing.
+    Without any `room` it is a dry run, which launches nothing.
     """
 
     def __init__(self, samples: int, start: int = 0, room: int | None = None) -> None:
         super().__init__()
-        self.samples, self.is_rehearsal = samples, room is None
+        self.samples, self.is_dry_run = samples, room is None
         self._next, self._end = start, math.inf if room is None else start + room
         #: The bytes that one sample has of each array.
         self.sizes: list[int] = []
@@ -143,17 +143,17 @@ class _Chunk(Call):
 class _Job:
     """One operation over all the samples.
 
-    Chunks take turns in two slots. A slot's copies run on a side lane and its launches on the main
-    one, so one chunk is computed while the other travels.
+    Chunks alternate between two slots. A slot's copies run on a side stream and its launches on
+    the main one, so one chunk is computed while the other travels.
     """
 
     def __init__(self, samples: Samples, work: Work, averages: bool) -> None:
         self._count, self._stacks, self._work = samples.count, samples.stacks(), work
         self._device = current_device()
-        # A rehearsal shows the results' shapes, and all the memory that is needed.
-        rehearsal = _Chunk(samples=2)
-        self._examples, self._is_tuple = rehearsal.perform(work, rehearsal.inputs(self._stacks))
-        self._sizes, self._averages = rehearsal.sizes, averages
+        # A dry run shows the results' shapes, and all the memory that is needed.
+        dry_run = _Chunk(samples=2)
+        self._examples, self._is_tuple = dry_run.perform(work, dry_run.inputs(self._stacks))
+        self._sizes, self._averages = dry_run.sizes, averages
         # For a mean there is just one entry, of totals.
         self._results = [
             np.empty((1, *x.shape), np.promote_types(x.dtype, np.float64))
@@ -170,23 +170,23 @@ class _Job:
         staged = _room([stack[0].nbytes for stack in travelling], per_chunk)
         staging = self._device.staging(slots * staged).reshape(slots, staged)
         memory = self._device.pool.allocate_alone(max(fixed + slots * slot_bytes, 1))
-        lanes = self._device.sides[:slots]
+        streams = self._device.sides[:slots]
         try:
             totals = self._zeroed_totals(int(memory), fixed) if self._averages else []
-            arrivals: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in lanes]
-            for turn, first in enumerate(range(0, self._count, per_chunk)):
-                slot, rows = turn % slots, slice(first, min(first + per_chunk, self._count))
-                _collect(lanes[slot], arrivals[slot])
+            arrivals: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in streams]
+            for index, first in enumerate(range(0, self._count, per_chunk)):
+                slot, rows = index % slots, slice(first, min(first + per_chunk, self._count))
+                _collect(streams[slot], arrivals[slot])
                 start = int(memory) + fixed + slot * slot_bytes
                 chunk = _Chunk(rows.stop - first, start, slot_bytes)
                 pinned = _carved(staging[slot], [stack[rows] for stack in travelling])
-                arrivals[slot] = self._start(chunk, lanes[slot], rows, pinned, totals)
-            for lane, arriving in zip(lanes, arrivals, strict=True):
-                _collect(lane, arriving)
+                arrivals[slot] = self._start(chunk, streams[slot], rows, pinned, totals)
+            for stream, arriving in zip(streams, arrivals, strict=True):
+                _collect(stream, arriving)
             results = self._means(totals) if self._averages else self._results
         finally:  # after an error too, since the staging memory serves the next job
-            for lane in (*lanes, self._device.main):
-                lane.stream.synchronize()
+            for stream in (*streams, self._device.main):
+                stream.raw.synchronize()
             memory.free()
         return tuple(results) if self._is_tuple else results[0]
 
@@ -204,32 +204,37 @@ class _Job:
         return 1 if per_chunk == self._count else slots, per_chunk
 
     def _start(
-        self, chunk: _Chunk, lane: Lane, rows: slice, pinned: list[np.ndarray], totals: list[Tensor]
+        self,
+        chunk: _Chunk,
+        stream: Stream,
+        rows: slice,
+        pinned: list[np.ndarray],
+        totals: list[Tensor],
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """Queue a chunk. Returns where each result belongs, and where it will arrive."""
         driver, inputs = cuda().driver, chunk.inputs(self._stacks)
         for stack, staged, tensor in zip(self._stacks, pinned, inputs, strict=False):
             if staged.size:
                 staged[...] = stack[rows]
-                driver.memcpy_htod_async(tensor.pointer, staged, lane.stream)
-        chunk.lane.wait_for(lane)
+                driver.memcpy_htod_async(tensor.pointer, staged, stream.raw)
+        chunk.stream.wait_for(stream)
         results, _ = chunk.perform(self._work, inputs)
         for x, total in zip(results, totals, strict=False):
             every = Tensor(x.pointer, (chunk.samples, *x.shape), (x.spacing, *x.strides), x.dtype)
             _ACCUMULATE.run(Call(), every, total, axis=0)
-        lane.wait_for(chunk.lane)
+        stream.wait_for(chunk.stream)
         landings = pinned[len(inputs) :]
         for staged, tensor in zip(landings, results, strict=False):
             if staged.size:
-                driver.memcpy_dtoh_async(staged, tensor.pointer, lane.stream)
+                driver.memcpy_dtoh_async(staged, tensor.pointer, stream.raw)
         return [(all_[rows], each) for all_, each in zip(self._results, landings, strict=False)]
 
     def _zeroed_totals(self, start: int, size: int) -> list[Tensor]:
-        cuda().driver.memset_d8_async(start, 0, size, self._device.main.stream)
+        cuda().driver.memset_d8_async(start, 0, size, self._device.main.raw)
         return _Chunk(1, start, size).inputs(self._results)
 
     def _means(self, totals: list[Tensor]) -> list[np.ndarray]:
-        stream = self._device.main.stream
+        stream = self._device.main.raw
         for host, total in zip(self._results, totals, strict=True):
             if host.size:
                 cuda().driver.memcpy_dtoh_async(host, total.pointer, stream)
@@ -268,7 +273,7 @@ def _carved(memory: np.ndarray, examples: list[np.ndarray]) -> list[np.ndarray]:
     return views
 
 
-def _collect(lane: Lane, arrivals: list[tuple[np.ndarray, np.ndarray]]) -> None:
-    lane.stream.synchronize()
+def _collect(stream: Stream, arrivals: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    stream.raw.synchronize()
     for destination, staged in arrivals:
         destination[...] = staged

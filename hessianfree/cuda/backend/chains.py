@@ -23,7 +23,7 @@ _MOST_TRAFFIC = 2**22
 
 
 class GpuChains(GpuRuntime):
-    """One launch for a sweep through several narrow layers."""
+    """One launch for a pass through several narrow layers."""
 
     longest_chain = MOST_LINKS
 
@@ -69,20 +69,20 @@ class _Chain:
         self._partials = workspace.matrix(tiles, self._packed_size, Precision.FULL)
 
     def jvp(self) -> None:
-        self._sweep(v=self._v, goes_down=False)
+        self._launch_pass(v=self._v, goes_down=False)
 
     def vjp(self, out: Array | None, increment: bool) -> None:
-        self._sweep(increment=increment, partials=None if out is None else self._partials)
+        self._launch_pass(increment=increment, partials=None if out is None else self._partials)
         if out is not None:
             with self._backend.branch():
-                self._add_up(out)
+                self._sum_tiles(out)
 
     def round_trip(self, v: Array, curvature: Array, out: Array) -> None:
         self._load(v)
-        self._sweep(v=self._v, curvature=curvature, partials=self._partials)
-        self._add_up(out)
+        self._launch_pass(v=self._v, curvature=curvature, partials=self._partials)
+        self._sum_tiles(out)
 
-    def _sweep(self, goes_down: bool = True, increment: bool = False, **given: Any) -> None:
+    def _launch_pass(self, goes_down: bool = True, increment: bool = False, **given: Any) -> None:
         result = self._below if goes_down else self._top
         self._backend.launch(
             "chain_tf32" if self._is_reduced else "chain",
@@ -97,7 +97,7 @@ class _Chain:
             **dict.fromkeys(["v", "curvature", "partials"]) | given,
         )
 
-    def _add_up(self, out: Array) -> None:
+    def _sum_tiles(self, out: Array) -> None:
         links = self._links
         packs = max((x.source.shape[1] + 1) * ceil_div(x.signal.shape[1], PACK) for x in links)
         grid = Grid((ceil_div(packs, SUM_PACKS), len(links)), (SUM_PACKS, BLOCK // SUM_PACKS, 1))
@@ -134,9 +134,9 @@ class _Chain:
     def _table_row(self, link: ChainLink, place: int) -> list[int]:
         """The fields of a ``Link``."""
         ones = self._ones.pointer, *link.signal.shape, 0
-        slope = ones if link.slope is None else _view(link.slope)
+        derivative = ones if link.derivative is None else _view(link.derivative)
         start = link.start - self._span.start
-        return [start, place, *_view(link.source), *slope, *_view(link.signal)]
+        return [start, place, *_view(link.source), *derivative, *_view(link.signal)]
 
 
 def _view(matrix: Array) -> tuple[int, ...]:

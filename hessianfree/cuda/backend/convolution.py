@@ -28,7 +28,7 @@ def stencil_arguments(stencil: Stencil) -> dict[str, int]:
 class ImplicitConvolution:
     """A `Convolution` whose kernels gather their operands from the image.
 
-    What a product needs is allocated at its first use, which is never in a recording.
+    What a product needs is allocated at its first use, which is never in a CUDA graph.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class ImplicitConvolution:
     ) -> None:
         self._backend, self._stencil, self._image = backend, stencil, image
         count, depth = stencil.count_in(image), image.shape[1]
-        # An image of very few channels is mostly margin, so its windows' cells across go there.
+        # An image of very few channels is mostly padding, so its windows' cells across go there.
         self._across = None
         if depth < PACK and stencil.size[1] > 1:
             self._across, stencil = stencil.split()
@@ -57,7 +57,7 @@ class ImplicitConvolution:
         """Whether it is the faster kind, and its 32-bit indices are enough."""
         fewer, more = sorted([image.shape[1], channels])
         pixels = math.prod(stencil.padded)
-        widest = max(more, PACK * stencil.size[1]) + 64  # with any margin
+        widest = max(more, PACK * stencil.size[1]) + 64  # with any padding
         most_packs = pixels * max(stencil.count_in(image), stencil.cells) * widest // PACK
         return fewer <= MOST_CHANNELS and most_packs < 2**31
 

@@ -15,39 +15,39 @@ from hessianfree.support.stored import read_rows
 class PinnedFeeder:
     """Reads rows into pinned memory, and copies them on a stream of their own.
 
-    Two sets of buffers take turns. The host does not wait for the work that it has queued, so it
+    Two sets of buffers alternate. The host does not wait for the work that it has queued, so it
     fills and sends one set while the device still computes from the other.
     """
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._turns: deque[_Buffers] = deque(maxlen=2)
+        self._sets: deque[_Buffers] = deque(maxlen=2)
 
     @contextmanager
     def fed(self, arrays: Sequence[Any], indices: np.ndarray) -> Iterator[list[Any]]:
-        lane, copier = self._backend.lane, self._backend.device.copier
+        stream, copier = self._backend.stream, self._backend.device.copier
         buffers = self._next([((len(indices), math.prod(x.shape[1:])), x.dtype) for x in arrays])
         buffers.used.synchronize()
         try:
             for array, pinned, out in zip(arrays, buffers.pinned, buffers.on_device, strict=True):
                 read_rows(array, indices, pinned)
-                cuda().driver.memcpy_htod_async(out.pointer, pinned, copier.stream)
+                cuda().driver.memcpy_htod_async(out.pointer, pinned, copier.raw)
         except BaseException:
-            copier.stream.synchronize()  # the buffers may be freed next
+            copier.raw.synchronize()  # the buffers may be freed next
             raise
-        lane.wait_for(copier)
+        stream.wait_for(copier)
         try:
             yield buffers.on_device
         finally:
-            buffers.used.record(lane.stream)
+            buffers.used.record(stream.raw)
 
     def _next(self, forms: list[tuple[tuple[int, int], np.dtype]]) -> "_Buffers":
-        if self._turns and self._turns[0].forms != forms:
-            self._backend.lane.stream.synchronize()
-            self._turns.clear()
-        is_complete = len(self._turns) == self._turns.maxlen
-        self._turns.append(self._turns[0] if is_complete else _Buffers(self._backend, forms))
-        return self._turns[-1]
+        if self._sets and self._sets[0].forms != forms:
+            self._backend.stream.raw.synchronize()
+            self._sets.clear()
+        is_complete = len(self._sets) == self._sets.maxlen
+        self._sets.append(self._sets[0] if is_complete else _Buffers(self._backend, forms))
+        return self._sets[-1]
 
 
 class _Buffers:
@@ -60,4 +60,4 @@ class _Buffers:
         ]
         #: After the last work that touches them.
         self.used = driver.Event(driver.event_flags.DISABLE_TIMING)
-        self.used.record(backend.lane.stream)
+        self.used.record(backend.stream.raw)

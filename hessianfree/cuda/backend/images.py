@@ -8,7 +8,7 @@ from hessianfree.backend.convolution import Convolution, TiledConvolution
 from hessianfree.backend.images import Response, Stencil
 from hessianfree.cuda.backend.convolution import ImplicitConvolution, stencil_arguments
 from hessianfree.cuda.backend.runtime import GpuRuntime
-from hessianfree.cuda.driver.array import with_margins
+from hessianfree.cuda.driver.array import with_padding
 from hessianfree.cuda.driver.kernels import BLOCK, PACK, Grid, ceil_div
 
 # As in cuda_src/image_stencil.cuh.
@@ -64,19 +64,19 @@ class GpuImages(GpuRuntime):
         self._slide("max_pool", stencil, stencil.count_in(x), x=x, choices=choices, out=out)
 
     def pool(self, stencil: Stencil, x: Array, choices: Array, out: Array) -> None:
-        x, choices, out = with_margins(x, choices, out)
+        x, choices, out = with_padding(x, choices, out)
         self._slide("pool", stencil, stencil.count_in(x), x=x, choices=choices, out=out)
 
     def unpool(
         self, stencil: Stencil, x: Array, choices: Array, out: Array, increment: bool
     ) -> None:
-        count, (x, choices, out) = stencil.count_in(out), with_margins(x, choices, out)
+        count, (x, choices, out) = stencil.count_in(out), with_padding(x, choices, out)
         self._slide("unpool", stencil, count, x=x, choices=choices, out=out, increment=increment)
 
     def normalize(
-        self, response: Response, x: Array, slopes: Sequence[Array] | None, out: Array
+        self, response: Response, x: Array, derivatives: Sequence[Array] | None, out: Array
     ) -> None:
-        (before, after), (gains, pulls) = response.band, slopes or (None, None)
+        (before, after), (gains, pulls) = response.band, derivatives or (None, None)
         self._pointwise(
             "normalize",
             out,

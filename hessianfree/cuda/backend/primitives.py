@@ -15,7 +15,7 @@ from hessianfree.cuda.backend.mixed_scale import GpuMixedScale
 from hessianfree.cuda.backend.products import GpuProducts
 from hessianfree.cuda.backend.scans import GpuScans
 from hessianfree.cuda.backend.solves import GpuSolves
-from hessianfree.cuda.driver.array import DeviceArray, with_margins
+from hessianfree.cuda.driver.array import DeviceArray, with_padding
 from hessianfree.cuda.driver.kernels import (
     BLOCK,
     NO_LIMIT,
@@ -49,7 +49,7 @@ class GpuBackend(
     # Plain primitives
 
     def fill(self, out: Array, value: float) -> None:
-        if value == 0:  # the margin too, in case an overflow has reached it
+        if value == 0:  # the padding too, in case an overflow has reached it
             out = out.padded
             if out.is_contiguous and out.size:
                 self._clear(out)
@@ -79,7 +79,7 @@ class GpuBackend(
 
     def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         scales = a is out and not increment
-        a, b, out = with_margins(a, b, out)
+        a, b, out = with_padding(a, b, out)
         if scales and _has_whole_lines(out) and _has_whole_lines(b):
             lines = ceil_div(out.shape[0], 2) * out.shape[1] * out.dtype.itemsize // LINE_BYTES
             grid = Grid((ceil_div(lines, BLOCK), 1), (BLOCK, 1, 1))
@@ -120,11 +120,10 @@ class GpuBackend(
     # Nonlinearities
 
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
-        self._pointwise(
-            "activate", out, **formula_arguments(formula), x=x, bias=bias, out=out, slope=slope
-        )
+        chosen = formula_arguments(formula)
+        self._pointwise("activate", out, **chosen, x=x, bias=bias, out=out, derivative=derivative)
 
     def softmax(self, x: Array, out: Array) -> None:
         self._rowwise("softmax", x, x=x, least=probability_floor(self.dtype), out=out)

@@ -28,7 +28,7 @@ class GpuProducts(GpuRuntime):
         elif precision is not Precision.FULL and _is_thin(a, b, out):
             self._thin_product(a, b, out, increment)
         else:
-            cublas.use(self.lane.stream, self.lane.blas_workspace)
+            cublas.use(self.stream.raw, self.stream.blas_workspace)
             cublas.gemm(a, b, out, increment, precision)
 
     def shared_dot(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hessianfree.backend.memory import Feeder
 from hessianfree.cuda.backend.feeder import PinnedFeeder
 from hessianfree.cuda.driver import bounded
 from hessianfree.cuda.driver.array import BFLOAT16, DeviceArray
-from hessianfree.cuda.driver.device import Lane, current_device
+from hessianfree.cuda.driver.device import Stream, current_device
 from hessianfree.cuda.driver.graphs import Replay
 from hessianfree.cuda.driver.kernels import NO_LIMIT, ONE_BLOCK, Grid, Kernels, ceil_div
 from hessianfree.cuda.driver.libraries import cuda
@@ -36,7 +37,7 @@ class GpuRuntime(Backend):
     stream : pycuda.driver.Stream, optional
         A caller's stream to launch on, instead of the device's main one.
     memory_limit : int, optional
-        With it, the backend has `own_pool` and lanes of its own.
+        With it, the backend has `own_pool` and streams of its own.
     """
 
     runs_ahead = True
@@ -46,16 +47,21 @@ class GpuRuntime(Backend):
     ) -> None:
         super().__init__(dtype)
         self.device = current_device()
-        self.lane = self.device.lane_of(stream)
+        self.stream = self.device.stream_of(stream)
         self._sides = self.device.sides
-        self._background: list[Lane] | None = None  # the device's
-        self._branches: list[Lane] = []
+        self._background: list[Stream] | None = None  # the device's
+        self._branches: list[Stream] = []
         self.memory_limit = memory_limit
         self.own_pool: bounded.BoundedPool | None = None
         if memory_limit is not None:
             self.own_pool = bounded.BoundedPool(self.device, memory_limit)
-            self.lane, *others = bounded.lanes_within(self.device, self.own_pool)
+            self.stream, *others = bounded.streams_within(self.device, self.own_pool)
             self._sides, self._background = others[: len(self._sides)], others[len(self._sides) :]
+
+    @property
+    def lane(self) -> Any:
+        """``lane.stream`` is ``stream.raw``, for the callers that still spell it so."""
+        return SimpleNamespace(stream=self.stream.raw)
 
     def free_bytes(self) -> int:
         return cuda().driver.mem_get_info()[0] + self.device.pool.idle_bytes
@@ -64,7 +70,7 @@ class GpuRuntime(Backend):
         return bounded.driver_cost(size)
 
     def least_overhead(self) -> int:
-        return self.cost(self.lane.partials_bytes) + bounded.LEAST_WORKSPACE
+        return self.cost(self.stream.partials_bytes) + bounded.LEAST_WORKSPACE
 
     def feeder(self) -> Feeder:
         return PinnedFeeder(self)
@@ -112,7 +118,7 @@ class GpuRuntime(Backend):
         assert host.shape == out.shape
         if out.is_contiguous:
             # From pageable memory, the call returns only once it has read `host`.
-            cuda().driver.memcpy_htod_async(out.pointer, host, self.lane.stream)
+            cuda().driver.memcpy_htod_async(out.pointer, host, self.stream.raw)
         else:
             self.copy(self.to_device(host), out)
 
@@ -121,10 +127,10 @@ class GpuRuntime(Backend):
             gathered = self._empty(array.shape, array.dtype)
             self.copy(array, gathered)
             array = gathered
-        return _download(array, self.lane)
+        return _download(array, self.stream)
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        self.device.copier.wait_for(self.lane)
+        self.device.copier.wait_for(self.stream)
         return partial(_download, array, self.device.copier)
 
     def enter(self) -> None:
@@ -137,7 +143,7 @@ class GpuRuntime(Backend):
             yield
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        return self._replay(self.lane, work)
+        return self._replay(self.stream, work)
 
     def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
         if self._background == []:
@@ -146,20 +152,20 @@ class GpuRuntime(Backend):
         replay = self._replay(trunk, work)
 
         def start() -> None:
-            usual = self.lane, self._sides
-            trunk.wait_for(self.lane)
+            usual = self.stream, self._sides
+            trunk.wait_for(self.stream)
             self.device.in_background.append(replay)
-            self.lane, self._sides = trunk, sides
+            self.stream, self._sides = trunk, sides
             try:
                 replay()
             finally:
-                self.lane, self._sides = usual
+                self.stream, self._sides = usual
 
         return start
 
     def await_background(self) -> None:
         if self.device.in_background:
-            self.lane.wait_for(self.device.background[0])
+            self.stream.wait_for(self.device.background[0])
             self.device.in_background.clear()
 
     @contextmanager
@@ -167,27 +173,27 @@ class GpuRuntime(Backend):
         if not self._sides:
             yield
             return
-        trunk, side = self.lane, self._sides[len(self._branches) % len(self._sides)]
+        trunk, side = self.stream, self._sides[len(self._branches) % len(self._sides)]
         side.wait_for(trunk)
         self._branches.append(side)
-        self.lane = side
+        self.stream = side
         try:
             yield
         finally:
-            self.lane = trunk
+            self.stream = trunk
 
     def join(self) -> None:
         branches, self._branches = self._branches, []
         for side in dict.fromkeys(branches):
-            self.lane.wait_for(side)
+            self.stream.wait_for(side)
 
     def launch(self, kernel: str, grid: Grid, /, **arguments: Any) -> None:
-        """Launch a kernel of ``cuda_src`` on the current lane."""
-        self.device.kernels.launch(kernel, grid, self.lane.stream, self.dtype, **arguments)
+        """Launch a kernel of ``cuda_src`` on the current stream."""
+        self.device.kernels.launch(kernel, grid, self.stream.raw, self.dtype, **arguments)
 
-    def _replay(self, lane: Lane, work: Callable[[], None]) -> Replay:
-        clearing = partial(_clearing, self.device.kernels, lane.stream, self.dtype)
-        return Replay(lane.stream, work, clearing)
+    def _replay(self, stream: Stream, work: Callable[[], None]) -> Replay:
+        clearing = partial(_clearing, self.device.kernels, stream.raw, self.dtype)
+        return Replay(stream.raw, work, clearing)
 
     def _pointwise(self, kernel: str, over: Array, /, **arguments: Any) -> None:
         if over.size:
@@ -198,7 +204,7 @@ class GpuRuntime(Backend):
         return Grid.over_packs(over.shape, self.device.resident_blocks)
 
     def _partials(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
-        room = self.lane.partials
+        room = self.stream.partials
         partials = DeviceArray.contiguous(room.pointer, shape, dtype, room.owner)
         assert partials.size * dtype.itemsize <= room.size
         return partials
@@ -237,7 +243,7 @@ class GpuRuntime(Backend):
 
     def _clear(self, contiguous: DeviceArray) -> None:
         count = contiguous.size * contiguous.dtype.itemsize
-        cuda().driver.memset_d8_async(contiguous.pointer, 0, count, self.lane.stream)
+        cuda().driver.memset_d8_async(contiguous.pointer, 0, count, self.stream.raw)
 
 
 def _clearing(
@@ -250,10 +256,10 @@ def _clearing(
     return partial(kernels.launch, "fill", grid, stream, dtype, out=out, value=0)
 
 
-def _download(contiguous: DeviceArray, lane: Lane) -> np.ndarray:
+def _download(contiguous: DeviceArray, stream: Stream) -> np.ndarray:
     host = np.empty(contiguous.shape, contiguous.dtype)
-    cuda().driver.memcpy_dtoh_async(host, contiguous.pointer, lane.stream)
-    lane.stream.synchronize()
+    cuda().driver.memcpy_dtoh_async(host, contiguous.pointer, stream.raw)
+    stream.raw.synchronize()
     return host
 
 

@@ -32,13 +32,12 @@ class GpuScans(GpuRuntime):
         bias: Array | None,
         matrix: Array | None,
         leak: tuple[Array, Array] | None,
-        slope: Array | None,
+        derivative: Array | None,
     ) -> None:
         rate, memory = leak or (None, None)
         arguments = {"bias": bias, "matrix": matrix, "rate": rate, "memory": memory}
-        self._persistent(
-            "scan_forward", x, count, {"slope": slope}, **arguments, **formula_arguments(formula)
-        )
+        arguments |= formula_arguments(formula)
+        self._persistent("scan_forward", x, count, {"derivative": derivative}, **arguments)
 
     def scan_linear(
         self,
@@ -81,13 +80,13 @@ class GpuScans(GpuRuntime):
         return fits and self.device.largest_cluster >= CLUSTER
 
     def _wide(
-        self, x: Array, count: int, bias: Array, matrix: Array, slope: Array, reverse: bool
+        self, x: Array, count: int, bias: Array, matrix: Array, derivative: Array, reverse: bool
     ) -> None:
         if self._has_clusters_for(x.shape[1], count):
-            assert slope is None or slope.stride == x.stride
+            assert derivative is None or derivative.stride == x.stride
             grid = Grid((CLUSTER, ceil_div(count, CLUSTER_EXAMPLES)), (BLOCK, 1, 1))
-            arguments = {"bias": bias, "matrix_t": matrix.T, "slope": slope, "reverse": reverse}
-            self.launch("scan_cluster", grid, x=x, count=count, **arguments)
+            arrays = {"x": x, "bias": bias, "matrix_t": matrix.T, "derivative": derivative}
+            self.launch("scan_cluster", grid, count=count, reverse=reverse, **arrays)
             return
         steps = [slice(start, start + count) for start in range(0, x.shape[0], count)]
         previous = None
@@ -99,7 +98,7 @@ class GpuScans(GpuRuntime):
                 bias=bias,
                 previous=previous,
                 matrix_t=matrix.T,
-                slope=None if slope is None else slope[rows],
+                derivative=None if derivative is None else derivative[rows],
             )
             previous = x[rows]
 

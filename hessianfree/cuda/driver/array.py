@@ -14,14 +14,14 @@ PACK = 4
 
 @dataclass(slots=True, eq=False)
 class DeviceArray:
-    """A view of device memory. Unlike a ``GPUArray`` it has a row stride and a zeroed margin."""
+    """A view of device memory. Unlike a ``GPUArray`` it has a row stride and zeroed padding."""
 
     pointer: int
     shape: tuple[int, ...]
     dtype: np.dtype
     #: The elements from one stored row to the next.
     stride: int
-    #: The shape with the margin, which tensor cores may work on as if it were part of the matrix.
+    #: The shape with the padding, which tensor cores may work on as if it were part of the matrix.
     padded_shape: tuple[int, ...]
     #: Whether the stored rows are this view's columns.
     transposed: bool
@@ -43,7 +43,7 @@ class DeviceArray:
 
     @property
     def padded(self) -> "DeviceArray":
-        """The view that includes the margin."""
+        """The view that includes the padding."""
         return self._view(
             self.pointer, self.padded_shape, self.padded_shape, self.stride, self.transposed
         )
@@ -79,7 +79,7 @@ class DeviceArray:
             if chosen.step > 1:
                 assert axis == 0 and len(shape) == 2
                 stride *= chosen.step
-            if len(chosen) != shape[axis]:  # what lies beyond a part is no margin
+            if len(chosen) != shape[axis]:  # what lies beyond a part is no padding
                 shape[axis] = padded[axis] = len(chosen)
                 offset += chosen.start * strides[axis]
         pointer = self.pointer + offset * self.dtype.itemsize
@@ -97,8 +97,8 @@ class DeviceArray:
         return DeviceArray(pointer, shape, self.dtype, stride, padded, transposed, self.owner)
 
 
-def with_margins(*arrays: Any) -> tuple[Any, ...]:
-    """Matrices of one width with their margins' columns, if all have them. None stays None.
+def with_padding(*arrays: Any) -> tuple[Any, ...]:
+    """Matrices of one width with their columns of padding, if all have them. None stays None.
 
     Narrow rows are then whole packs, which suits kernels that turn zeros into zeros.
     """

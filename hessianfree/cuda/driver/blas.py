@@ -76,7 +76,7 @@ class Cublas:
                 *(float(increment), out.pointer, out.stride),
             )
             return
-        # The fast tensor-core kernels want aligned sizes, and the zeroed margins add nothing.
+        # The fast tensor-core kernels want aligned sizes, and the zeroed padding adds nothing.
         m = min(a.padded_shape[0], out.padded_shape[0])
         n = min(b.padded_shape[1], out.padded_shape[1])
         k = min(a.padded_shape[1], b.padded_shape[0])

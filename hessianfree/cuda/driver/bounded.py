@@ -1,4 +1,4 @@
-"""The memory and the lanes of a net that has a limit."""
+"""The memory and the streams of a net that has a limit."""
 
 import gc
 import weakref
@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from hessianfree.backend.memory import MemoryLimitError, in_words
-from hessianfree.cuda.driver.device import LIGHT_WORKSPACE, Device, Lane
+from hessianfree.cuda.driver.device import LIGHT_WORKSPACE, Device, Stream
 from hessianfree.cuda.driver.kernels import ceil_div
 
 # The driver hands out whole pages, which it divides among small allocations.
@@ -103,16 +103,16 @@ class _Block:
             pool._returned.append((self._cost, int(self)))
 
 
-def lanes_within(device: Device, pool: BoundedPool) -> list[Lane]:
-    """Twins of the main lane, the sides and the background: as many as a share of the limit holds.
+def streams_within(device: Device, pool: BoundedPool) -> list[Stream]:
+    """Twins of the main, side and background streams: as many as a share of the limit holds.
 
-    They have the device's streams, and scratch memory from `pool`.
+    They have the device's raw streams, and scratch memory from `pool`.
     """
     usual = [device.main, *device.sides, *device.background]
     share, partials = pool.limit // _LANES_SHARE, driver_cost(device.main.partials_bytes)
-    sizes = [lane.workspace_bytes for lane in usual]
+    sizes = [stream.workspace_bytes for stream in usual]
     if sum(sizes) + len(sizes) * partials > share:
         only = max(LEAST_WORKSPACE, min(LIGHT_WORKSPACE, 2 ** share.bit_length() // 2))
         sizes = [LIGHT_WORKSPACE] * (share // (LIGHT_WORKSPACE + partials)) or [only]
     pairs = zip(usual, sizes, strict=False)
-    return [Lane(device, lane.stream, size, pool.fresh) for lane, size in pairs]
+    return [Stream(device, stream.raw, size, pool.fresh) for stream, size in pairs]

@@ -26,25 +26,25 @@ from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.launchers import local_rank
 from hessianfree.support.turns import gpu_turn
 
-_SIDE_LANES = 4
-_BACKGROUND_LANES = 9
-_GUEST_LANES = 8
+_SIDE_STREAMS = 4
+_BACKGROUND_STREAMS = 9
+_MOST_GUESTS = 8
 _BLOCKS_PER_MULTIPROCESSOR = 8
 # cuBLAS's documentation recommends 32 MiB from Hopper on, and 4 MiB before.
 LIGHT_WORKSPACE, _HOPPER_WORKSPACE = 4 << 20, 32 << 20
 
 
-class Lane:
-    """A stream, with the event and the scratch memory that only its own work may use."""
+class Stream:
+    """PyCUDA's `raw` stream, with an event and scratch memory that only its own work may use."""
 
     def __init__(
         self,
         device: "Device",
-        stream: Any,
+        raw: Any,
         workspace_bytes: int | None = None,
         allocate: Callable[[int], Any] | None = None,
     ) -> None:
-        self.stream = stream
+        self.raw = raw
         self._device = device
         self._event = cuda().driver.Event(cuda().driver.event_flags.DISABLE_TIMING)
         self.partials_bytes = 8 * PACK * WARP * device.resident_blocks
@@ -67,18 +67,18 @@ class Lane:
         """Room for cuBLAS."""
         return self._own_bytes(self.workspace_bytes)
 
-    def wait_for(self, other: "Lane") -> None:
-        """Make this lane's later work wait for all that `other` has been given so far."""
-        other._event.record(other.stream)
-        self.stream.wait_for_event(other._event)
+    def wait_for(self, other: "Stream") -> None:
+        """Make this stream's later work wait for all that `other` has been given so far."""
+        other._event.record(other.raw)
+        self.raw.wait_for_event(other._event)
 
     def wait_for_foreign(self, stream: int) -> None:
         """`wait_for` another library's stream, which is given by its handle."""
-        self._order(stream, self.stream.handle)
+        self._order(stream, self.raw.handle)
 
     def hold_up(self, stream: int) -> None:
-        """Make another library's stream wait for all that this lane has been given so far."""
-        self._order(self.stream.handle, stream)
+        """Make another library's stream wait for all that this stream has been given so far."""
+        self._order(self.raw.handle, stream)
 
     def _order(self, first: int, second: int) -> None:
         bindings = cuda().bindings
@@ -99,9 +99,9 @@ class Device:
 
     Attributes
     ----------
-    main : Lane
+    main : Stream
         Where work goes by default. It is a blocking stream, and so is ordered with the default one.
-    sides : list of Lane
+    sides : list of Stream
         For work that may overlap with `main`'s.
     in_background : list
         Keeps alive the arrays of background work that nothing has waited for yet.
@@ -126,10 +126,10 @@ class Device:
         self.kernels = Kernels(self.capability)
         self.pool = Pool()
         self.bounded_pools: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.main = Lane(self, driver.Stream())
-        self.sides = [Lane(self, driver.Stream()) for _ in range(_SIDE_LANES)]
-        self._guests: RecentlyUsed[Lane] = RecentlyUsed(_GUEST_LANES)
-        self._busy_guests: dict[Lane, None] = {}
+        self.main = Stream(self, driver.Stream())
+        self.sides = [Stream(self, driver.Stream()) for _ in range(_SIDE_STREAMS)]
+        self._guests: RecentlyUsed[Stream] = RecentlyUsed(_MOST_GUESTS)
+        self._busy_guests: dict[Stream, None] = {}
         self._staging = np.empty(0, np.uint8)
         self.in_background: list[object] = []
         self.generated: dict[str, Any] = {}
@@ -140,16 +140,17 @@ class Device:
         return clusters.largest_cluster(self.context.get_device(), self._probe)
 
     @cached_property
-    def background(self) -> list[Lane]:
-        """A lane and its sides, for chains of small launches that outlast other work."""
+    def background(self) -> list[Stream]:
+        """A stream and its sides, for chains of small launches that outlast other work."""
         return [
-            Lane(self, cuda().driver.Stream(), LIGHT_WORKSPACE) for _ in range(_BACKGROUND_LANES)
+            Stream(self, cuda().driver.Stream(), LIGHT_WORKSPACE)
+            for _ in range(_BACKGROUND_STREAMS)
         ]
 
     @cached_property
-    def copier(self) -> Lane:
-        """The lane that streams data in."""
-        return Lane(self, cuda().driver.Stream())
+    def copier(self) -> Stream:
+        """The stream that brings data in."""
+        return Stream(self, cuda().driver.Stream())
 
     @cached_property
     def cublas(self) -> Cublas | None:
@@ -165,25 +166,25 @@ class Device:
             )
             return None
 
-    def lane_of(self, stream: Any) -> Lane:
-        """The lane of a caller's stream; the main one for None."""
-        if stream is None:
+    def stream_of(self, raw: Any) -> Stream:
+        """A caller's stream, with scratch memory; the main one for None."""
+        if raw is None:
             return self.main
-        if not isinstance(stream, cuda().driver.Stream):
-            raise TypeError(f"stream must be a pycuda.driver.Stream or None, not {stream!r}")
-        return self._guests.get(stream, lambda: Lane(self, stream))
+        if not isinstance(raw, cuda().driver.Stream):
+            raise TypeError(f"stream must be a pycuda.driver.Stream or None, not {raw!r}")
+        return self._guests.get(raw, lambda: Stream(self, raw))
 
-    def lane_in_order(self, stream: Any) -> Lane:
-        """`lane_of`, with the main lane ordered with callers' streams as the default stream is."""
-        lane = self.lane_of(stream)
-        if lane is not self.main:
-            lane.wait_for(self.main)
-            self._busy_guests[lane] = None
-        while self._busy_guests and (lane is self.main or len(self._busy_guests) > _GUEST_LANES):
-            oldest = next(iter(self._busy_guests))  # not `lane`, whose work is yet to come
+    def stream_in_order(self, raw: Any) -> Stream:
+        """`stream_of`, with the main stream ordered with callers' as the default stream is."""
+        stream = self.stream_of(raw)
+        if stream is not self.main:
+            stream.wait_for(self.main)
+            self._busy_guests[stream] = None
+        while self._busy_guests and (stream is self.main or len(self._busy_guests) > _MOST_GUESTS):
+            oldest = next(iter(self._busy_guests))  # not `stream`, whose work is yet to come
             del self._busy_guests[oldest]
             self.main.wait_for(oldest)
-        return lane
+        return stream
 
     def require_on_card(self, name: str, address: int) -> None:
         """Refuse memory on another card.
@@ -203,11 +204,11 @@ class Device:
             )
 
     def settled_pool(self) -> Pool:
-        """`pool`, with the main lane behind callers' streams, which may still read its memory."""
-        return self.lane_in_order(None).pool
+        """`pool`, with the main stream behind callers', which may still read its memory."""
+        return self.stream_in_order(None).pool
 
     def staging(self, size: int) -> np.ndarray:
-        """Pinned host memory, for whoever has the turn. Pinning is slow, so it is kept."""
+        """Pinned host memory, for whoever has the lock. Pinning is slow, so it is kept."""
         if self._staging.size < size:
             self._staging = pinned_empty(size, np.uint8)
         return self._staging[:size]
@@ -217,8 +218,8 @@ class Device:
         self.context.synchronize()
         self.in_background.clear()
         self._staging = np.empty(0, np.uint8)
-        for lane in (*self._guests.values(), self.main):
-            lane.pool.release()
+        for stream in (*self._guests.values(), self.main):
+            stream.pool.release()
         for pool in self.bounded_pools:
             pool.release()
 
@@ -239,11 +240,11 @@ _thread = threading.local()
 @gpu_turn
 def current_device() -> Device:
     """The device of the current PyCUDA context; if there is none, of the primary context."""
-    return device_in_turn()
+    return device_under_lock()
 
 
-def device_in_turn() -> Device:
-    """`current_device`, for a caller that has the turn and no time to lose."""
+def device_under_lock() -> Device:
+    """`current_device`, for a caller that has the lock and no time to lose."""
     driver = cuda().driver
     context = driver.Context.get_current()
     if context is None:

@@ -1,4 +1,4 @@
-"""Letting a recorded kernel start while the one before it still runs.
+"""Letting a kernel of a CUDA graph start while the one before it still runs.
 
 CUDA calls this a programmatic dependent launch, and has it from Hopper on. It hides a part of the
 time between launches. The kernel must itself wait: see ``follow_earlier_work`` in ``common.cuh``.

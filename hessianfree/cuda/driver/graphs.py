@@ -1,4 +1,4 @@
-"""Recording work as a CUDA graph, which replays at about a microsecond per launch."""
+"""Capturing work as a CUDA graph, which replays at about a microsecond per launch."""
 
 import gc
 import threading
@@ -85,7 +85,7 @@ class Replay:
         self._graph: Graph | None = None
 
     def __call__(self) -> None:
-        if getattr(_thread, "recording", False):  # part of a larger recording
+        if getattr(_thread, "in_replay", False):  # part of a larger replay
             self._work()
         elif not self._has_run:
             self._run_whole()
@@ -95,8 +95,8 @@ class Replay:
             self._graph.launch()
 
     def _run_whole(self) -> None:
-        _thread.recording = True
+        _thread.in_replay = True
         try:
             self._work()
         finally:
-            _thread.recording = False
+            _thread.in_replay = False

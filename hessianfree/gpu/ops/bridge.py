@@ -23,14 +23,14 @@ IMAGE, SEQUENCES = (2, 3, 0, 1), (1, 0, 2)
 
 
 class Bridge:
-    """The work of one call. Like all of a backend's, it runs on the main lane.
+    """The work of one call. Like all of a backend's, it runs on the main stream.
 
     An empty batch is carried in as one example of zeros, which adds nothing to a gradient.
     """
 
     def __init__(self, call: Call) -> None:
         self._caller, self._call = call, copy.copy(call)
-        self._call.lane = call.device.main
+        self._call.stream = call.device.main
         self.backend: GpuBackend = None  # type: ignore[assignment]
 
     def take(self, name: str, value: Any, shape: str | Shape) -> Tensor:
@@ -39,7 +39,7 @@ class Bridge:
         Only the axis called N may be empty, and ``...`` stands for any number of axes.
         """
         array = self._caller.take_array(name, value)
-        self._call.lane.wait_for(self._caller.lane)
+        self._call.stream.wait_for(self._caller.stream)
         if array.dtype not in ([self.backend.dtype] if self.backend else [np.float32, np.float64]):
             wanted = self.backend.dtype if self.backend else "float32 or float64"
             raise TypeError(f"{name} must be {wanted}, not {array.dtype}")
@@ -75,7 +75,7 @@ class Bridge:
         if out is not None:
             self.take("out", out, shape)
         out = output(self._caller, out, shape, self.backend.dtype)
-        self._call.lane.wait_for(self._caller.lane)
+        self._call.stream.wait_for(self._caller.stream)
         _blend().run(self._call, _view(matrix, shape, order), alpha, beta, out)
         return out.result
 
@@ -97,7 +97,7 @@ def bridged(stream: Any) -> Iterator[Bridge]:
         try:
             yield Bridge(call)
         finally:
-            call.lane.wait_for(call.device.main)
+            call.stream.wait_for(call.device.main)
 
 
 def _require_axes(name: str, shape: Shape, pattern: str) -> None:

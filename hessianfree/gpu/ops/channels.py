@@ -103,8 +103,8 @@ def lrn_backward(
     response = _response(n, strength, power, k)
 
     def work(backend: Backend, x: Array, grad: Array, result: Array) -> None:
-        gains, pulls = slopes = [backend.matrix(*x.shape) for _ in range(2)]
-        backend.normalize(response, x, slopes, result)
+        gains, pulls = derivatives = [backend.matrix(*x.shape) for _ in range(2)]
+        backend.normalize(response, x, derivatives, result)
         backend.band_product(response.band[::-1], gains, x, pulls, grad, result)
 
     return _across(work, {"x": x, "grad": grad}, out, alpha, beta, stream)

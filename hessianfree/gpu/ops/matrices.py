@@ -100,8 +100,8 @@ def _with_cublas(call: Call, a: Tensor, b: Tensor, c: Tensor) -> None:
         for matrix in (left, out):
             matrix.shape = (count * matrix.shape[0], matrix.shape[1])
         count = 1
-    if call.device.cublas and not call.is_rehearsal:
-        call.device.cublas.use(call.lane.stream, call.lane.blas_workspace)
+    if call.device.cublas and not call.is_dry_run:
+        call.device.cublas.use(call.stream.raw, call.stream.blas_workspace)
         call.device.cublas.gemm_stack(left, right, out, count, spacings)
 
 

@@ -88,7 +88,7 @@ def relu_derivative(x: Any, out: Any = None, *, stream: Any = None) -> Any:
 
 @gpu_turn
 def sigmoid_derivative(x: Any, out: Any = None, *, stream: Any = None) -> Any:
-    """The slope of `sigmoid` at `x`."""
+    """The derivative of `sigmoid` at `x`."""
     return _called("sigmoid_derivative", floating, {"x": x}, out, stream)
 
 

@@ -59,7 +59,7 @@ def recurrent(
         The same after the last step, with None for a layer that has none.
     """
     with bridged(stream) as bridge:
-        forward, shape = _sweep(bridge, layers, x, weights, hidden, cells, seed, False)
+        forward, shape = _forward_pass(bridge, layers, x, weights, hidden, cells, seed, False)
         pairs = list(zip(forward.model.layers, forward.states, strict=True))[1:]
 
         def last(state: State, of_cells: bool) -> Any:
@@ -93,7 +93,7 @@ def recurrent_backward(
 ) -> tuple[Any, Any]:
     """The gradients of `recurrent` for `x` and for `weights`, from `grad`, which is that for y."""
     with bridged(stream) as bridge:
-        forward, shape = _sweep(bridge, layers, x, weights, hidden, cells, seed, True)
+        forward, shape = _forward_pass(bridge, layers, x, weights, hidden, cells, seed, True)
         backend, model, grad = bridge.backend, forward.model, bridge.take("grad", grad, shape)
         for state in chain.from_iterable(map(one_way_states, forward.states)):
             if state.initial_output is not None:
@@ -113,7 +113,7 @@ def recurrent_backward(
         )
 
 
-def _sweep(
+def _forward_pass(
     bridge: Bridge,
     layers: Any,
     x: Any,
@@ -123,7 +123,7 @@ def _sweep(
     seed: Any,
     differentiate: bool,
 ) -> tuple[ForwardPass, tuple[int, ...]]:
-    """The forward sweep, and the shape of its result."""
+    """The forward pass, and the shape of its result."""
     layers = list(layers) if isinstance(layers, list | tuple) else [layers]
     if not layers or not all(
         isinstance(each, nn.Layer) and not isinstance(each, nn.Input) for each in layers

@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from hessianfree.cuda.driver.device import device_in_turn
+from hessianfree.cuda.driver.device import device_under_lock
 from hessianfree.cuda.driver.kernels import Grid
 from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.cuda.tensor import Shape, Tensor, from_interface
 
-# The driver's handle of the default stream, with which the main lane is always ordered.
+# The driver's handle of the default stream, with which the main stream is always ordered.
 _DEFAULT_STREAM = 1
 _READY = (Tensor, bool, int, float, complex, np.number, np.bool_)
 
 
 class Call:
-    """Use it as ``with Call.on(stream) as call``, while you have the GPU's turn.
+    """Use it as ``with Call.on(stream) as call``, while you have the GPU's lock.
 
     Attributes
     ----------
@@ -28,14 +28,14 @@ class Call:
     """
 
     samples = 1
-    is_rehearsal = False
+    is_dry_run = False
     _standing_in: ClassVar["Call | None"] = None
 
     def __init__(self, stream: Any = None) -> None:
-        self.device = device_in_turn()
+        self.device = device_under_lock()
         self._foreign_streams: list[int] = []
         is_foreign = stream is not None and not isinstance(stream, cuda().driver.Stream)
-        self.lane = self.device.lane_in_order(None if is_foreign else stream)
+        self.stream = self.device.stream_in_order(None if is_foreign else stream)
         if is_foreign:
             self._follow(_handle_of(stream))
 
@@ -58,7 +58,7 @@ class Call:
 
     def __exit__(self, *error: object) -> None:
         while self._foreign_streams:  # their owners may go on to read, write or free the arrays
-            self.lane.hold_up(self._foreign_streams.pop())
+            self.stream.hold_up(self._foreign_streams.pop())
 
     def take(self, name: str, value: Any) -> Any:
         """An argument as a `Tensor`, or as a number."""
@@ -79,13 +79,13 @@ class Call:
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Tensor:
         """A new contiguous array, which is a ``GPUArray`` to users."""
-        array = cuda().gpuarray.GPUArray(shape, dtype, self.lane.pool.allocate)
+        array = cuda().gpuarray.GPUArray(shape, dtype, self.stream.pool.allocate)
         return Tensor(int(array.gpudata or 0), shape, array.strides, dtype, 0, array)
 
     def launch(self, function: Any, grid: Grid, *arguments: bytes) -> None:
         """Queue a generated kernel."""
-        if not self.is_rehearsal:
-            function.prepared_async_call(*grid, self.lane.stream, *arguments)
+        if not self.is_dry_run:
+            function.prepared_async_call(*grid, self.stream.raw, *arguments)
 
     def _take_foreign(self, name: str, value: Any, is_written: bool) -> Tensor:
         tensor, interface = from_interface(name, value)
@@ -99,9 +99,9 @@ class Call:
     def _follow(self, stream: int) -> None:
         """Order this call after what another library's stream has been given, and before more."""
         stream = stream or _DEFAULT_STREAM
-        is_ordered = stream == _DEFAULT_STREAM and self.lane is self.device.main
-        if not is_ordered and stream not in (self.lane.stream.handle, *self._foreign_streams):
-            self.lane.wait_for_foreign(stream)
+        is_ordered = stream == _DEFAULT_STREAM and self.stream is self.device.main
+        if not is_ordered and stream not in (self.stream.raw.handle, *self._foreign_streams):
+            self.stream.wait_for_foreign(stream)
             self._foreign_streams.append(stream)
 
 

@@ -137,7 +137,7 @@ class ReductionKernel(Kernel):
         return copied(call, tensor)
 
     def _scratch(self, call: Call, plan: Plan) -> list[bytes]:
-        partials = call.lane.partials.pointer if len(plan.launches) > 1 else 0
+        partials = call.stream.partials.pointer if len(plan.launches) > 1 else 0
         return [partials.to_bytes(8, "little")]
 
     def _in_shape(self, arguments: list[Any]) -> Shape:
@@ -170,7 +170,7 @@ class ReductionKernel(Kernel):
         loop, width, x_is_folded = _fastest_loop(axes, is_folded, inputs, pack, max(raw, default=0))
 
         value_bytes = self._value_bytes(plan)
-        most_splits = call.lane.partials_bytes // (loop.size(_KEPT) * width * value_bytes)
+        most_splits = call.stream.partials_bytes // (loop.size(_KEPT) * width * value_bytes)
         grid = _grid(loop, x_is_folded, call.device.resident_blocks, most_splits)
         stages = [(grid, x_is_folded, 0)]
         if (parts := grid.blocks[1]) > 1:
