@@ -15,10 +15,10 @@ import numpy as np
 
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.cuda.driver.device import current_device, init_kernels
+from hessianfree.cuda.driver.libraries import cuda
+from hessianfree.cuda.driver.profiler import profiled
 from hessianfree.ffnet import FFNet
-from hessianfree.gpu.driver.device import current_device, init_kernels
-from hessianfree.gpu.driver.libraries import cuda
-from hessianfree.gpu.driver.profiler import profiled
 from hessianfree.gpu.kernel_wrappers import cublas_dot, shared_dot
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.rnnet import RNNet
@@ -133,7 +133,7 @@ def _seconds_per_product(net: FFNet) -> float:
     solver = ConjugateGradient(objective.backend, net.W.size)
     system = LinearSystem(objective.curvature(Precision.FULL), objective.gradient(), 1e-3, None)
     start, best = objective.backend.vector(net.W.size), math.inf
-    for _ in range(4):  # the first two solves compile and record
+    for _ in range(4):  # the first two solves compile, and capture the graph
         began = time.perf_counter()
         last = solver.solve(system, start, max_iterations=8, tolerance=0)[-1]
         best = min(best, (time.perf_counter() - began) / (last.iteration + 2))

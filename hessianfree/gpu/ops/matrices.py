@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.driver.array import DeviceArray
-from hessianfree.gpu.driver.blas import MAX_SIZE
-from hessianfree.gpu.ops.rules import common_type, output, working_type
-from hessianfree.gpu.toolbox import ReductionKernel
-from hessianfree.gpu.toolbox.call import Call
-from hessianfree.gpu.toolbox.elementwise import COPY, copied
-from hessianfree.gpu.toolbox.reduction import as_axes
-from hessianfree.gpu.toolbox.tensor import (
+from hessianfree.cuda.driver.array import DeviceArray
+from hessianfree.cuda.driver.blas import MAX_SIZE
+from hessianfree.cuda.tensor import (
     Shape,
     Tensor,
     broadcast_shape,
     require_aligned,
     require_writable,
 )
+from hessianfree.gpu.ops.rules import common_type, output, working_type
+from hessianfree.gpu.toolbox import ReductionKernel
+from hessianfree.gpu.toolbox.call import Call
+from hessianfree.gpu.toolbox.elementwise import COPY, copied
+from hessianfree.gpu.toolbox.reduction import as_axes
 from hessianfree.support.turns import gpu_turn
 
 
@@ -100,8 +100,8 @@ def _with_cublas(call: Call, a: Tensor, b: Tensor, c: Tensor) -> None:
         for matrix in (left, out):
             matrix.shape = (count * matrix.shape[0], matrix.shape[1])
         count = 1
-    if call.device.cublas and not call.is_rehearsal:
-        call.device.cublas.use(call.lane.stream, call.lane.blas_workspace)
+    if call.device.cublas and not call.is_dry_run:
+        call.device.cublas.use(call.stream.raw, call.stream.blas_workspace)
         call.device.cublas.gemm_stack(left, right, out, count, spacings)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from hessianfree.gpu.driver.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
+from hessianfree.cuda.driver.kernels import BLOCK, WARP, Grid, ceil_div, power_of_two
+from hessianfree.cuda.tensor import Shape, Tensor
 from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan
 from hessianfree.gpu.toolbox.loops import Axis, Loop
 from hessianfree.gpu.toolbox.parameters import C_TYPES, named_dtype
-from hessianfree.gpu.toolbox.tensor import Shape, Tensor
 from hessianfree.support.turns import gpu_turn
 
 _KEPT, _FOLDED = 0, 1
@@ -137,7 +137,7 @@ class ReductionKernel(Kernel):
         return copied(call, tensor)
 
     def _scratch(self, call: Call, plan: Plan) -> list[bytes]:
-        partials = call.lane.partials.pointer if len(plan.launches) > 1 else 0
+        partials = call.stream.partials.pointer if len(plan.launches) > 1 else 0
         return [partials.to_bytes(8, "little")]
 
     def _in_shape(self, arguments: list[Any]) -> Shape:
@@ -170,7 +170,7 @@ class ReductionKernel(Kernel):
         loop, width, x_is_folded = _fastest_loop(axes, is_folded, inputs, pack, max(raw, default=0))
 
         value_bytes = self._value_bytes(plan)
-        most_splits = call.lane.partials_bytes // (loop.size(_KEPT) * width * value_bytes)
+        most_splits = call.stream.partials_bytes // (loop.size(_KEPT) * width * value_bytes)
         grid = _grid(loop, x_is_folded, call.device.resident_blocks, most_splits)
         stages = [(grid, x_is_folded, 0)]
         if (parts := grid.blocks[1]) > 1:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Precision
-from hessianfree.gpu.driver import libraries
-from hessianfree.gpu.driver.array import BFLOAT16, DeviceArray
+from hessianfree.cuda.driver import libraries
+from hessianfree.cuda.driver.array import BFLOAT16, DeviceArray
 
 #: cuBLAS takes sizes as 32-bit integers.
 MAX_SIZE = 2**31 - 1
@@ -76,7 +76,7 @@ class Cublas:
                 *(float(increment), out.pointer, out.stride),
             )
             return
-        # The fast tensor-core kernels want aligned sizes, and the zeroed margins add nothing.
+        # The fast tensor-core kernels want aligned sizes, and the zeroed padding adds nothing.
         m = min(a.padded_shape[0], out.padded_shape[0])
         n = min(b.padded_shape[1], out.padded_shape[1])
         k = min(a.padded_shape[1], b.padded_shape[0])

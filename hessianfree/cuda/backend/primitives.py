@@ -6,16 +6,17 @@ import numpy as np
 
 from hessianfree.backend import Array, Formula, Penalty, Precision
 from hessianfree.backend.rowwise import probability_floor
-from hessianfree.gpu.backend.chains import GpuChains
-from hessianfree.gpu.backend.factors import GpuFactors
-from hessianfree.gpu.backend.gates import GpuGates
-from hessianfree.gpu.backend.images import GpuImages
-from hessianfree.gpu.backend.mixed_scale import GpuMixedScale
-from hessianfree.gpu.backend.products import GpuProducts
-from hessianfree.gpu.backend.scans import GpuScans
-from hessianfree.gpu.backend.solves import GpuSolves
-from hessianfree.gpu.driver.array import DeviceArray, with_margins
-from hessianfree.gpu.driver.kernels import (
+from hessianfree.cuda.backend.chains import GpuChains
+from hessianfree.cuda.backend.dry import DryLaunches
+from hessianfree.cuda.backend.factors import GpuFactors
+from hessianfree.cuda.backend.gates import GpuGates
+from hessianfree.cuda.backend.images import GpuImages
+from hessianfree.cuda.backend.mixed_scale import GpuMixedScale
+from hessianfree.cuda.backend.products import GpuProducts
+from hessianfree.cuda.backend.scans import GpuScans
+from hessianfree.cuda.backend.solves import GpuSolves
+from hessianfree.cuda.driver.array import DeviceArray, with_padding
+from hessianfree.cuda.driver.kernels import (
     BLOCK,
     NO_LIMIT,
     PACK,
@@ -42,10 +43,13 @@ class GpuBackend(
             return tuple(Precision)
         return (Precision.FULL,)
 
+    def dry(self) -> Any:
+        return _DryGpuBackend(self.dtype)
+
     # Plain primitives
 
     def fill(self, out: Array, value: float) -> None:
-        if value == 0:  # the margin too, in case an overflow has reached it
+        if value == 0:  # the padding too, in case an overflow has reached it
             out = out.padded
             if out.is_contiguous and out.size:
                 self._clear(out)
@@ -75,7 +79,7 @@ class GpuBackend(
 
     def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         scales = a is out and not increment
-        a, b, out = with_margins(a, b, out)
+        a, b, out = with_padding(a, b, out)
         if scales and _has_whole_lines(out) and _has_whole_lines(b):
             lines = ceil_div(out.shape[0], 2) * out.shape[1] * out.dtype.itemsize // LINE_BYTES
             grid = Grid((ceil_div(lines, BLOCK), 1), (BLOCK, 1, 1))
@@ -116,11 +120,10 @@ class GpuBackend(
     # Nonlinearities
 
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, slope: Array | None
+        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
-        self._pointwise(
-            "activate", out, **formula_arguments(formula), x=x, bias=bias, out=out, slope=slope
-        )
+        chosen = formula_arguments(formula)
+        self._pointwise("activate", out, **chosen, x=x, bias=bias, out=out, derivative=derivative)
 
     def softmax(self, x: Array, out: Array) -> None:
         self._rowwise("softmax", x, x=x, least=probability_floor(self.dtype), out=out)
@@ -208,6 +211,10 @@ class GpuBackend(
             "least": probability_floor(self.dtype),
             "weights": weights,
         }
+
+
+class _DryGpuBackend(DryLaunches, GpuBackend):
+    pass
 
 
 def _has_whole_lines(x: DeviceArray) -> bool:
