@@ -33,7 +33,7 @@ def best_rate(precision: str, side: int = 8192, repeats: int = 3) -> float:
     def multiply() -> None:
         for _ in range(repeats):
             backend.matmul(values, values.T, out, precision=level)
-        backend.lane.stream.synchronize()
+        backend.stream.raw.synchronize()
 
     rate = repeats * 2 * side**3 / median_ms(multiply, 3)
     print(f"cuBLAS in {precision}: {rate / 1e9:.0f} TFLOP/s", flush=True)

@@ -133,7 +133,9 @@ def also_with_an_empty_shard_a_test_and_other_optimizers():
     ):
         assert_as_in_one_process(ffnet, table(), optimizer, FIRST_EMPTY, test=test)
     truncated = lambda **options: rnnet(truncation=(2, 4), **options)  # noqa: E731
-    assert_as_in_one_process(truncated, sequences(), lambda: HF(5), FIRST_EMPTY)
+    assert_as_in_one_process(
+        truncated, sequences(), lambda: HF(5, preconditioner=None), FIRST_EMPTY
+    )
 
 
 @check("agreement")
@@ -178,10 +180,15 @@ def chunks_agree(**device):
         (rnnet, [part * 3 for part in sequences()], {"curvature_batch": 25}, None),
     ][:: 2 if device else 1]:
         whole, net, own = new_net(), new_net(**device), shard(data, FIRST_EMPTY)
-        limit = least_limit(net, own, HF(3, **settings), minibatch_size=batch) + 10_000
+        limit = (
+            least_limit(
+                net, own, HF(3, **{"preconditioner": None} | settings), minibatch_size=batch
+            )
+            + 10_000
+        )
         net.memory_limit = limit if LAST else None
         for each in whole, net:
-            train(each, own, HF(3, **settings), 2, minibatch_size=batch)
+            train(each, own, HF(3, **{"preconditioner": None} | settings), 2, minibatch_size=batch)
         assert not LAST or net._learner._device.engine.holdings.plan.layout is not None
         np.testing.assert_allclose(net.W, whole.W, rtol=0, atol=1e-8)
 
@@ -211,9 +218,9 @@ def a_shard_on_disk_is_padded_and_hashed_in_place():
     whole, net = (
         hf.RNNet(layers, rng=0, dtype=np.float64, memory_limit=each) for each in (None, limit)
     )
-    train(whole, data, HF(2), 1, checkpoint="whole.npz")
+    train(whole, data, HF(2, preconditioner=None), 1, checkpoint="whole.npz")
     tracemalloc.start()
-    train(net, data, HF(2), 1, checkpoint="bounded.npz")
+    train(net, data, HF(2, preconditioner=None), 1, checkpoint="bounded.npz")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < limit
@@ -295,7 +302,9 @@ def other_layers_losses_and_masks():
 
     wrong = {"test_err": hf.loss_funcs.ClassificationError()}
     for new_net, data, more in (classifier, images, wrong), (both_ways, sequences(), {}):
-        assert_as_in_one_process(new_net, data, lambda: HF(3), FIRST_EMPTY, epochs=2, **more)
+        assert_as_in_one_process(
+            new_net, data, lambda: HF(3, preconditioner=None), FIRST_EMPTY, epochs=2, **more
+        )
         for name in "kronecker", "exact":
             history = train(new_net(), shard(data, FIRST_EMPTY), HF(preconditioner=name), 2)
             assert history.train_error[-1] < new_net().error(None, *data)
@@ -335,12 +344,14 @@ def users_code_works():
 
     for options in {"loss_type": Quartic()}, {"kind": Forwarded}, {"debug": True}:
         new_net = lambda options=options, **more: ffnet(**options, **more)  # noqa: E731
-        assert_as_in_one_process(new_net, table(), lambda: HF(4), FIRST_EMPTY, epochs=2)
+        assert_as_in_one_process(
+            new_net, table(), lambda: HF(4, preconditioner=None), FIRST_EMPTY, epochs=2
+        )
 
     plant = cart(hf, batch=2 + RANK)
     net = hf.RNNet([2, 4, 2], [1], {"coeff": 0.3}, layers=["linear", "tanh", plant], rng=0)
     start = WORLD.allreduce(net.error(inputs=plant) * plant.shape[0]) / 9
-    history = train(net, (plant, None), HF(5), 3, minibatch_size=5)
+    history = train(net, (plant, None), HF(5, preconditioner=None), 3, minibatch_size=5)
     end = WORLD.allreduce(net.error(inputs=plant) * plant.shape[0]) / 9
     assert history.train_error[-1] == pytest.approx(end, rel=1e-5) and end < start
 
@@ -395,18 +406,34 @@ def only_rank_0_prints_and_writes():
 @check("training")
 def a_checkpoint_resumes_in_any_number_of_processes():
     data, unbroken, net = table(), ffnet(), ffnet()
-    expected = train(unbroken, data, HF(5), 8, comm=None)
+    expected = train(unbroken, data, HF(5, preconditioner=None), 8, comm=None)
     if RANK == 0:
-        train(ffnet(), data, HF(5), 2, comm=None, checkpoint="run.npz")
-    train(ffnet(), shard(data), HF(5), 4, checkpoint="run.npz")
+        train(ffnet(), data, HF(5, preconditioner=None), 2, comm=None, checkpoint="run.npz")
+    train(ffnet(), shard(data), HF(5, preconditioner=None), 4, checkpoint="run.npz")
     pair = WORLD.Split(RANK // 2)
     if RANK < 2:  # the same rows, in another order
-        train(ffnet(), [part[RANK::2] for part in data], HF(5), 6, pair, checkpoint="run.npz")
-    history = train(net, shard(data, FIRST_EMPTY), HF(5), 8, checkpoint="run.npz")
+        train(
+            ffnet(),
+            [part[RANK::2] for part in data],
+            HF(5, preconditioner=None),
+            6,
+            pair,
+            checkpoint="run.npz",
+        )
+    history = train(
+        net, shard(data, FIRST_EMPTY), HF(5, preconditioner=None), 8, checkpoint="run.npz"
+    )
     np.testing.assert_allclose(net.W, unbroken.W, rtol=0, atol=1e-8)
     np.testing.assert_allclose(history.train_error, expected.train_error, rtol=1e-7)
     if RANK == 0:
-        train(ffnet(), [part[::-1] for part in data], HF(5), 9, comm=None, checkpoint="run.npz")
+        train(
+            ffnet(),
+            [part[::-1] for part in data],
+            HF(5, preconditioner=None),
+            9,
+            comm=None,
+            checkpoint="run.npz",
+        )
 
 
 @check("training")
@@ -477,7 +504,7 @@ def bad_data_in_one_rank():
     fails(ValueError, "test inputs", test=(x[:, :2] if LAST else x, y))
     fails(ValueError, "none has any", data=(x[:0], y[:0]))
     fails(ValueError, "none has any", test=([], []))
-    fails(ValueError, "not finite at the starting", data=(x, y * 1e200 if LAST else y))
+    fails(ValueError, "column 0 of targets", data=(x, y * 1e200 if LAST else y))
     fails(ValueError, "plant", rnnet(), (cart(hf), None) if LAST else shard(sequences()))
 
 

@@ -82,7 +82,7 @@ def test_damaged_weight_files(damage):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: HessianFree(CG_iter=0), "CG_iter"),
+        (lambda: HessianFree(CG_iter=0, preconditioner=None), "CG_iter"),
         (lambda: HessianFree(init_damping=-1), "init_damping"),
         (lambda: HessianFree(weight_decay=np.nan), "weight_decay"),
         (lambda: HessianFree(CG_tol=-1), "CG_tol"),

@@ -34,7 +34,7 @@ class Momentum(hf.opt.Optimizer):
 
 SETUPS = {
     "exact": (HessianFree, None),
-    "plain": (lambda: HessianFree(8), 200),
+    "plain": (lambda: HessianFree(8, preconditioner=None), 200),
     "diagonal": (lambda: HessianFree(8, preconditioner="diagonal"), 100),
     "kronecker": (lambda: HessianFree(preconditioner="kronecker"), 290),
     "averaged": (lambda: HessianFree(preconditioner="kronecker"), "auto"),

@@ -281,7 +281,7 @@ def test_working_memory_is_the_same_at_many_times_the_rows(request):
         y = np.tanh(x[:, :1]) ** 2
         with peak_bytes(request, use_gpu=False) as peak:
             net = hf.FFNet([20, 256, 256, 1], rng=0, memory_limit=limit)
-            net.run_epochs(x, y, hf.opt.HessianFree(1), 1, **QUIET)
+            net.run_epochs(x, y, hf.opt.HessianFree(1, preconditioner=None), 1, **QUIET)
             net.predict(x)
         peaks.append(peak[0])
     assert max(peaks) < limit and max(peaks) < 1.2 * min(peaks)
@@ -349,7 +349,7 @@ def test_a_lower_limit_frees_what_the_higher_one_allowed(machine, monkeypatch, r
     gc.collect()
     before = machine.allocated_bytes
     net = hf.FFNet([8, 200, 8], rng=0, use_gpu=True, memory_limit=2**26)
-    net.run_epochs(x, x, hf.opt.HessianFree(2), 1, **QUIET)
+    net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner=None), 1, **QUIET)
     assert machine.allocated_bytes - before > 2**24
     net.memory_limit = 2**22
     net.predict(x)
@@ -394,7 +394,11 @@ def test_minibatches_that_fit_need_no_plan_for_the_whole_data(monkeypatch):
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 2**21)
     monkeypatch.delattr(Budget, "plan")
     x = np.tile(X, (100, 1))
-    assert dense().run_epochs(x, x[:, :2], hf.opt.HessianFree(1), 1, 230, **QUIET).train_error
+    assert (
+        dense()
+        .run_epochs(x, x[:, :2], hf.opt.HessianFree(1, preconditioner=None), 1, 230, **QUIET)
+        .train_error
+    )
 
 
 def test_the_default_limit_follows_the_free_memory(use_gpu, monkeypatch):
@@ -455,9 +459,11 @@ def test_a_plant_works_if_it_fits_and_is_refused_if_not():
     net, plant = recurrent(memory_limit=200_000), Noise()
     plant.shape = [400, 5, 2]
     with pytest.raises(MemoryError, match="plant's rollout cannot be worked in chunks") as caught:
-        net.run_epochs(plant, None, hf.opt.HessianFree(3), 1, **QUIET)
+        net.run_epochs(plant, None, hf.opt.HessianFree(3, preconditioner=None), 1, **QUIET)
     net.memory_limit = caught.value.needed
-    errors = net.run_epochs(plant, None, hf.opt.HessianFree(3), 3, **QUIET).train_error
+    errors = net.run_epochs(
+        plant, None, hf.opt.HessianFree(3, preconditioner=None), 3, **QUIET
+    ).train_error
     assert errors[-1] < errors[0]
 
 
@@ -467,7 +473,7 @@ def test_a_plant_is_not_run_to_make_a_plan(limit, monkeypatch):
         plant = cart(hf)
         layers = ["linear", "tanh", plant]
         net = hf.RNNet([2, 4, 2], [1], {"coeff": 0.3}, layers=layers, rng=0, **options)
-        net.run_epochs(plant, None, hf.opt.HessianFree(2), 2, **QUIET)
+        net.run_epochs(plant, None, hf.opt.HessianFree(2, preconditioner=None), 2, **QUIET)
         return [name for name, _ in plant.calls]
 
     expected = calls()
@@ -519,9 +525,11 @@ def test_stored_data_trains_like_an_array(store, minibatch, use_gpu):
     x = np.random.default_rng(1).integers(-2, 3, (400, 3)).astype(">i2")
     y = np.sin(x[:, :2]).astype(np.float16)
     whole, net = dense(), dense(use_gpu=use_gpu)
-    net.memory_limit = least_limit(net, x, y, hf.opt.HessianFree(2)) + 60_000
+    net.memory_limit = least_limit(net, x, y, hf.opt.HessianFree(2, preconditioner=None)) + 60_000
     for each, data in [(whole, (x, y)), (net, (store(x), store(y)))]:
-        each.run_epochs(*data, hf.opt.HessianFree(2), 2, minibatch, test=data, **QUIET)
+        each.run_epochs(
+            *data, hf.opt.HessianFree(2, preconditioner=None), 2, minibatch, test=data, **QUIET
+        )
     np.testing.assert_allclose(net.W, whole.W, atol=1e-9)
     np.testing.assert_allclose(net.predict(data[0]), whole.predict(x), atol=1e-9)
     for each, inputs, targets in [(whole, x, y), (net, *data)]:
@@ -557,7 +565,9 @@ def test_growing_batches_and_their_average_on_stored_data():
     x = np.random.default_rng(1).standard_normal((5000, 3)).astype(np.float32)
     nets = dense(), dense(memory_limit=2**20)
     for net in nets:
-        history = net.run_epochs(x, np.sin(x[:, :2]), hf.opt.HessianFree(2), 2, "auto", **QUIET)
+        history = net.run_epochs(
+            x, np.sin(x[:, :2]), hf.opt.HessianFree(2, preconditioner=None), 2, "auto", **QUIET
+        )
     assert history.minibatch_size[0] < len(x) and is_split(net)
     np.testing.assert_allclose(nets[0].W, net.W, atol=1e-9)
 

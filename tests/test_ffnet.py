@@ -245,7 +245,7 @@ def test_check_J():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
 def test_a_copy_is_independent(clone, use_gpu):
     net = hf.FFNet([3, 4, 2], rng=0, use_gpu=use_gpu)
-    net.run_epochs(X, Y, hf.opt.HessianFree(CG_iter=3), 1, print_period=None)
+    net.run_epochs(X, Y, hf.opt.HessianFree(CG_iter=3, preconditioner=None), 1, print_period=None)
     twin, before = clone(net), net.predict(X)
     np.testing.assert_array_equal(twin.predict(X), before)
     np.testing.assert_array_equal(twin.best_W, net.best_W)

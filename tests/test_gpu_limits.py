@@ -24,7 +24,9 @@ def new_net():
 
 
 def train(net):
-    return net.run_epochs(X, X, hf.opt.HessianFree(3), 2, print_period=None).train_error[-1]
+    return net.run_epochs(
+        X, X, hf.opt.HessianFree(3, preconditioner=None), 2, print_period=None
+    ).train_error[-1]
 
 
 def test_a_stride_beyond_32_bits_never_reaches_cublas(gpu):

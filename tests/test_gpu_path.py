@@ -29,7 +29,7 @@ def new_net(use_gpu=True, **options):
 
 
 def train(net, epochs=2, optimizer=None, **options):
-    optimizer = optimizer or hf.opt.HessianFree(CG_iter=8)
+    optimizer = optimizer or hf.opt.HessianFree(CG_iter=8, preconditioner=None)
     return net.run_epochs(X, Y, optimizer, epochs, print_period=None, **options)
 
 
@@ -99,7 +99,7 @@ def test_data_and_weights_cross_the_bus_once(machine):
     def traffic(epochs):
         net = hf.FFNet([300, 8, 300], use_gpu=True, rng=0)
         x = RNG.random((12, 300), np.float32)
-        optimizer = hf.opt.HessianFree(CG_iter=2)
+        optimizer = hf.opt.HessianFree(CG_iter=2, preconditioner=None)
         counts = counted(
             machine, lambda: net.run_epochs(x, x, optimizer, epochs, 6, print_period=None)
         )
@@ -113,7 +113,7 @@ def test_data_and_weights_cross_the_bus_once(machine):
 
 def test_a_pickled_optimizer_keeps_its_warm_start_on_the_device(machine):
     net = hf.FFNet([5, 300, 2], use_gpu=True, rng=0)
-    train(net, 1, hf.opt.HessianFree(CG_iter=2))
+    train(net, 1, hf.opt.HessianFree(CG_iter=2, preconditioner=None))
     twin = pickle.loads(pickle.dumps(net))
     original, restored = (
         counted(machine, partial(train, each, 2, each.optimizer))["downloaded bytes"]
@@ -125,7 +125,7 @@ def test_a_pickled_optimizer_keeps_its_warm_start_on_the_device(machine):
 def test_replays_follow_changes(gpu):
     def run(use_gpu):
         sparsity = hf.loss_funcs.SparseL2(0.1)
-        optimizer = hf.opt.HessianFree(CG_iter=6)
+        optimizer = hf.opt.HessianFree(CG_iter=6, preconditioner=None)
         losses = [
             hf.loss_funcs.SquaredError(),
             sparsity,
@@ -305,14 +305,14 @@ def test_precision_by_hand_and_in_float64(small_products_count):
     assert 1e-4 < np.abs(solution(precision="bf16") - full).max() / np.abs(full).max() < 0.05
 
     net = new_net(dtype=np.float64)
-    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16"))
+    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16", preconditioner=None))
     assert net.optimizer.last_update.precision == "full"
 
 
 def test_an_older_card_uses_full_precision(machine, fresh_device, monkeypatch):
     monkeypatch.setattr(machine, "capability", (7, 5))
     net = new_net()
-    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16"))
+    train(net, 1, hf.opt.HessianFree(CG_iter=3, precision="bf16", preconditioner=None))
     assert net.optimizer.last_update.precision == "full"
 
 

@@ -35,7 +35,7 @@ def test_a_replay_clears_between_its_neighbours(gpu, dtype):
 def test_a_kernel_clears_whole_elements_only(gpu):
     backend = GpuBackend(np.float32)
     x = backend.to_device(np.ones(6, np.float32))
-    context = backend.device.kernels, backend.lane.stream, backend.dtype
+    context = backend.device.kernels, backend.stream.raw, backend.dtype
     assert runtime._clearing(*context, x.pointer + 2, 8) is None
     assert runtime._clearing(*context, x.pointer, 6) is None
     runtime._clearing(*context, x.pointer + 4, 12)()

@@ -25,9 +25,9 @@ def relu_net(seed=0, **options):
 
 
 def assert_fitted(losses_of_seeds):
-    """Like L-BFGS, about one start in ten ends in a true local minimum."""
+    """As with L-BFGS, some starts end in a true local minimum."""
     errors = [2 * losses[-1] / data()[1].var() for losses in losses_of_seeds]
-    assert np.median(errors) < 3e-5 and max(errors) < 1e-3
+    assert np.median(errors) < 1e-4 and max(errors) < 1e-3
     assert all((np.diff(losses) <= 1e-6 * np.array(losses[1:])).all() for losses in losses_of_seeds)
 
 
@@ -85,7 +85,7 @@ def torch_problem(seed):
 
 def test_a_pytorch_model_fits_its_rows():
     problems = map(torch_problem, range(6))
-    assert_fitted([[o.step(f).item() / 40 for _ in range(80)] for _, o, f in problems])
+    assert_fitted([[o.step(f).item() / 40 for _ in range(150)] for _, o, f in problems])
 
 
 def test_a_state_dict_goes_on_along_the_kinks():

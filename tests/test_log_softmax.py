@@ -30,7 +30,13 @@ def classifier(output, loss, size=3, **options):
 def test_it_trains_as_softmax_with_cross_entropy_does(loss, use_gpu):
     nets = [classifier("softmax", CrossEntropy), classifier("logsoftmax", loss, use_gpu=use_gpu)]
     for net in nets:
-        net.run_epochs(INPUTS, TARGETS, hf.opt.HessianFree(CG_iter=4), 3, print_period=None)
+        net.run_epochs(
+            INPUTS,
+            TARGETS,
+            hf.opt.HessianFree(CG_iter=4, preconditioner=None),
+            3,
+            print_period=None,
+        )
     np.testing.assert_allclose(np.exp(nets[1].predict(INPUTS)), nets[0].predict(INPUTS), 1e-6)
 
 

@@ -102,7 +102,7 @@ def test_weight_decay_gives_ridge_regression(use_gpu):
 
 
 def test_compute_update_proposes_without_moving(use_gpu, capsys):
-    net, *_ = prepared(use_gpu, CG_iter=4)
+    net, *_ = prepared(use_gpu, CG_iter=4, preconditioner=None)
     before, error = net.W.copy(), net.error()
     update = net.optimizer.compute_update(printing=True)
     assert net.error(net.W + update) < error and "4 CG iterations" in capsys.readouterr().out

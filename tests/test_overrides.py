@@ -13,7 +13,7 @@ X, Y = RNG.standard_normal((8, 3)), RNG.random((8, 2))
 
 def trained(kind=hf.FFNet, optimizer=None, x=X, **options):
     net = kind([3, 4, 2], **{"rng": 0, "dtype": np.float64} | options)
-    optimizer = optimizer or hf.opt.HessianFree(CG_iter=7)
+    optimizer = optimizer or hf.opt.HessianFree(CG_iter=7, preconditioner=None)
     net.run_epochs(x, Y, optimizer, 2, minibatch_size=5, print_period=None)
     return net.W
 
@@ -38,7 +38,7 @@ def test_a_method_that_only_watches_changes_nothing(name, use_gpu):
 @pytest.mark.parametrize("name", ["conjugate_gradient", "compute_update"])
 def test_an_optimizer_method_that_only_watches_changes_nothing(name, use_gpu):
     calls = []
-    optimizer = spy(hf.opt.HessianFree, name, calls)(CG_iter=7)
+    optimizer = spy(hf.opt.HessianFree, name, calls)(CG_iter=7, preconditioner=None)
     np.testing.assert_allclose(trained(optimizer=optimizer, use_gpu=use_gpu), trained(), atol=1e-9)
     assert len(calls) == 4
 
@@ -85,7 +85,9 @@ def test_weight_decay_written_as_a_subclass(use_gpu):
         def calc_G(self, v, damping=0, out=None):
             return super().calc_G(v, damping + 0.1, out)
 
-    built_in = trained(optimizer=hf.opt.HessianFree(CG_iter=7, weight_decay=0.1))
+    built_in = trained(
+        optimizer=hf.opt.HessianFree(CG_iter=7, weight_decay=0.1, preconditioner=None)
+    )
     np.testing.assert_allclose(trained(Decaying, use_gpu=use_gpu), built_in, atol=1e-9)
 
 

@@ -60,7 +60,13 @@ def test_a_plant_with_a_test_plant_and_test_err(use_gpu):
     before = net.error(inputs=plant)
     for test in (None, (plant, None)):
         history = net.run_epochs(
-            plant, None, hf.opt.HessianFree(5), 3, test=test, test_err=doubled, **QUIET
+            plant,
+            None,
+            hf.opt.HessianFree(5, preconditioner=None),
+            3,
+            test=test,
+            test_err=doubled,
+            **QUIET,
         )
         np.testing.assert_allclose(history.test_error, 2 * np.array(history.train_error))
     assert history.train_error[-1] < before / 2
@@ -76,7 +82,7 @@ def test_a_plant_with_a_replaced_method(name):
             setattr(
                 net, name, lambda *args, net=net, **kw: getattr(hf.RNNet, name)(net, *args, **kw)
             )
-        net.run_epochs(plant, None, hf.opt.HessianFree(3), 2, 3, **QUIET)
+        net.run_epochs(plant, None, hf.opt.HessianFree(3, preconditioner=None), 2, 3, **QUIET)
         results.append(net.W)
     np.testing.assert_allclose(*results, atol=1e-10)
 

@@ -66,12 +66,12 @@ def test_orthogonal_weights(shape):
 
 
 def test_exploding_dynamics_get_one_warning():
-    with pytest.warns(UserWarning, match=r"about [34]\.\d times.*orthogonal") as caught:
-        net = hf.RNNet([1, 100, 100, 1], layers="tanh", rng=0)
+    with pytest.warns(UserWarning, match=r"about [34]\.\d times.*W_rec_params") as caught:
+        net = hf.RNNet([1, 100, 100, 1], None, {"init_type": "sparse"}, layers="tanh", rng=0)
     assert len(caught) == 1 and caught[0].filename == __file__
     # Warnings are errors in these tests.
     hf.RNNet([1, 100, 100, 1], layers="tanh", load_weights=net.W)
-    hf.RNNet([1, 100, 1], rng=0)
+    hf.RNNet([1, 100, 1], layers="tanh", rng=0)
     hf.RNNet([1, 100, 1], layers="tanh", W_rec_params={"coeff": 15**-0.5}, rng=0)
     stable = hf.RNNet([nn.Input(1), nn.Recurrent(100), nn.Dense(1)], rng=0)
     assert 0.9 < abs(np.linalg.eigvals(stable.get_weights(stable.W, (1, 1))[0])).max() < 1
@@ -107,7 +107,13 @@ def test_unequal_sequences_train_in_minibatches(use_gpu):
     sums = [np.cumsum(x[:, 0]) / 4 for x in XS]
     before = net.error(None, XS, sums)
     history = net.run_epochs(
-        XS, sums, hf.opt.HessianFree(8), 5, 3, test=(XS, sums), print_period=None
+        XS,
+        sums,
+        hf.opt.HessianFree(8, preconditioner=None),
+        5,
+        3,
+        test=(XS, sums),
+        print_period=None,
     )
     assert history.test_error[-1] < before / 10
 
@@ -211,8 +217,10 @@ def test_targets_in_no_window_are_looked_for_without_fetching_batches(gpu, monke
     x, y = np.ones((4, 6, 1), np.float32), np.ones((4, 6, 1), np.float32)
     y[:, ::3] = np.nan
     net = hf.RNNet([1, 2, 1], truncation=(3, 2), use_gpu=True)
-    monkeypatch.setattr(Rows, "examples", property(lambda _: pytest.fail("a batch was fetched")))
+    fetch, fetched = Rows.examples.func, []
+    monkeypatch.setattr(Rows, "examples", property(lambda r: fetched.append(r) or fetch(r)))
     net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
+    assert [rows.extent.count for rows in fetched] == [4]  # the excerpt, and no batch
     y[2, 3] = 1
     with pytest.raises(ValueError, match="at 1 steps, from step 3 on, lie in no window"):
         net.run_epochs(gpu.to_gpu(x), gpu.to_gpu(y), hf.opt.SGD(0.1), 1, 2, print_period=None)
@@ -226,7 +234,9 @@ def test_debug(name):
 
 def test_pickling(use_gpu):
     net, inputs, targets = CASES["overlapping windows"].build(hf, use_gpu=use_gpu)
-    net.run_epochs(inputs, targets, hf.opt.HessianFree(3), 1, print_period=None)
+    net.run_epochs(
+        inputs, targets, hf.opt.HessianFree(3, preconditioner=None), 1, print_period=None
+    )
     twin = pickle.loads(pickle.dumps(net))
     assert twin.truncation == (1, 3)
     np.testing.assert_array_equal(twin.predict(inputs), net.predict(inputs))

@@ -273,3 +273,30 @@ def test_the_reported_loss_of_an_update_is_in_the_users_units():
     net = sine_net()
     history = net.run_epochs(X, Y * 1e4, max_epochs=3, **QUIET)
     assert net.optimizer.last_update.loss == pytest.approx(history.train_error[-1], rel=1e-4)
+
+
+@pytest.mark.parametrize("preconditioner", ["exact", "kronecker", None])
+@pytest.mark.parametrize("decay", [0, 1e-12])
+def test_a_subclass_that_only_watches_sees_the_users_loss(preconditioner, decay, use_gpu):
+    class Watching(HessianFree):
+        def compute_update(self, printing=False):
+            assert self.net.error() == pytest.approx(
+                self.net.error(None, self.net.inputs, self.net.targets)
+            )
+            return super().compute_update(printing)
+
+    nets = [sine_net(3, 1, 12, dtype=np.float64, use_gpu=use_gpu) for _ in range(2)]
+    for net, kind in zip(nets, [HessianFree, Watching], strict=True):
+        optimizer = kind(5, preconditioner=preconditioner, weight_decay=decay)
+        net.run_epochs(TABLE[:50] + 100, COLUMNS[:50, 0] * 1e-4, optimizer, 4, **QUIET)
+    np.testing.assert_allclose(nets[1].W, nets[0].W, 1e-5)
+
+
+def test_a_forward_that_standardises_is_not_second_guessed():
+    class Standardising(hf.FFNet):
+        def forward(self, inputs, params=None, deriv=False):
+            return super().forward(np.asarray(inputs) / 1e4, params, deriv)
+
+    net = Standardising([nn.Input(1), nn.Dense(16, "tanh"), nn.Dense(1)], rng=0)
+    net.run_epochs(X * 1e4, Y, max_epochs=40, **QUIET)
+    assert relative_error(net, X * 1e4, Y) < 0.01

@@ -68,6 +68,9 @@ class HookedLearner(Learner):
     def has_replaced_methods(self) -> bool:
         return is_overridden(self.net, "cache_minibatch", "forward", *_OBJECTIVE_METHODS)
 
+    def sees_data_as_given(self) -> bool:
+        return not is_overridden(self.net, "cache_minibatch", "forward")
+
     def shows_loss(self, optimizer: Optimizer) -> bool:
         return self.net.debug or self._takes_activations or super().shows_loss(optimizer)
 

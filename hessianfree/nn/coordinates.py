@@ -43,7 +43,9 @@ class Coordinates:
     output_scale : ndarray
         For each output.
     loss_scale : float
-        What the loss has been divided by.
+        What the loss is divided by.
+    is_loss_scaled : bool
+        Whether an objective has done that already.
     free : ndarray of bool
         The weights that may move.
 
@@ -61,9 +63,10 @@ class Coordinates:
         inputs: Units,
         output_scale: np.ndarray,
         loss_scale: float,
+        is_loss_scaled: bool,
         free: np.ndarray,
     ) -> None:
-        self.size, self.loss_scale = model.size, loss_scale
+        self.size, self.loss_scale, self.is_loss_scaled = model.size, loss_scale, is_loss_scaled
         self.sources = {
             block: units if block.bias(free).all() else units._replace(shift=0 * units.shift)
             for block, units in _input_blocks(model, inputs).items()
@@ -95,7 +98,7 @@ def in_units(
     model: Model, weights: np.ndarray, inputs: Units, targets: Units, free: np.ndarray
 ) -> np.ndarray:
     """The weights that do to data in these units what `weights` do to standard data."""
-    coordinates = Coordinates(model, inputs, targets.scale, 1, free)
+    coordinates = Coordinates(model, inputs, targets.scale, 1, True, free)
     moved = np.where(free, coordinates.scales() * weights, weights)
     for block, units in coordinates.sources.items():
         block.bias(moved)[...] -= units.shift @ block.matrix(moved)

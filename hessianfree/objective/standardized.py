@@ -24,6 +24,8 @@ class Transform:
 
     def __init__(self, backend: Backend, coordinates: Coordinates) -> None:
         self.backend, self.coordinates = backend, coordinates
+        #: What remains to be done to the objective.
+        self.loss_factor = 1 if coordinates.is_loss_scaled else 1 / coordinates.loss_scale
         scales = coordinates.scales()
         self.typical_scale = float(np.median(scales))
         self._scales = self._upload(scales)
@@ -53,6 +55,11 @@ class Transform:
             self.backend.matmul(shifts.reshape(block.rows, 1), bias, block.matrix(gradient), True)
         self.backend.multiply(gradient, self._scales, gradient)
 
+    def scale_loss(self, values: Array, power: float = 1) -> None:
+        """Multiply by a power of the `loss_factor`."""
+        if self.loss_factor != 1:
+            self.backend.combine(self.loss_factor**power, values, 0, values, values)
+
     def view(self, tap: Tap) -> Any:
         """A tap whose sources are standard."""
         shifts, factors, _ = self._rows_for(tap)
@@ -75,9 +82,10 @@ class Transform:
                 rows, units = slice(span.start, span.start + block.rows), by_start[block.start]
                 shifts[rows], factors[rows] = -units.shift, 1 / units.scale
             scales = self.coordinates.outputs.get(tap.blocks[0])
+            changes = parts or self.loss_factor != 1
             self._tap_rows[tap.blocks] = (
-                self._upload(shifts) if parts else None,
-                self._upload(factors) if parts else None,
+                self._upload(shifts) if changes else None,
+                self._upload(factors * self.loss_factor**0.5) if changes else None,
                 None if scales is None else self._upload(scales),
             )
         return self._tap_rows[tap.blocks]
@@ -118,11 +126,13 @@ class Standardized:
             transform.origin,
             objective.count,
         )
-        self.ridge = Ridge(transform, decay) if decay else None
+        self.ridge = Ridge(transform, decay * transform.loss_factor) if decay else None
         self.is_split = objective.is_split or bool(decay)  # the ridge is like one more piece
 
     def value(self) -> float:
-        return self.value_at(None) if self._decay else self._objective.value()
+        if self._decay:
+            return self.value_at(None)
+        return self._objective.value() * self._transform.loss_factor
 
     def value_at(self, weights: Array) -> float:
         self.write_value(self._transform.total, weights)
@@ -136,6 +146,7 @@ class Standardized:
             at = trial
         self._objective.write_value(out, None if weights is None else at)
         _add_product(self._transform, self._decay / 2, at, at, out)
+        self._transform.scale_loss(out)
 
     def gradient(self) -> Array:
         return self._pulled_back(self._objective.gradient(), self._objective.weights)
@@ -163,6 +174,7 @@ class Standardized:
     def _pulled_back(self, gradient: Array, weights: Array) -> Array:
         out = self._transform.gradient
         self.backend.combine(1, gradient, self._decay, weights, out)
+        self._transform.scale_loss(out)
         self._transform.pull_back(out)
         return out
 
@@ -188,6 +200,7 @@ class _Product(_Operator):
         self.curvature.apply(transform.apply(v, transform.v), out)
         if self.decay:
             transform.backend.combine(1, out, self.decay, transform.v, out)
+        transform.scale_loss(out)
         transform.pull_back(out)
 
 
@@ -199,6 +212,7 @@ class _OnPlane(_Operator):
         self.curvature.on_plane(u, v, out)
         for index, (x, y) in enumerate([(u, u), (u, v), (v, v)]):
             _add_product(transform, self.decay, x, y, out[index : index + 1])
+        transform.scale_loss(out)
 
 
 def _add_product(transform: Transform, factor: float, x: Array, y: Array, out: Array) -> None:
@@ -252,9 +266,11 @@ class _StandardRoot:
 
     def apply(self, v: Array, residuals: list[Residual], out: Array) -> None:
         self.root.apply(self.transform.apply(v, self.transform.v), residuals, out)
+        self.transform.scale_loss(out, 0.5)
 
     def apply_transpose(self, column: Array, residuals: list[Residual], out: Array) -> None:
         self.root.apply_transpose(column, residuals, out)
+        self.transform.scale_loss(out, 0.5)
         self.transform.pull_back(out)
 
 

@@ -4,6 +4,8 @@ Users subclass the optimizers, and may give them any public name. So the optimiz
 private, and only this folder reads it.
 """
 
+from typing import TypeGuard
+
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
@@ -29,7 +31,7 @@ def calls_user_code(optimizer: Optimizer) -> bool:
     return not stays_on_device(optimizer) or optimizer._calls_user_code
 
 
-def takes_coordinates(optimizer: Optimizer) -> bool:
+def takes_coordinates(optimizer: Optimizer) -> TypeGuard[HessianFree]:
     """Whether it steps in the `coordinates` of its sizes. A user's solver works on ``W`` itself."""
     return isinstance(optimizer, HessianFree) and not optimizer._calls_user_code
 

@@ -1,6 +1,7 @@
 """The Hessian-free optimizer."""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
@@ -173,7 +174,9 @@ class HessianFree(DeviceOptimizer):
     def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
         sizes, self.last_choice, self._precision = self._choose_methods(sizes, backend)
         if self.last_choice.preconditioner == "exact":  # memory and precision are planned for that
-            self.last_choice = choice.choose(self._wishes(), sizes, backend.dtype, self._updates)
+            was_exact = (self._learnt["for"][0] if self._learnt else self._recipe_name) == "exact"
+            updates = math.inf if was_exact else self._updates
+            self.last_choice = choice.choose(self._wishes(), sizes, backend.dtype, updates)
         self._sizes, self._is_plain = sizes, self._wishes().name is None
         # The sampling noise of a minibatch dwarfs rounding, until the fit is precise.
         is_noisy = not sizes.is_full_batch and not self._auto_precision.needs_exact_loss
@@ -195,7 +198,9 @@ class HessianFree(DeviceOptimizer):
         decay, ridge, transform = self.weight_decay, None, self._transform_for(backend)
         loss_scale = transform.coordinates.loss_scale if transform else 1
         if transform is not None:
-            standard = Standardized(objective, transform, decay / loss_scale)
+            standard = Standardized(
+                objective, transform, decay / loss_scale / transform.loss_factor
+            )
             objective, decay, ridge = standard, 0.0, standard.ridge
         curved = objective.part(self.last_choice.curvature_batch, self._updates)
         task = Task(

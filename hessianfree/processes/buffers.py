@@ -50,7 +50,7 @@ class Buffers:
                 packed = backend.vector(array.size, array.dtype).reshape(*array.shape)
                 backend.copy(array, packed)
             lend = self._as_it_is if self._is_direct else self._through_the_host
-            yield from lend(packed, backend.lane.stream)
+            yield from lend(packed, backend.stream.raw)
         if packed is not array:
             backend.copy(packed, array)
 

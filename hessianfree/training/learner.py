@@ -368,6 +368,10 @@ class Learner:
         """Whether an update runs a user's code that can see the net."""
         return self.has_replaced_methods() or driving.calls_user_code(optimizer)
 
+    def sees_data_as_given(self) -> bool:
+        """Whether no user's method can rescale the data on its way into the layers."""
+        return True
+
     def shows_loss(self, optimizer: Optimizer) -> bool:
         """Whether anything but the optimizer looks at the batch's loss during an update."""
         return self.calls_user_code(optimizer)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -51,10 +52,12 @@ class Scaling:
     def _unusual_units(self, optimizer: Optimizer) -> tuple[Units, Units, float] | None:
         """Those of the inputs and the outputs, and the size of the loss in them."""
         learner = self._learner
-        if not driving.takes_coordinates(optimizer) or self._survey.inputs is None:
+        is_known = self._survey.inputs is not None and learner.sees_data_as_given()
+        if not is_known or not driving.takes_coordinates(optimizer):
             return None
-        # A start or a decay that a user has chosen suits ``W`` itself, as far as that can serve.
-        is_narrow = learner.has_default_start and not getattr(optimizer, "weight_decay", 0)
+        # A start, a decay or plain CG is meant for ``W`` itself, as far as that can serve.
+        is_plain = optimizer.preconditioner is None or learner.has_replaced_methods()
+        is_narrow = learner.has_default_start and not (optimizer.weight_decay or is_plain)
         key = is_narrow, learner.current_model(), id(learner.loss)  # a callback may change them
         inputs, targets, cost = self._units.get(key, lambda: self._measured(is_narrow))
         return None if inputs.are_standard and targets.are_standard else (inputs, targets, cost)
@@ -77,22 +80,17 @@ class Scaling:
     ) -> tuple[Coordinates | None, ScaledLoss | None]:
         learner, model = self._learner, self._learner.model
         scale, loss = np.full_like(targets.scale, targets.scale.max()), None
-        if not learner.shows_loss(optimizer) and (targets.scale != 1).any():
+        if (targets.scale == 1).all():
+            cost = 1
+        elif not learner.shows_loss(optimizer):
             loss = ScaledLoss(learner.loss, cost)
             # Small columns would count for nothing. Beside a penalty, that is what the user asks.
             if (scale != targets.scale).any() and self._is_plain_least_squares(optimizer):
                 scale, loss = targets.scale, ScaledLoss(learner.loss, cost, tuple(targets.scale))
-        free, loss_scale = self._free(), loss.scale if loss else 1
-        coordinates = self._coordinates.get(
-            (
-                inputs.shift.tobytes(),
-                inputs.scale.tobytes(),
-                scale.tobytes(),
-                loss_scale,
-                np.packbits(free).tobytes(),
-            ),
-            lambda: Coordinates(model, inputs, scale, loss_scale, free),
-        )
+        free = self._free()
+        key = cost, loss is None, *(x.tobytes() for x in (*inputs, scale, np.packbits(free)))
+        build = partial(Coordinates, model, inputs, scale, cost, loss is not None, free)
+        coordinates = self._coordinates.get(key, build)
         return (None, None) if coordinates.are_plain else (coordinates, loss)
 
     def _is_plain_least_squares(self, optimizer: Optimizer) -> bool:

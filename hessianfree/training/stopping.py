@@ -8,6 +8,8 @@ import numpy as np
 
 from hessianfree.support import validation
 
+#: The default `target_err`, as a share of the size of the loss.
+TARGET_SHARE = 1e-6
 _OVERFITTING_GRACE = 11
 _OVERFITTING_SPAN = 9
 _STALL_SPAN = 20
@@ -52,7 +54,7 @@ class Limits:
         test_errors: Sequence[float],
         objectives: Sequence[float],
         dtype: np.dtype,
-        auto_target: Callable[[], float],
+        auto_target: Callable[[], float | None],
         called_off: bool,
         out_of_time: bool,
     ) -> str | None:
@@ -61,8 +63,7 @@ class Limits:
             self._best = epoch if test_errors[epoch] < test_errors[self._best] else self._best
         self._seen = len(test_errors)
         reasons = {
-            "target_err": test_errors[-1]
-            < (auto_target() if self._target is None else self._target),
+            "target_err": self._is_on_target(test_errors, auto_target),
             "callback": called_off,
             "patience": self._seen - 1 - self._best >= (self._patience or math.inf),
             "overfitting": self._watches_overfitting and is_overfitting(test_errors),
@@ -70,6 +71,11 @@ class Limits:
             "max_time": out_of_time,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _is_on_target(self, errors: Sequence[float], auto: Callable[[], float | None]) -> bool:
+        if (target := auto() if self._target is None else self._target) is None:
+            return 0 <= errors[-1] <= TARGET_SHARE * errors[0]
+        return errors[-1] < target
 
 
 def is_overfitting(test_errors: Sequence[float]) -> bool:

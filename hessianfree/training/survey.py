@@ -11,9 +11,8 @@ from hessianfree.training import resolution
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 from hessianfree.training.moments import Moments, rows_of
+from hessianfree.training.stopping import TARGET_SHARE
 
-# The default `target_err`, for targets of variance 1 and for losses that have no unit.
-_TARGET_ERROR = 1e-6
 _UNITLESS = {
     penalties.NEGATIVE_LOG,
     penalties.BERNOULLI,
@@ -52,21 +51,21 @@ class Survey:
         if not all(moments.deviation.all() for moments in measured.values()):
             resolution.require_not_rounded_away(form, data.own, "targets" in measured)
 
-    def target_error(self, measure: LossFunction) -> float:
-        """The error at which a fit is as good as exact; minus infinity if that is not known."""
+    def target_error(self, measure: LossFunction) -> float | None:
+        """The error at which a fit is as good as exact; None if that is not known."""
         criterion = Criterion.of(measure, self._learner.current_model())
         found, targets = criterion.penalties_on_targets, self.targets
         if criterion.calls_user_loss or not criterion.reads_targets:
-            return -math.inf
+            return None
         if set(found) <= _UNITLESS:
-            return _TARGET_ERROR
+            return TARGET_SHARE
         if targets is None or any(p.value(targets.mean, targets.mean).any() for p in found):
-            return -math.inf
+            return None
         varies = ~targets.varies_rarely
         costs = targets.cost_of_missing(found, np.where(varies, targets.deviation, targets.spread))
         least = costs[varies].min() if varies.any() else costs.min()
         rows_per_example = self._target_count / len(costs) / len(self._excerpt)
-        return -math.inf if math.isnan(least) else _TARGET_ERROR * 2 * least * rows_per_example
+        return None if math.isnan(least) else TARGET_SHARE * 2 * least * rows_per_example
 
     def cost_of_missing(self, loss: LossFunction, by: float) -> float:
         """The loss of one output that is so far from its target.

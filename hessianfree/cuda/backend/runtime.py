@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -57,11 +56,6 @@ class GpuRuntime(Backend):
             self.own_pool = bounded.BoundedPool(self.device, memory_limit)
             self.stream, *others = bounded.streams_within(self.device, self.own_pool)
             self._sides, self._background = others[: len(self._sides)], others[len(self._sides) :]
-
-    @property
-    def lane(self) -> Any:
-        """``lane.stream`` is ``stream.raw``, for the callers that still spell it so."""
-        return SimpleNamespace(stream=self.stream.raw)
 
     def free_bytes(self) -> int:
         return cuda().driver.mem_get_info()[0] + self.device.pool.idle_bytes

@@ -276,8 +276,8 @@ def init_kernels() -> None:
 @gpu_turn
 def free_memory() -> None:
     """Give back the device memory that discarded nets held, so that other libraries can have it."""
-    for device in _devices.values():
-        device.enter()
+    for device in sorted(_devices.values(), key=lambda each: _is_current(each.context)):
+        device.enter()  # the current one last, so that it stays so
         device.release()
 
 
