@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hessianfree as hf
-from tests.test_processes import mpiexec
+from tests.processes.test_processes import mpiexec
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
