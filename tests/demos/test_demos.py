@@ -172,13 +172,12 @@ def test_profiles_start_and_stop_the_cuda_profiler(name, sizes, machine):
 
 
 @pytest.fixture
-def race(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "profiling")
-    return importlib.import_module
+def race():
+    return lambda name: importlib.import_module(f"profiling.{name}")
 
 
 def test_scipy_gets_the_right_jacobians(race):
-    module = race("race_regression")
+    module = race("optimizers.race_regression")
     for problem in (module.Surface("franke", 0), module.Filter("rnn", 0)):
         direction = np.random.default_rng(0).standard_normal(problem.start.size)
         ahead, behind = (
@@ -189,7 +188,7 @@ def test_scipy_gets_the_right_jacobians(race):
 
 
 def test_the_curve_fits_have_their_certified_sums_of_squares(race):
-    fits = list(race("fits").nist())
+    fits = list(race("pytorch.fits").nist())
     assert len(fits) == 27
     for fit in fits:
         residuals = fit.model(np, fit.solution, *fit.x) - fit.y
@@ -203,13 +202,15 @@ def test_muon_orthogonalises(race):
     matrix = torch.tensor(
         np.random.default_rng(0).standard_normal((20, 8)) * np.geomspace(1, 0.05, 8)
     )
-    singular_values = torch.linalg.svdvals(race("descent")._orthogonalised(matrix).float())
+    singular_values = torch.linalg.svdvals(
+        race("optimizers.descent")._orthogonalised(matrix).float()
+    )
     assert singular_values.min() > 0.6 and singular_values.max() < 1.25
 
 
 def test_the_benchmarks_of_an_iteration_run(race, use_gpu):
-    workload = race("workloads").Workload((2, 12, 1), 3, 5)
-    row = race("sequence_length").measure(workload, "full", use_gpu)
+    workload = race("curvature.workloads").Workload((2, 12, 1), 3, 5)
+    row = race("curvature.sequence_length").measure(workload, "full", use_gpu)
     assert row["steps"] == 5 and row["MiB"] > 0
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree.support import launchers
-from profiling import launching
+from profiling.support import launching
 from tests.conftest import EMULATED, need
 
 ROOT = Path(__file__).parents[2]
@@ -67,9 +67,8 @@ def test_the_demo_learns_and_only_rank_0_reports():
     assert float(line.split()[-1]) < 0.03
 
 
-def test_the_model_of_scaling(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "profiling")
-    scaling = importlib.import_module("process_scaling")
+def test_the_model_of_scaling():
+    scaling = importlib.import_module("profiling.training.process_scaling")
     link = scaling.Link(latency=2e-6, bandwidth=1e9)
     # Of 8 processes: 3 rounds for the roll call and 3 for the sum, and 7/8 of the bytes twice.
     assert link.seconds(8, 8e6) == pytest.approx(6 * 2e-6 + 14e-3)
@@ -77,10 +76,9 @@ def test_the_model_of_scaling(monkeypatch):
     assert fitted == pytest.approx(link)
 
 
-def test_the_count_of_timed_exchanges_does_not_depend_on_the_clock(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "profiling")
+def test_the_count_of_timed_exchanges_does_not_depend_on_the_clock():
     team = Mock()
-    importlib.import_module("process_scaling").exchange_seconds(team, Mock(), 4)
+    importlib.import_module("profiling.training.process_scaling").exchange_seconds(team, Mock(), 4)
     assert team.add_up.call_count == 2 + 9
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import report
 from threadpoolctl import threadpool_limits
 
 import hessianfree as hf
 from hessianfree import nn
+from profiling.support.measuring import report
 
 #: The layers, and the shape of the examples before their features.
 SHAPES: dict[str, tuple[list[nn.Layer], tuple[int, ...]]] = {

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import fits
 import numpy as np
 import torch
-from measuring import report
 from scipy.optimize import least_squares
 
 from hessianfree.pytorch import HessianFree
+from profiling.pytorch import fits
+from profiling.support.measuring import report
 
 STEPS, PATIENCE, EVALUATIONS = 1000, 10, 20_000
 #: The scaling of the damping was chosen on these, with seed 0. All others are held out.

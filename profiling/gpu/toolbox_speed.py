@@ -9,12 +9,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from measuring import median_ms, report
 
 import hessianfree as hf
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.gpu import ops
+from profiling.support.measuring import median_ms, report
 
 SIDE = 8192  # a square of float32 has 256 MiB
 CALLS = 20

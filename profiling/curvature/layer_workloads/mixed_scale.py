@@ -11,7 +11,7 @@ import numpy as np
 
 import hessianfree as hf
 from hessianfree import nn
-from layer_workloads import LayerProblem
+from profiling.curvature.layer_workloads import LayerProblem
 
 DILATIONS = range(1, 11)
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import report
+from profiling.support.measuring import report
 
 PROGRAM = """
 import time

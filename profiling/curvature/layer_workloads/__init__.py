@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from contestants import jax_solver
+
+from profiling.curvature.contestants import jax_solver
 
 #: A net in JAX, of each block's matrix and bias in the order of ``W``; and its inputs.
 JaxForm = tuple[Callable[[list[Any], Any], Any], np.ndarray]

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from descent import DEVICE, Setting, Trainer
-from measuring import report, spread
 
 import hessianfree as hf
 from hessianfree.demos.sequences import addition_task
+from profiling.optimizers.descent import DEVICE, Setting, Trainer
+from profiling.support.measuring import report, spread
 
 Examples = tuple[np.ndarray, np.ndarray]
 UNITS, FRESH, SOLVED = 100, 5000, 0.01

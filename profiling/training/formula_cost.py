@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import report, spread
-from workloads import WORKLOADS, Problem
 
 import hessianfree as hf
+from profiling.curvature.workloads import WORKLOADS, Problem
+from profiling.support.measuring import report, spread
 
 
 def train(problem: Problem, units: hf.nl.Nonlinearity, epochs: int) -> tuple[float, float]:

@@ -9,10 +9,10 @@ from itertools import pairwise, starmap
 from pathlib import Path
 
 import torch
-from measuring import report
 
 import hessianfree as hf
 from hessianfree.demos.autoencoders import TASKS
+from profiling.support.measuring import report
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:

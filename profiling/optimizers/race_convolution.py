@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from descent import DEVICE, Setting, Trainer
-from measuring import report, spread
 
 import hessianfree as hf
 from hessianfree.demos import datasets
 from hessianfree.demos.convolutions import LAYERS
 from hessianfree.pytorch import to_torch
+from profiling.optimizers.descent import DEVICE, Setting, Trainer
+from profiling.support.measuring import report, spread
 
 #: Seconds, and the share of wrong test digits then.
 Curve = list[tuple[float, float]]

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import median_ms, report
 
 import hessianfree as hf
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.driver.libraries import cuda
+from profiling.support.measuring import median_ms, report
 
 SIDE, PRODUCT_SIDE = 8192, 4096  # a square of the first has 256 MiB
 CALLS = 10

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from measuring import report, spread
 
 from hessianfree.demos.physics import Poisson
 from hessianfree.pytorch import HessianFree
+from profiling.support.measuring import report, spread
 
 TARGET = 1e-6
 #: Given a problem, it makes the function that does some steps when a share of the time is used.

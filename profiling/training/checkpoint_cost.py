@@ -5,10 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import report
-
 import hessianfree as hf
 from hessianfree.demos.autoencoders import TASKS
+from profiling.support.measuring import report
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contestants import arithmetic, jax_peer, library, torch_peer
-from measuring import median_ms, report
-from workloads import ITERATIONS, OTHER_WORKLOADS, WORKLOADS, Problem
 
 from hessianfree.cuda.backend import GpuBackend
+from profiling.curvature.contestants import arithmetic, jax_peer, library, torch_peer
+from profiling.curvature.workloads import ITERATIONS, OTHER_WORKLOADS, WORKLOADS, Problem
+from profiling.support.measuring import median_ms, report
 
 PEERS = {"jax": jax_peer, "jax-unrolled": partial(jax_peer, unroll=10), "torch": torch_peer}
 PLAIN_WORKLOADS = WORKLOADS | OTHER_WORKLOADS
@@ -46,7 +46,9 @@ def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> l
     if name in PLAIN_WORKLOADS:
         problem, rivals = Problem(PLAIN_WORKLOADS[name]), {peer: PEERS[peer] for peer in peers}
     else:
-        problem = importlib.import_module(f"layer_workloads.{name.replace('-', '_')}").problem()
+        problem = importlib.import_module(
+            f"profiling.curvature.layer_workloads.{name.replace('-', '_')}"
+        ).problem()
         rivals = problem.peers if peers else {}
     exact = library(problem, "float64", use_gpu).product
     rows = []

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from descent import DEVICE, Setting, Trainer
-from measuring import report, spread
 from torch.nn import functional
 
 import hessianfree as hf
 from hessianfree.demos import autoencoders
 from hessianfree.support import pictures
+from profiling.optimizers.descent import DEVICE, Setting, Trainer
+from profiling.support.measuring import report, spread
 
 TASK = autoencoders.TASKS["mnist"]
 OURS = "HessianFree"

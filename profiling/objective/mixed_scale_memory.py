@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import report
 
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.cuda.driver.device import current_device
+from profiling.support.measuring import report
 
 
 def measure(depth: int, side: int, batch: int) -> dict[str, Any]:

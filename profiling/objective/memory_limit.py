@@ -10,13 +10,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from measuring import median_ms
 
 import hessianfree as hf
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.cuda.driver.memory import Pool
 from hessianfree.demos import autoencoders
+from profiling.support.measuring import median_ms
 
 MIB = 2**20
 QUIET: dict[str, Any] = {"print_period": None, "target_err": None}

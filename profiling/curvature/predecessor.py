@@ -1,7 +1,7 @@
 """Time one curvature product on the CPU beside hessianfree 0.4.0.
 
 pip install --no-deps --target old hessianfree==0.4.0
-python profiling/predecessor.py old
+python -m profiling.curvature.predecessor old
 """
 
 import argparse
@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-from measuring import median_ms, report
-from workloads import Problem, Workload
 
 import hessianfree
+from profiling.curvature.workloads import Problem, Workload
+from profiling.support.measuring import median_ms, report
 
 WORKLOADS = {
     "1-16-1, 64 × 50 steps": Workload((1, 16, 1), 64, 50),

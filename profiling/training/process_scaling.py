@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from launching import CROWDED, mpiexec
-from measuring import median_ms
 
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Backend, NumpyBackend, Precision
 from hessianfree.processes.buffers import is_cuda_aware
 from hessianfree.processes.team import Team
+from profiling.support.launching import CROWDED, mpiexec
+from profiling.support.measuring import median_ms
 
 WIDTHS = 128, 256, 256, 10
 AUTOENCODER = 784, 1000, 500, 250, 30, 250, 500, 1000, 784
@@ -129,7 +129,7 @@ def measure_on_the_gpu(comm: Any, rows: int) -> dict[str, Any]:
 
 def launched(count: int, device: str, rows: int, options: tuple[str, ...]) -> dict[str, Any]:
     """Run a job, and return what it measured."""
-    job = mpiexec(count, __file__, "--measure", device, "--rows", rows, options=options)
+    job = mpiexec(count, "-m", __spec__.name, "--measure", device, "--rows", rows, options=options)
     if job.returncode:
         raise SystemExit(job.stdout + job.stderr)
     return json.loads(job.stdout.splitlines()[-1])

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from measuring import report, spread
 from scipy.optimize import least_squares
 from sklearn.neural_network import MLPRegressor
 from threadpoolctl import threadpool_limits
 
 import hessianfree as hf
 from hessianfree import nn
+from profiling.support.measuring import report, spread
 
 EVALUATIONS = 100, 500
 POINTS, STEPS = 1000, 20

@@ -6,11 +6,10 @@ import tracemalloc
 from pathlib import Path
 from typing import Any
 
-from contestants import library
-from measuring import median_ms, report
-from workloads import ITERATIONS, Problem, Workload
-
 from hessianfree.cuda.driver.device import current_device
+from profiling.curvature.contestants import library
+from profiling.curvature.workloads import ITERATIONS, Problem, Workload
+from profiling.support.measuring import median_ms, report
 
 
 def measure(workload: Workload, precision: str, use_gpu: bool) -> dict[str, Any]:

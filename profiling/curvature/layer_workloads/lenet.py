@@ -7,7 +7,7 @@ import numpy as np
 
 import hessianfree as hf
 from hessianfree import nn
-from layer_workloads import LayerProblem
+from profiling.curvature.layer_workloads import LayerProblem
 
 LAYERS = [
     nn.Input(1, 28, 28),

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from descent import DEVICE, Setting, Trainer
-from measuring import report
 from torch.nn import functional
 
 import hessianfree as hf
@@ -24,6 +22,8 @@ from hessianfree.demos import noisy_images
 from hessianfree.optimizers.base import DeviceOptimizer
 from hessianfree.optimizers.precision import available
 from hessianfree.support import pictures
+from profiling.optimizers.descent import DEVICE, Setting, Trainer
+from profiling.support.measuring import report
 
 OURS, IN_TORCH, ON_OURS = "HessianFree", "Adam in PyTorch", "Adam on our kernels"
 MEASURES = {"denoise": "mean squared error", "segment": "cross-entropy per pixel"}

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from workloads import DAMPING, ITERATIONS, Problem
 
 import hessianfree as hf
 from hessianfree.backend import Precision
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.precision import available
+from profiling.curvature.workloads import DAMPING, ITERATIONS, Problem
 
 
 class Contestant(NamedTuple):
