@@ -4,6 +4,9 @@ import argparse
 
 from hessianfree.gpu import profiling
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
 parser.add_argument("--picture", default="results/threshold_calc_G.png", help="the file to save")
-profiling.threshold_calc_G(plots=parser.parse_args().picture)
+parser.add_argument("--widths", type=int, nargs="+")
+parser.add_argument("--batches", type=int, nargs="+")
+options = vars(parser.parse_args())
+profiling.threshold_calc_G(plots=options.pop("picture"), **options)

@@ -23,7 +23,7 @@ TOLERANCE = {"float64": 1e-12, "full": 1e-4, "tf32": 5e-3, "bf16": 5e-2}
 
 
 @cache
-def best_rate(precision: str, side: int = 8192, repeats: int = 3) -> float:
+def best_rate(precision: str, side: int, repeats: int = 3) -> float:
     """Operations per millisecond of cuBLAS on large random matrices, in its fastest layout."""
     dtype, level = arithmetic(precision)
     backend = GpuBackend(dtype)
@@ -40,15 +40,18 @@ def best_rate(precision: str, side: int = 8192, repeats: int = 3) -> float:
     return rate
 
 
-def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> list[dict[str, Any]]:
+def race(
+    name: str, precisions: list[str], peers: list[str], use_gpu: bool, tiny: bool
+) -> list[dict[str, Any]]:
     """One row of results per precision."""
     problem: Any
     if name in PLAIN_WORKLOADS:
         problem, rivals = Problem(PLAIN_WORKLOADS[name]), {peer: PEERS[peer] for peer in peers}
     else:
-        problem = importlib.import_module(
+        module = importlib.import_module(
             f"profiling.curvature.layer_workloads.{name.replace('-', '_')}"
-        ).problem()
+        )
+        problem = module.problem(**module.TINY) if tiny else module.problem()
         rivals = problem.peers if peers else {}
     exact = library(problem, "float64", use_gpu).product
     rows = []
@@ -70,12 +73,12 @@ def race(name: str, precisions: list[str], peers: list[str], use_gpu: bool) -> l
     return rows
 
 
-def with_floor(row: dict[str, Any]) -> dict[str, Any]:
+def with_floor(row: dict[str, Any], side: int) -> dict[str, Any]:
     """A row, with our time over that of its arithmetic at cuBLAS's best rate."""
     if (workload := PLAIN_WORKLOADS.get(row["workload"])) is None:
         return row
     return row | {
-        "ours / floor": row["ours ms"] * best_rate(row["precision"]) / workload.operations
+        "ours / floor": row["ours ms"] * best_rate(row["precision"], side) / workload.operations
     }
 
 
@@ -90,12 +93,16 @@ if __name__ == "__main__":
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCE, default=["tf32", "bf16"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, at full precision")
+    parser.add_argument("--floor-side", type=int, default=8192, help="of the matrices for cuBLAS")
+    parser.add_argument("--tiny-layers", action="store_true", help=f"shrink {LAYER_WORKLOADS}")
     parser.add_argument("--json", type=Path, default=Path("results/cg_iteration.json"))
     args = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     chosen = ["full"] if args.cpu else args.precisions
     results = [
-        row for name in args.workloads for row in race(name, chosen, args.peers, not args.cpu)
+        row
+        for name in args.workloads
+        for row in race(name, chosen, args.peers, not args.cpu, args.tiny_layers)
     ]
-    results = results if args.cpu else list(map(with_floor, results))
+    results = results if args.cpu else [with_floor(row, args.floor_side) for row in results]
     report(results, not args.cpu, args.json)

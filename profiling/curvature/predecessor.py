@@ -37,20 +37,24 @@ def import_predecessor(folder: Path) -> ModuleType:
     return old
 
 
+def compare(name: str, predecessor: ModuleType | None, repeats: int) -> dict[str, object]:
+    """One row of the table."""
+    problem = Problem(WORKLOADS[name])
+    ours = partial(problem.cached_net(hessianfree, False).calc_G, problem.vector)
+    if predecessor is None:
+        return {"workload": name, "ours ms": median_ms(ours, repeats)}
+    theirs = partial(problem.cached_net(predecessor, False).calc_G, problem.vector)
+    if np.linalg.norm(ours() - theirs()) > 1e-4 * np.linalg.norm(theirs()):
+        raise SystemExit(f"the products differ on {name}")
+    new, old = median_ms(ours, repeats), median_ms(theirs, repeats)
+    return {"workload": name, "ours ms": new, "0.4.0 ms": old, "0.4.0 / ours": old / new}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where 0.4.0 is installed")
+    parser.add_argument("folder", type=Path, nargs="?", help="of 0.4.0, which is else left out")
+    parser.add_argument("--repeats", type=int, default=101)
     parser.add_argument("--json", type=Path, default=Path("results/predecessor.json"))
     args = parser.parse_args()
-    versions = hessianfree, import_predecessor(args.folder)
-    rows = []
-    for name, workload in WORKLOADS.items():
-        problem = Problem(workload)
-        ours, theirs = (
-            partial(problem.cached_net(hf, False).calc_G, problem.vector) for hf in versions
-        )
-        if np.linalg.norm(ours() - theirs()) > 1e-4 * np.linalg.norm(theirs()):
-            raise SystemExit(f"the products differ on {name}")
-        new, old = median_ms(ours, repeats=101), median_ms(theirs, repeats=101)
-        rows.append({"workload": name, "ours ms": new, "0.4.0 ms": old, "0.4.0 / ours": old / new})
-    report(rows, False, args.json)
+    predecessor = import_predecessor(args.folder) if args.folder else None
+    report([compare(name, predecessor, args.repeats) for name in WORKLOADS], False, args.json)

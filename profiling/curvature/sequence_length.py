@@ -28,9 +28,12 @@ def measure(workload: Workload, precision: str, use_gpu: bool) -> dict[str, Any]
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--steps", type=int, nargs=2, default=[100, 1000])
+    parser.add_argument("--batch", type=int, help="1,000 by default, or 32 on the CPU")
     parser.add_argument("--json", type=Path, default=Path("results/sequence_length.json"))
     args = parser.parse_args()
     batch, precision = (32, "full") if args.cpu else (1000, "tf32")
-    rows = [measure(Workload((2, 100, 1), batch, n), precision, not args.cpu) for n in (100, 1000)]
+    workloads = (Workload((2, 100, 1), args.batch or batch, steps) for steps in args.steps)
+    rows = [measure(workload, precision, not args.cpu) for workload in workloads]
     rows.append({"steps": "ratio"} | {key: rows[1][key] / rows[0][key] for key in ("ms", "MiB")})
     report(rows, not args.cpu, args.json)

@@ -1,9 +1,11 @@
 """Time the GPU toolbox beside CuPy and a plain copy, after checking that both compute the same."""
 
 import argparse
+import importlib
 import re
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,9 +18,8 @@ from hessianfree.cuda.driver.libraries import cuda
 from hessianfree.gpu import ops
 from profiling.support.measuring import median_ms, report
 
-SIDE = 8192  # a square of float32 has 256 MiB
 CALLS = 20
-SAMPLES, SAMPLE_SHAPE = 10_000, (8, 8)
+SAMPLE_SHAPE = 8, 8
 
 
 class Case(NamedTuple):
@@ -43,12 +44,16 @@ def kernels(module: Any) -> dict[str, Any]:
     }
 
 
-def libraries(cupy: Any) -> list[SimpleNamespace]:
-    """Ours and CuPy, under the same names. What CuPy lacks is fused there, as its users would."""
-    ours = {name: getattr(ops, name) for name in ops.__all__}
+def our_library() -> SimpleNamespace:
+    """The operations and the kernels."""
+    return SimpleNamespace(**{name: getattr(ops, name) for name in ops.__all__}, **kernels(hf.gpu))
+
+
+def their_library(cupy: Any) -> SimpleNamespace:
+    """CuPy under our names. What it lacks is fused there, as its users would."""
     sigmoid = cupy.ElementwiseKernel("T x", "T z", "z = 1 / (1 + exp(-x))")
     shifted = cupy.ElementwiseKernel("T x, T b", "T z", "z = max(x + b, T(0))")
-    theirs = {name: getattr(cupy, name) for name in ours if hasattr(cupy, name)} | {
+    theirs = {name: getattr(cupy, name) for name in ops.__all__ if hasattr(cupy, name)} | {
         "logn": cupy.ElementwiseKernel("T base, T x", "T z", "z = log(x) / log(base)"),
         "relu": lambda x: cupy.maximum(x, 0),
         "sigmoid": sigmoid,
@@ -57,18 +62,18 @@ def libraries(cupy: Any) -> list[SimpleNamespace]:
         "dense": lambda x, weights, bias, _: shifted(x @ weights, bias),
         "step_weights": lambda weights, x, grad, rate: weights - rate / len(x) * (x.T @ grad),
     }
-    return [SimpleNamespace(**ours, **kernels(hf.gpu)), SimpleNamespace(**theirs, **kernels(cupy))]
+    return SimpleNamespace(**theirs, **kernels(cupy))
 
 
-def cases(cupy: Any) -> Iterator[Case]:
-    """Everything that is timed."""
-    rng = cupy.random.default_rng(0)
-    x, y = (rng.random((SIDE, SIDE), cupy.float32) + 0.5 for _ in range(2))
+def cases(xp: Any, side: int) -> Iterator[Case]:
+    """Everything that is timed, with the arrays of `xp`, which is CuPy or NumPy."""
+    rng = xp.random.default_rng(0)
+    x, y = (rng.random((side, side), xp.float32) + 0.5 for _ in range(2))
     flat, other = x.ravel(), y.ravel()
     others = {
-        "float64": [each[: SIDE // 2].astype("f8") for each in (x, y)],
-        "float16": [cupy.tile(each.astype("f2"), 2) for each in (x, y)],
-        "int8": [cupy.tile((4 * each).astype("i1"), 4) for each in (x, y)],
+        "float64": [each[: side // 2].astype("f8") for each in (x, y)],
+        "float16": [xp.tile(each.astype("f2"), 2) for each in (x, y)],
+        "int8": [xp.tile((4 * each).astype("i1"), 4) for each in (x, y)],
     }
     for name, pair in {"float32": (x, y), **others, "unaligned": (flat[1:], other[:-1])}.items():
         yield Case(f"elementwise: (x - y)², {name}", lambda m, *a: m.squared(*a), tuple(pair), 3)
@@ -95,7 +100,7 @@ def cases(cupy: Any) -> Iterator[Case]:
         small = array / 2**13 if name == "float16" else array
         yield Case(f"full: sum, {name}", lambda m, x: m.sum(x), (small,), 1)
     for shape, axes in [
-        ((SIDE, SIDE), [0, 1]),
+        ((side, side), [0, 1]),
         ((-1, 4), [0, 1]),
         ((-1, 8), [1]),
         ((-1, 30), [1]),
@@ -129,7 +134,7 @@ def cases(cupy: Any) -> Iterator[Case]:
         ("vector by matrix", (y[0], x)),
     ]:
         yield Case(f"products: {name}", lambda m, *a: m.matmul(*a), pair)
-    tall, weights = x.reshape(-1, 256), y[:8].reshape(256, 256)
+    tall, weights = x.reshape(-1, 256), other[: 256**2].reshape(256, 256)
     yield Case("products: dense", lambda m, *a: m.dense(*a, "relu"), (tall, weights, y[0, :256]))
     yield Case("products: step", lambda m, *a: m.step_weights(*a, 2.0), (weights, tall, tall))
     yield Case("small: add 1,000 values", lambda m, *a: m.add(*a), (flat[:1000], other[:1000]))
@@ -148,13 +153,13 @@ def queued_ms(run: Callable[[], object]) -> float:
     return median_ms(several, 5) / calls
 
 
-def race(cupy: Any, pattern: str) -> Iterator[dict[str, Any]]:
+def race(cupy: Any, pattern: str, side: int) -> Iterator[dict[str, Any]]:
     """A row for each case."""
-    source, target = (cupy.ones((SIDE, SIDE), "f4") for _ in range(2))
+    source, target = (cupy.ones((side, side), "f4") for _ in range(2))
     copy_ms = queued_ms(lambda: target.data.copy_from_device_async(source.data, source.nbytes))
     yield {"case": "copy", "ours ms": copy_ms, "GB/s": round(2 * source.nbytes / copy_ms / 1e6)}
-    both = libraries(cupy)
-    for name, run, arrays, passes in cases(cupy):
+    both = our_library(), their_library(cupy)
+    for name, run, arrays, passes in cases(cupy, side):
         if not re.search(pattern, name):
             continue
         found, expected = (cupy.asarray(run(library, *arrays)) for library in both)
@@ -166,10 +171,30 @@ def race(cupy: Any, pattern: str) -> Iterator[dict[str, Any]]:
         yield row | ({"of copy": passes / 2 * copy_ms / ours} if passes else {})
 
 
-def race_runner(cupy: Any, name: str) -> dict[str, Any]:
+def time_alone(pattern: str, side: int) -> Iterator[dict[str, Any]]:
+    """A row for each case, without CuPy."""
+    library = our_library()
+    for name, run, arrays, _ in cases(np, side):
+        if re.search(pattern, name):
+            yield {
+                "case": name,
+                "ours ms": queued_ms(partial(run, library, *map(uploaded, arrays))),
+            }
+
+
+def uploaded(view: np.ndarray) -> Any:
+    """An array on the GPU with the same values, strides and alignment."""
+    whole = view if view.base is None else view.base
+    memory = cuda().gpuarray.to_gpu(whole)
+    address = int(memory.gpudata) + view.ctypes.data - whole.ctypes.data
+    interface = view.__array_interface__ | {"data": (address, False)}
+    return SimpleNamespace(memory=memory, __cuda_array_interface__=interface)
+
+
+def race_runner(cupy: Any, name: str, count: int) -> dict[str, Any]:
     """From samples on the host to results on the host: the runner, and the faster of two loops."""
     rng = np.random.default_rng(0)
-    samples = [tuple(pair) for pair in rng.random((SAMPLES, 2, *SAMPLE_SHAPE), np.float32)]
+    samples = [tuple(pair) for pair in rng.random((count, 2, *SAMPLE_SHAPE), np.float32)]
     runner, pool = hf.gpu.BatchRunner(memory_limit=2**22), current_device().pool
 
     def append_and_run() -> np.ndarray:
@@ -191,8 +216,9 @@ def race_runner(cupy: Any, name: str) -> dict[str, Any]:
         "our loop ms": looped(
             getattr(ops, name), lambda a: cuda().gpuarray.to_gpu(a, pool.allocate)
         ),
-        "CuPy's loop ms": looped(getattr(cupy, name), cupy.asarray),
     }
+    if cupy:
+        loops["CuPy's loop ms"] = looped(getattr(cupy, name), cupy.asarray)
     whole, alone = median_ms(append_and_run), median_ms(getattr(runner, name))
     return {
         "case": name,
@@ -207,12 +233,15 @@ def race_runner(cupy: Any, name: str) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help='a pattern for the cases, or "runner"')
+    parser.add_argument("--side", type=int, default=8192, help="a power of 2, from 256")
+    parser.add_argument("--samples", type=int, default=10_000, help="for the runner")
+    parser.add_argument("--no-cupy", action="store_true", help="time only ours")
     parser.add_argument("--json", type=Path, default=Path("results/toolbox_speed.json"))
     args = parser.parse_args()
     current_device()
-    import cupy
-
-    report(list(race(cupy, args.match)), True, args.json)
+    cupy = None if args.no_cupy else importlib.import_module("cupy")
+    timed = race(cupy, args.match, args.side) if cupy else time_alone(args.match, args.side)
+    report(list(timed), True, args.json)
     if re.search(args.match, "runner"):
-        rows = [race_runner(cupy, name) for name in ("add", "matmul")]
+        rows = [race_runner(cupy, name, args.samples) for name in ("add", "matmul")]
         report(rows, True, args.json.with_stem(f"{args.json.stem}_runner"))

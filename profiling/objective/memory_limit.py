@@ -116,9 +116,9 @@ def compare_products(images: np.ndarray, limit: int) -> None:
     )
 
 
-def compare_rows_on_the_cpu() -> None:
+def compare_rows_on_the_cpu(rows: int) -> None:
     """A smaller net, with some rows and with ten times as many."""
-    for count in (6_000, 60_000):
+    for count in (rows // 10, rows):
         x = np.random.default_rng(0).standard_normal((count, 20), np.float32)
         y = np.sin(x[:, :1]) ** 2
 
@@ -134,16 +134,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="only compare rows, on the CPU")
     parser.add_argument("--data", choices=autoencoders.TASKS, default="mnist")
+    parser.add_argument("--rows", type=int, default=60_000)
     parser.add_argument("--limit", type=int, default=512, help="in MiB")
     parser.add_argument("--updates", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=5, help="the most to train for")
     args = parser.parse_args()
     started = time.perf_counter()
     if args.cpu:
-        compare_rows_on_the_cpu()
+        compare_rows_on_the_cpu(args.rows)
     else:
         print(f"the {args.data} autoencoder on the {current_device().name}")
-        pixels = np.ascontiguousarray(autoencoders.TASKS[args.data].load()[0].pixels, np.float32)
+        train, _ = autoencoders.TASKS[args.data].load()
+        pixels = np.ascontiguousarray(train.pixels[: args.rows], np.float32)
         compare_limits(pixels, args.limit * MIB)
         compare_products(pixels, args.limit * MIB)
     print(f"{time.perf_counter() - started:.0f} s in all")

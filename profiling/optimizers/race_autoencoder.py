@@ -17,7 +17,6 @@ from hessianfree.support import pictures
 from profiling.optimizers.descent import DEVICE, Setting, Trainer
 from profiling.support.measuring import report, spread
 
-TASK = autoencoders.TASKS["mnist"]
 OURS = "HessianFree"
 GOALS = 1.75, 1.69, 0.96, 0.69
 GRID = [
@@ -55,15 +54,16 @@ class Run(NamedTuple):
 class Race:
     """The data, and the contestants. All start from the same weights, and have one judge."""
 
-    def __init__(self) -> None:
-        self.images, test = (part.pixels for part in TASK.load())
+    def __init__(self, task: autoencoders.Task, peer_batch: int | None) -> None:
+        self._task, self._peer_batch = task, peer_batch
+        self.images, test = (part.pixels for part in self._task.load())
         self._train, self._test = (torch.tensor(x, device=DEVICE) for x in (self.images, test))
 
     def ours(self, seconds: float, seed: int) -> Run:
         """The clock covers checks, uploads, graph capture and the error after every epoch."""
-        net = TASK.new_net(DEVICE == "cuda", seed)
+        net = self._task.new_net(DEVICE == "cuda", seed)
         history = net.run_epochs(
-            *(self.images, self.images, hf.opt.HessianFree(weight_decay=TASK.weight_decay)),
+            *(self.images, self.images, hf.opt.HessianFree(weight_decay=self._task.weight_decay)),
             max_epochs=10**6,
             minibatch_size="auto",
             test_err=hf.loss_funcs.SquaredError(),
@@ -76,7 +76,7 @@ class Race:
     def peer(self, seconds: float, seed: int, setting: Setting) -> Run:
         """The clock covers the steps alone."""
         torch.manual_seed(seed)
-        layers = _layers_of(TASK.new_net(False, seed))
+        layers = _layers_of(self._task.new_net(False, seed))
 
         def loss(batch: int) -> torch.Tensor:
             x = self._train[torch.randint(len(self._train), (batch,), device=DEVICE)]
@@ -86,7 +86,7 @@ class Race:
             return total / batch
 
         parameters = [tensor.requires_grad_() for layer in layers for tensor in layer]
-        trainer = Trainer(parameters, loss, setting, TASK.weight_decay)
+        trainer = Trainer(parameters, loss, setting, self._task.weight_decay)
         looks = [(spent, *self._errors(layers)) for spent in trainer.train(seconds, 30)]
         times, curve, tests = map(list, zip(*looks, strict=True))
         return Run(times, curve, curve[-1], tests[-1], trainer.warm_up)
@@ -97,6 +97,7 @@ class Race:
         """Every seed's run at the setting that is best for the first."""
         known = None if tune else TUNED.get((method, seconds))
         grid = [known] if known else [setting for setting in GRID if setting.method == method]
+        grid = [setting._replace(batch=self._peer_batch or setting.batch) for setting in grid]
         trials = {setting: self.peer(seconds, 0, setting) for setting in grid}
         for setting, run in trials.items():
             print(f"{method}, {seconds} s, {setting}: {run.train_error:.3f}", flush=True)
@@ -139,7 +140,7 @@ def summary(method: str, setting: object, seconds: float, runs: list[Run]) -> di
     return row | {"warm-up": float(np.median([run.warm_up for run in runs])), "_runs": runs}
 
 
-def draw(results: Path, picture: Path) -> None:
+def draw(results: Path, picture: Path, data: str) -> None:
     """Plot every seed of the longest budget, and where the peers end on the shorter ones."""
     rows = [row for row in json.loads(results.read_text())["results"] if "_runs" in row]
     longest = max(row["budget"] for row in rows)
@@ -162,7 +163,7 @@ def draw(results: Path, picture: Path) -> None:
     )
     axes.set_yticks([0.7, 1, 1.5, 2, 3, 5, 10], labels=["0.7", "1", "1.5", "2", "3", "5", "10"])
     axes.minorticks_off()
-    axes.set_title(f"MNIST autoencoder, {len(runs)} seeds")
+    axes.set_title(f"{data.upper()} autoencoder, {len(runs)} seeds")
     axes.grid(alpha=0.3)
     axes.legend()
     pictures.present(figure, picture, "race")
@@ -174,10 +175,12 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peers", nargs="*", choices=["Adam", "Muon"], default=["Muon", "Adam"])
     parser.add_argument("--tune", action="store_true", help="search the peers' grid again")
+    parser.add_argument("--data", choices=autoencoders.TASKS, default="mnist")
+    parser.add_argument("--peer-batch", type=int, help="instead of the batches of the grid")
     parser.add_argument("--json", type=Path, default=Path("results/race_autoencoder.json"))
     args = parser.parse_args()
 
-    race, rows = Race(), []
+    race, rows = Race(autoencoders.TASKS[args.data], args.peer_batch), []
     started = time.perf_counter()
     race.ours(0, 0)
     print(f"our first use, with any compiling: {time.perf_counter() - started:.1f} s", flush=True)
@@ -188,4 +191,4 @@ if __name__ == "__main__":
             setting, runs = race.tuned_peer(peer, budget, args.seeds, args.tune)
             rows.append(summary(peer, setting, budget, runs))
     report(rows, DEVICE == "cuda", args.json)
-    draw(args.json, args.json.with_suffix(".png"))
+    draw(args.json, args.json.with_suffix(".png"), args.data)

@@ -97,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--rates", type=float, nargs="*", default=[1e-3, 3e-3, 1e-2], help="Adam's")
+    parser.add_argument("--batch", type=int, default=512, help="Adam's")
     parser.add_argument("--json", type=Path, default=Path("results/race_convolution.json"))
     args = parser.parse_args()
     race, seeds = Race(args.seconds), range(args.seeds)
@@ -104,6 +105,8 @@ if __name__ == "__main__":
     race.ours(0, seconds=1e-3)
     print(f"compiling and starting up took {time.perf_counter() - started:.1f} s")
     rows = [row("Ours", [race.ours(seed) for seed in seeds])]
-    for setting in (Setting("Adam", 512, rate, bf16=DEVICE == "cuda") for rate in args.rates):
+    for setting in (
+        Setting("Adam", args.batch, rate, bf16=DEVICE == "cuda") for rate in args.rates
+    ):
         rows.append(row(f"Adam, {setting}", [race.adam(seed, setting) for seed in seeds]))
     report(rows, DEVICE == "cuda", args.json)

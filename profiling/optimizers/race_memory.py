@@ -20,7 +20,7 @@ from profiling.optimizers.descent import DEVICE, Setting, Trainer
 from profiling.support.measuring import report, spread
 
 Examples = tuple[np.ndarray, np.ndarray]
-UNITS, FRESH, SOLVED = 100, 5000, 0.01
+FRESH, SOLVED = 5000, 0.01
 GRID = [
     Setting(method, batch, rate)
     for method in ("Adam", "Muon")
@@ -63,11 +63,11 @@ class Run(NamedTuple):
 class Race:
     """One task's data, and the contestants, which start from the same weights."""
 
-    def __init__(self, task: str, steps: int, count: int, seconds: float) -> None:
+    def __init__(self, task: str, steps: int, count: int, units: int, seconds: float) -> None:
         rng = np.random.default_rng(0)
         self._inputs, self._targets = TASKS[task](rng, count, steps)
         self._fresh, self._answers = TASKS[task](rng, FRESH, steps)
-        self.seconds = seconds
+        self._units, self.seconds = units, seconds
 
     def ours(self, seed: int) -> Run:
         """The clock covers checks, uploads, graph capture, and the test after every epoch."""
@@ -89,8 +89,8 @@ class Race:
         """With cuDNN's recurrence and clipping. The clock covers the steps alone."""
         torch.manual_seed(seed)
         net, _ = self._new_net(seed, False)
-        rnn = torch.nn.RNN(net.shape[0], UNITS, batch_first=True, device=DEVICE)
-        head = torch.nn.Linear(UNITS, net.shape[2], device=DEVICE)
+        rnn = torch.nn.RNN(net.shape[0], self._units, batch_first=True, device=DEVICE)
+        head = torch.nn.Linear(self._units, net.shape[2], device=DEVICE)
         starts = {
             (0, 1): (rnn.weight_ih_l0, rnn.bias_ih_l0),
             (1, 1): (rnn.weight_hh_l0, rnn.bias_hh_l0),
@@ -120,7 +120,7 @@ class Race:
     def _new_net(self, seed: int, use_gpu: bool) -> tuple[hf.RNNet, hf.opt.HessianFree]:
         optimizer, losses = hf.opt.HessianFree(), hf.loss_funcs
         net = hf.RNNet(
-            [self._inputs.shape[2], UNITS, self._targets.shape[2]],
+            [self._inputs.shape[2], self._units, self._targets.shape[2]],
             layers=["linear", "tanh", "linear"],
             loss_type=[
                 losses.SquaredError(),
@@ -156,6 +156,7 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["addition"])
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--sequences", type=int, default=50_000)
+    parser.add_argument("--units", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=20, help="when we give up")
     parser.add_argument("--peer-seconds", type=float, default=5, help="the peers' budget")
     parser.add_argument("--seeds", type=int, default=5)
@@ -165,7 +166,7 @@ if __name__ == "__main__":
 
     rows = []
     for task in args.tasks:
-        race, started = Race(task, args.steps, args.sequences, 0), time.perf_counter()
+        race, started = Race(task, args.steps, args.sequences, args.units, 0), time.perf_counter()
         race.ours(0)
         print(f"our first use, with any compiling: {time.perf_counter() - started:.1f} s")
         race.seconds = args.seconds

@@ -20,7 +20,6 @@ import hessianfree as hf
 from hessianfree import nn
 from profiling.support.measuring import report, spread
 
-EVALUATIONS = 100, 500
 POINTS, STEPS = 1000, 20
 
 
@@ -136,7 +135,7 @@ def check_derivatives(problem: Surface) -> None:
     np.testing.assert_allclose(gradient, problem.net.calc_grad(), atol=1e-10)
 
 
-def levenberg_marquardt(problem: Surface) -> list[Point]:
+def levenberg_marquardt(problem: Surface, evaluations: int) -> list[Point]:
     """The best point so far, after each evaluation."""
     points: list[Point] = []
     least, started = math.inf, time.perf_counter()
@@ -150,12 +149,12 @@ def levenberg_marquardt(problem: Surface) -> list[Point]:
         return errors
 
     never = dict.fromkeys(["ftol", "xtol", "gtol"], 1e-15)
-    options = {"method": "lm", "x_scale": 1.0, "max_nfev": max(EVALUATIONS)}
+    options = {"method": "lm", "x_scale": 1.0, "max_nfev": evaluations}
     least_squares(residuals, problem.start, problem.jacobian, **options, **never)
     return points
 
 
-def lbfgs(problem: Surface, scale: float) -> Point:
+def lbfgs(problem: Surface, scale: float, iterations: int) -> Point:
     """Where it ends. Scaling the targets up puts off a stopping test that cannot be set."""
     model = MLPRegressor(
         hidden_layer_sizes=(16, 16), activation="tanh", solver="lbfgs", alpha=0, tol=0, max_iter=1
@@ -164,7 +163,7 @@ def lbfgs(problem: Surface, scale: float) -> Point:
         model.fit(problem.x, problem.y.ravel())
         layers = [problem.net.get_weights(problem.start.copy(), (i, i + 1)) for i in range(3)]
         model.coefs_, model.intercepts_ = map(list, zip(*layers, strict=True))
-        model.set_params(warm_start=True, max_iter=10_000, max_fun=10**6)
+        model.set_params(warm_start=True, max_iter=iterations, max_fun=10**6)
         started = time.perf_counter()
         model.fit(problem.x, scale * problem.y.ravel())
     seconds = time.perf_counter() - started
@@ -188,16 +187,16 @@ def ours(problem: Surface, seconds: float) -> list[Point]:
     return points
 
 
-def race(name: str, seed: int) -> dict[str, float]:
+def race(name: str, seed: int, evaluations: list[int], iterations: int) -> dict[str, float]:
     """One seed's figures."""
     problem = (Filter if name == "rnn" else Surface)(name, seed)
     check_derivatives(problem)
-    theirs = levenberg_marquardt(problem)
+    theirs = levenberg_marquardt(problem, max(evaluations))
     curve = [
         (p.seconds, problem.test_rmse(p.weights)) for p in ours(problem, theirs[-1].seconds / 3)
     ]
     figures = {}
-    for count in EVALUATIONS:
+    for count in evaluations:
         seconds, weights = theirs[:count][-1]
         goal = problem.test_rmse(weights)
         needed = min((when for when, rmse in curve if rmse <= goal), default=math.inf)
@@ -205,7 +204,7 @@ def race(name: str, seed: int) -> dict[str, float]:
         figures[f"our time / LM {count}"] = needed / seconds
     figures["our RMSE in a third of that"] = curve[-1][1]
     if name != "rnn":
-        ends = [lbfgs(problem, scale) for scale in (1, 30)]
+        ends = [lbfgs(problem, scale, iterations) for scale in (1, 30)]
         best = min(ends, key=lambda end: problem.test_rmse(end.weights))
         figures |= {"L-BFGS: s": best.seconds, "L-BFGS: RMSE": problem.test_rmse(best.weights)}
     print(name, seed, *(f"{value:.3g}" for value in figures.values()), flush=True)
@@ -217,13 +216,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--evaluations", type=int, nargs="+", default=[100, 500], help="SciPy's")
+    parser.add_argument("--iterations", type=int, default=10_000, help="the most of L-BFGS")
     parser.add_argument("--json", type=Path, default=Path("results/race_regression.json"))
     args = parser.parse_args()
 
     rows: list[dict[str, Any]] = []
     with threadpool_limits(1):
         for name in args.problems:
-            runs = [race(name, seed) for seed in range(args.seeds)]
+            runs = [
+                race(name, seed, args.evaluations, args.iterations) for seed in range(args.seeds)
+            ]
             rows.append(
                 {"problem": name} | {key: spread([r[key] for r in runs]) for key in runs[0]}
             )

@@ -76,7 +76,9 @@ def succeeds(solver: str, fit: fits.Fit, start: np.ndarray) -> bool:
 
 def main() -> None:
     """Run the race."""
+    problems = {fit.name: fit for fit in (*fits.nist(), *fits.more_garbow_hillstrom())}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", nargs="+", choices=problems, default=list(problems))
     parser.add_argument("--random", type=int, default=10, help="random starts for each problem")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("results/race_curve_fits.json"))
@@ -84,7 +86,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     rows, totals, seconds = [], {}, dict.fromkeys(SOLVERS, 0.0)
-    for fit in (*fits.nist(), *fits.more_garbow_hillstrom()):
+    for fit in (problems[name] for name in args.problems):
         drawn = fit.random_starts(args.random, args.seed)
         for kind, starts in [("published", fit.published_starts), ("random", drawn)]:
             counts = {"runs": len(starts)}

@@ -12,10 +12,12 @@ from profiling.support.measuring import report
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=1500)
+    parser.add_argument("--data", choices=TASKS, default="mnist")
+    parser.add_argument("--rows", type=int, help="use only so many images")
     parser.add_argument("--json", type=Path, default=Path("results/checkpoint_cost.json"))
     args = parser.parse_args()
-    task = TASKS["mnist"]
-    images = task.load()[0].pixels
+    task = TASKS[args.data]
+    images = task.load()[0].pixels[: args.rows]
 
     def train(epochs: int, checkpoint: Path | None) -> dict[str, float]:
         """The time of the whole call, and what the run had reached."""

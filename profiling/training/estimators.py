@@ -16,6 +16,7 @@ from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold, cross_
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import resample
 
 import hessianfree as hf
 from profiling.support.measuring import report
@@ -64,9 +65,13 @@ def models(is_regression: bool, alphas: list[float], seed: int, use_gpu: bool) -
     }
 
 
-def measure(name: str, alphas: list[float], seed: int, use_gpu: bool) -> dict[str, Any]:
+def measure(
+    name: str, alphas: list[float], seed: int, use_gpu: bool, rows: int | None
+) -> dict[str, Any]:
     """One row: for each model 1 - R², or the share of wrong labels, and the seconds of a fit."""
     x, y = (REGRESSIONS | CLASSIFICATIONS)[name]()
+    if rows and rows < len(x):
+        x, y = resample(x, y, replace=False, n_samples=rows, random_state=seed)
     folds = (KFold if name in REGRESSIONS else StratifiedKFold)(5, shuffle=True, random_state=seed)
     if len(x) > LARGE:
         folds = ShuffleSplit(1, test_size=0.2, random_state=seed)
@@ -85,11 +90,15 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
     parser.add_argument("--alphas", nargs="*", type=float, default=[1e-4, 1])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rows", type=int, help="use only so many of each table")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("results/estimators.json"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)  # the peers keep their default budgets
-    rows = [measure(name, options.alphas, options.seed, options.gpu) for name in options.tables]
+    rows = [
+        measure(name, options.alphas, options.seed, options.gpu, options.rows)
+        for name in options.tables
+    ]
     report(rows, options.gpu, options.out)
 
 

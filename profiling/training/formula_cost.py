@@ -25,9 +25,10 @@ def train(problem: Problem, units: hf.nl.Nonlinearity, epochs: int) -> tuple[flo
     return seconds, float(net.error(None, problem.inputs, targets))
 
 
-def compare(name: str, epochs: int, repeats: int) -> dict[str, object]:
+def compare(name: str, batch: int | None, epochs: int, repeats: int) -> dict[str, object]:
     """Train with the two in turn, after a run of each that compiles."""
-    problem, built_in, formula = Problem(WORKLOADS[name]), hf.nl.Tanh(), hf.nl.Formula("tanh(x)")
+    problem = Problem(WORKLOADS[name]._replace(batch=batch) if batch else WORKLOADS[name])
+    built_in, formula = hf.nl.Tanh(), hf.nl.Formula("tanh(x)")
     for units in (built_in, formula):
         train(problem, units, epochs)
     runs = [
@@ -53,6 +54,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--batch", type=int, help="instead of each net's own")
     parser.add_argument("--json", type=Path, default=Path("results/formula_cost.json"))
     args = parser.parse_args()
-    report([compare(name, args.epochs, args.repeats) for name in args.nets], True, args.json)
+    rows = [compare(name, args.batch, args.epochs, args.repeats) for name in args.nets]
+    report(rows, True, args.json)

@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -110,9 +111,9 @@ def measure_on_the_cpu(comm: Any, rows: int) -> dict[str, Any]:
     }
 
 
-def measure_on_the_gpu(comm: Any, rows: int) -> dict[str, Any]:
+def measure_on_the_gpu(comm: Any, rows: int, widths: tuple[int, ...]) -> dict[str, Any]:
     """A product at two sizes of batch, and its way to the host and back."""
-    net, x, y = problem(AUTOENCODER, rows, use_gpu=True)
+    net, x, y = problem(widths, rows, use_gpu=True)
     counts = rows // 8, rows
     times = [product_seconds(net, x[:n], y[:n], Precision.TF32, 7) for n in counts]
     row, fixed = np.polyfit(counts, times, 1)
@@ -127,9 +128,9 @@ def measure_on_the_gpu(comm: Any, rows: int) -> dict[str, Any]:
     }
 
 
-def launched(count: int, device: str, rows: int, options: tuple[str, ...]) -> dict[str, Any]:
-    """Run a job, and return what it measured."""
-    job = mpiexec(count, "-m", __spec__.name, "--measure", device, "--rows", rows, options=options)
+def launched(count: int, device: str, options: tuple[str, ...]) -> dict[str, Any]:
+    """Run a job with this command's arguments, and return what it measured."""
+    job = mpiexec(count, "-m", __spec__.name, *sys.argv[1:], "--measure", device, options=options)
     if job.returncode:
         raise SystemExit(job.stdout + job.stderr)
     return json.loads(job.stdout.splitlines()[-1])
@@ -189,14 +190,17 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=40_000)
     parser.add_argument("--placements", nargs="+", choices=PLACEMENTS, default=["cores"])
     parser.add_argument("--gpu", action="store_true", help="also project to many GPUs")
+    parser.add_argument("--gpu-widths", type=int, nargs="+", default=AUTOENCODER)
     parser.add_argument("--json", type=Path, default=Path("results/process_scaling.json"))
     parser.add_argument("--measure", choices=["cpu", "gpu"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
         from mpi4py import MPI
 
-        measure = measure_on_the_gpu if args.measure == "gpu" else measure_on_the_cpu
-        found = measure(MPI.COMM_WORLD, args.rows)
+        if args.measure == "gpu":
+            found = measure_on_the_gpu(MPI.COMM_WORLD, args.rows, tuple(args.gpu_widths))
+        else:
+            found = measure_on_the_cpu(MPI.COMM_WORLD, args.rows)
         if MPI.COMM_WORLD.rank == 0:
             print(json.dumps(found))
         raise SystemExit
@@ -204,15 +208,15 @@ if __name__ == "__main__":
         parser.error("--processes must be at least 2")
 
     started = time.perf_counter()
-    results = {"one": launched(1, "cpu", args.rows, PLACEMENTS[args.placements[0]])}
+    results = {"one": launched(1, "cpu", PLACEMENTS[args.placements[0]])}
     links = {}
     for name in args.placements:
-        results[name] = launched(args.processes, "cpu", args.rows, PLACEMENTS[name])
+        results[name] = launched(args.processes, "cpu", PLACEMENTS[name])
         print(f"\nPlacement: {name}")
         links[name] = show_speed_up(results["one"], results[name], args.processes, args.rows)
     shared_memory = links[min(links, key=lambda name: results[name]["update"])]
     if args.gpu:
-        results["gpu"] = launched(1, "gpu", args.rows, CROWDED)
+        results["gpu"] = launched(1, "gpu", CROWDED)
         show_projection(results["gpu"], shared_memory)
     args.json.parent.mkdir(parents=True, exist_ok=True)
     args.json.write_text(json.dumps(results, indent=1))

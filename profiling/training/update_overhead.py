@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from itertools import pairwise, starmap
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import hessianfree as hf
-from hessianfree.demos.autoencoders import TASKS
+from hessianfree.demos.autoencoders import TASKS, Task
 from profiling.support.measuring import report
 
 
@@ -24,10 +25,8 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def traced(epochs: int, batch: int) -> list[tuple[int, int, str]]:
+def traced(task: Task, images: np.ndarray, epochs: int, batch: int) -> list[tuple[int, int, str]]:
     """The start and end, in ns, and the name of all that the GPU does in a run."""
-    task = TASKS["mnist"]
-    images = task.load()[0].pixels
     net, optimizer = task.new_net(True, 0), hf.opt.HessianFree(weight_decay=task.weight_decay)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as tracer:
         net.run_epochs(images, images, optimizer, epochs, batch, print_period=None)
@@ -36,11 +35,11 @@ def traced(epochs: int, batch: int) -> list[tuple[int, int, str]]:
     return sorted((e.start_ns(), e.start_ns() + e.duration_ns(), e.name()) for e in on_gpu)
 
 
-def shares(batch: int, updates: int = 200) -> dict[str, float]:
+def shares(task: Task, images: np.ndarray, batch: int, updates: int) -> dict[str, float]:
     """Outside kernels: of the median update, and of whole epochs, in the second half of a run."""
-    per_epoch = math.ceil(60_000 / batch)
+    per_epoch = math.ceil(len(images) / batch)
     epochs = 2 * math.ceil(updates / per_epoch / 2)
-    events = traced(epochs, batch)
+    events = traced(task, images, epochs, batch)
     kernels = [(a, b) for a, b, name in events if not name.startswith(("Memcpy", "Memset"))]
     steps = [start for start, _, name in events if name == "plane_step"][
         -epochs // 2 * per_epoch - 1 :
@@ -63,6 +62,11 @@ def shares(batch: int, updates: int = 200) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[2500, 7500])
+    parser.add_argument("--updates", type=int, default=200)
+    parser.add_argument("--data", choices=TASKS, default="mnist")
+    parser.add_argument("--rows", type=int, help="use only so many images")
     parser.add_argument("--json", type=Path, default=Path("results/update_overhead.json"))
     args = parser.parse_args()
-    report([shares(batch) for batch in args.batches], True, args.json)
+    task = TASKS[args.data]
+    images = task.load()[0].pixels[: args.rows]
+    report([shares(task, images, batch, args.updates) for batch in args.batches], True, args.json)

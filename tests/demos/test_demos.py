@@ -92,7 +92,7 @@ def test_tanks():
 
 @pytest.mark.parametrize(
     "script",
-    sorted([*ROOT.glob("demos/*.py"), *ROOT.glob("profiling/*_*.py")]),
+    sorted([*ROOT.glob("demos/*.py"), *ROOT.glob("profiling/*.py")]),
     ids=lambda p: p.stem,
 )
 def test_scripts_explain_themselves(script):

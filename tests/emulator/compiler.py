@@ -83,7 +83,7 @@ class Cubin:
 class Function:
     def __init__(self, library, name, cluster):
         self.cluster, self.most_shared_bytes = cluster, 48 * 1024
-        self._name = name
+        self.name = name
         self._launch = library[f"launch_{name}"]
         self._launch.restype = ctypes.c_bool
         describe = library[f"format_{name}"]
@@ -92,22 +92,21 @@ class Function:
 
     def prepare(self, argument_format):
         argument_format = "".join(argument_format)
-        assert argument_format == self._format, f"the parameters of {self._name} do not match"
+        assert argument_format == self._format, f"the parameters of {self.name} do not match"
         return self
 
     def prepared_async_call(self, grid, block, stream, *arguments):
         if not (0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < block[0] * block[1] <= 1024):
-            raise DriverError(f"{self._name} was launched with grid {grid} and block {block}")
+            raise DriverError(f"{self.name} was launched with grid {grid} and block {block}")
         if self.cluster and self.cluster > machine.largest_cluster:
             raise DriverError("cuLaunchKernel failed: cluster misconfiguration")
         machine.counts["launches"] += 1
         machine.counts["cluster launches"] += bool(self.cluster)
         packed = struct.pack(self._format, *arguments)
         shape = (ctypes.c_uint * 4)(*grid, *block[:2])
-
-        def run():
-            finished = self._launch(packed, shape, machine.reversed)
-            assert finished, f"threads of {self._name} wait at a barrier that others never reach"
-
         if machine.computes:
-            stream.enqueue(Node(KERNEL, run))
+            stream.enqueue(Node(KERNEL, lambda: self.launch(packed, shape)))
+
+    def launch(self, packed, shape):
+        finished = self._launch(packed, shape, machine.reversed)
+        assert finished, f"threads of {self.name} wait at a barrier that others never reach"

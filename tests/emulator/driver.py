@@ -242,6 +242,11 @@ def memcpy_htod_async(pointer, host, stream):
     stream.enqueue(partial(np.copyto, memory(pointer, host.size, host.dtype), source))
 
 
+def memcpy_dtod_async(target, source, size):
+    default_stream_barrier()
+    memory(target, size)[:] = memory(source, size)
+
+
 def memcpy_dtoh_async(host, pointer, stream):
     machine.refuse_in_capture("a read-back")
     machine.counts["downloaded bytes"] += host.nbytes

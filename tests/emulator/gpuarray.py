@@ -9,9 +9,9 @@ from tests.emulator.machine import memory
 
 
 class GPUArray:
-    def __init__(self, shape, dtype, allocator=mem_alloc):
+    def __init__(self, shape, dtype, allocator=mem_alloc, gpudata=None):
         size = math.prod(shape)
-        allocation = allocator(size * np.dtype(dtype).itemsize)
+        allocation = gpudata or allocator(size * np.dtype(dtype).itemsize)
         self._show(memory(allocation, size, dtype).reshape(shape), allocation)
 
     def _show(self, values, owner):

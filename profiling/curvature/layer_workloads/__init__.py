@@ -1,4 +1,7 @@
-"""Workloads that are built from layer objects. Each module has a function ``problem()``."""
+"""Workloads that are built from layer objects.
+
+Each module has a function ``problem()``, and in ``TINY`` its arguments for a quick trial.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -19,6 +19,7 @@ LAYERS = [
     nn.Dense(84, "tanh"),
     nn.Dense(10),
 ]
+TINY = {"batch": 4}
 
 
 def problem(batch: int = 1024) -> LayerProblem:

@@ -9,13 +9,14 @@ import hessianfree as hf
 from hessianfree import nn
 from profiling.curvature.layer_workloads import LayerProblem
 
-FEATURES, UNITS, SEQUENCES, STEPS = 32, 128, 256, 100
+FEATURES, UNITS = 32, 128
+TINY = {"batch": 2, "steps": 3}
 
 
-def problem() -> LayerProblem:
+def problem(batch: int = 256, steps: int = 100) -> LayerProblem:
     """The net, beside JAX's scan of it: plain, and unrolled."""
     net = hf.RNNet([nn.Input(FEATURES), nn.LSTM(UNITS), nn.Dense(FEATURES)], rng=0)
-    inputs = np.random.default_rng(0).standard_normal((SEQUENCES, STEPS, FEATURES), np.float32)
+    inputs = np.random.default_rng(0).standard_normal((batch, steps, FEATURES), np.float32)
     time_major = np.ascontiguousarray(inputs.swapaxes(0, 1))
     unrolls = {"jax": 1, "jax-unrolled": 10}
     forms = {name: (partial(_in_jax, unroll), time_major) for name, unroll in unrolls.items()}

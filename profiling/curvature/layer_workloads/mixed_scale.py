@@ -14,6 +14,7 @@ from hessianfree import nn
 from profiling.curvature.layer_workloads import LayerProblem
 
 DILATIONS = range(1, 11)
+TINY = {"depth": 10, "side": 12, "batch": 1}
 
 
 def problem(depth: int = 100, side: int = 256, batch: int = 4) -> LayerProblem:
