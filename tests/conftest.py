@@ -1,5 +1,6 @@
 """GPU tests run on a GPU if there is one, and otherwise on the emulator."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -36,6 +37,12 @@ def need(available, reason):
 
 def pytest_report_header():
     return f"GPU tests run on {'the emulator' if EMULATED else 'hardware'}"
+
+
+def pytest_collection_finish():
+    # The library collects garbage when memory is short, which need not walk all of PyTorch.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
