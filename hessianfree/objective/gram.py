@@ -65,7 +65,7 @@ class Gram:
             self._backend.matmul(column, column.T, both_free)
             self._backend.multiply(self.matrix, both_free, self.matrix)
 
-    def rehearse(self, objective: Objective, residuals: int) -> list[Array]:
+    def dry_run(self, objective: Objective, residuals: int) -> list[Array]:
         """Allocate what `form` would for so many residuals; return what it does not keep itself."""
         # Which residuals there are depends on values, so `form` itself cannot be run.
         root = next(objective.pieces()).root(Precision.FULL)

@@ -91,6 +91,11 @@ class Choice(NamedTuple):
         """Whether the preconditioner is so good that a few iterations are all that pay."""
         return self.preconditioner in ("kronecker", "exact")
 
+    @property
+    def inversion_period(self) -> int:
+        """The most updates that one inversion of K-FAC's factors serves."""
+        return _INVERSION_PERIOD if self.iterations == 1 else 1
+
 
 def choose(wishes: Wishes, sizes: Sizes, dtype: np.dtype, updates: float = math.inf) -> Choice:
     """Settle whatever the user has left open, after so many updates; by default, in the end."""
@@ -121,7 +126,7 @@ def exact_iterations(dtype: np.dtype) -> int:
 
 
 def recipe_for(
-    choice: Choice, sizes: Sizes, setting: Any, solver: ConjugateGradient, last: Recipe | None
+    choice: Choice, setting: Any, solver: ConjugateGradient, last: Recipe | None
 ) -> Recipe:
     """The recipe that carries out a choice: `last`, with all that it has learnt, if that does.
 
@@ -141,9 +146,6 @@ def recipe_for(
         else:
             kind = ShortSolves if choice.has_short_solves else LongSolves
             recipe = kind(solver, KINDS[name](*shape))
-    if isinstance(recipe.preconditioner, preconditioners.Kronecker):
-        recipe.preconditioner.period = _INVERSION_PERIOD if choice.iterations == 1 else 1
-        recipe.preconditioner.worth = sizes.worth
     return recipe
 
 

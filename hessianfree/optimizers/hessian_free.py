@@ -187,7 +187,7 @@ class HessianFree(DeviceOptimizer):
         assert self.last_choice is not None and self._sizes is not None
         backend, solver = objective.backend, self._solver(objective)
         self._recipe = choice.recipe_for(
-            self.last_choice, self._sizes, self.preconditioner, solver, self._recipe
+            self.last_choice, self.preconditioner, solver, self._recipe
         )
         self._recipe_name = self.last_choice.preconditioner
         learnt, self._learnt = self._learnt, None
@@ -203,9 +203,18 @@ class HessianFree(DeviceOptimizer):
             )
             objective, decay, ridge = standard, 0.0, standard.ridge
         curved = objective.part(self.last_choice.curvature_batch, self._updates)
+        period, worth = self.last_choice.inversion_period, self._sizes.worth
         task = Task(
             objective,
-            Point(curved, self._precision, free, self._updates, ridge=ridge),
+            Point(
+                curved,
+                self._precision,
+                free,
+                self._updates,
+                ridge=ridge,
+                period=period,
+                worth=worth,
+            ),
             self._sizes,
             self._last_solution.for_writing(backend),
             validation.non_negative("damping", self.damping),

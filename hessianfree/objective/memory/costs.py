@@ -24,7 +24,7 @@ class Demand(NamedTuple):
 
     #: How many vectors like the weights.
     vectors: int
-    #: The class of the preconditioner, which has ``rehearse``.
+    #: The class of the preconditioner, which has ``dry_run``.
     preconditioner: Any = None
     #: That of the curvature products.
     precision: Precision = Precision.FULL
@@ -225,6 +225,6 @@ class TrainingCosts(Costs):
             objective.product(demand.precision).on_plane(weights, weights, scalars)
             if preconditioner is None:
                 return objective
-            return objective, preconditioner.rehearse(objective, demand.precision, demand.residuals)
+            return objective, preconditioner.dry_run(objective, demand.precision, demand.residuals)
 
         return rehearse

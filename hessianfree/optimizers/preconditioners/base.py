@@ -22,6 +22,11 @@ class Point(NamedTuple):
     is_typical: bool = True
     #: The part of the objective's curvature that its pieces lack.
     ridge: Ridge | None = None
+    #: The most updates from one inversion of K-FAC's factors to the next. With more than 1, the
+    #: inversions run in the background of an update, and serve from the next one on.
+    period: int = 1
+    #: How many rows an example's step counts as.
+    worth: float = 1.0
 
 
 class Preconditioner(ABC):
@@ -42,7 +47,7 @@ class Preconditioner(ABC):
     def apply(self, residual: Array, out: Array) -> None:
         """Multiply a vector."""
 
-    def rehearse(self, objective: Objective, precision: Precision, residuals: int) -> object:
+    def dry_run(self, objective: Objective, precision: Precision, residuals: int) -> object:
         """On a backend that only counts, allocate what `fit` would; return what keeps it."""
         self.fit(Point(objective, precision, None, 0), 1.0)
         return self
@@ -57,9 +62,9 @@ class Preconditioner(ABC):
     def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:  # noqa: B027
         """Learn from an update that has just ended, before the weights move."""
 
-    def learnt(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {}
 
-    def recall(self, learnt: dict[str, Any]) -> None:  # noqa: B027
-        """Go on from what `learnt` returned, on any backend."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Go on from what `state_dict` returned, on any backend."""

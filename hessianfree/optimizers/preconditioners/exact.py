@@ -49,8 +49,8 @@ class Exact(Preconditioner):
         self._follow_gram()
         self.damp(shift)
 
-    def rehearse(self, objective: Objective, precision: Precision, residuals: int) -> object:
-        passing = self._gram.rehearse(objective, residuals)
+    def dry_run(self, objective: Objective, precision: Precision, residuals: int) -> object:
+        passing = self._gram.dry_run(objective, residuals)
         self._follow_gram()
         return passing
 

@@ -39,21 +39,10 @@ _RAMP = 8
 
 
 class Kronecker(Preconditioner):
-    """Running averages of the factors, and their damped inverses.
-
-    Attributes
-    ----------
-    period : int
-        The most updates from one inversion to the next. With more than 1, the inversions run in
-        the background of an update, and serve from the next one on.
-    worth : float
-        How many rows an example's step counts as.
-    """
+    """Running averages of the factors, and their damped inverses."""
 
     def __init__(self, backend: Backend, size: int) -> None:
         super().__init__(backend, size)
-        self.period = 1
-        self.worth = 1.0
         self._layers: dict[tuple[Block, ...], _Layer] = {}
         self._precision = Precision.FULL
         self._samplers: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
@@ -68,26 +57,26 @@ class Kronecker(Preconditioner):
         self._publish: Callable[[], None]
 
     def fit(self, point: Point, shift: float) -> None:
-        if not self._weight or (self.period == 1 and point.is_typical):
+        if not self._weight or (point.period == 1 and point.is_typical):
             self._finish_inverting()
             self._sample(point)
             self._start_inverting(point, shift)
             self._finish_inverting()
         self._precision = Precision.FULL if point.precision is Precision.FULL else Precision.TF32
 
-    def rehearse(self, objective: Objective, precision: Precision, residuals: int) -> object:
-        super().rehearse(objective, precision, residuals)
+    def dry_run(self, objective: Objective, precision: Precision, residuals: int) -> object:
+        super().dry_run(objective, precision, residuals)
         samplers, self._samplers = self._samplers, RecentlyUsed(2)
         return samplers
 
     def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:
         self._updates += 1
         self._age += 1
-        if self.period == 1:
+        if point.period == 1:
             return
         self._finish_inverting()
-        due = self._age >= min(self.period, 1 + self._updates // _RAMP) or not succeeded
-        is_scarce = point.objective.count * self.worth * self.period <= _STEADY_HALF_LIFE / 2
+        due = self._age >= min(point.period, 1 + self._updates // _RAMP) or not succeeded
+        is_scarce = point.objective.count * point.worth * point.period <= _STEADY_HALF_LIFE / 2
         if due or is_scarce:
             self._sample(point)
         if due:
@@ -107,7 +96,7 @@ class Kronecker(Preconditioner):
     def recording_key(self) -> Hashable:
         return self._invert, self._precision
 
-    def learnt(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         if not self._layers:
             return {}
         if self._is_inverting:
@@ -119,12 +108,12 @@ class Kronecker(Preconditioner):
             "arrays": [self.backend.download(array) for array in self._lasting_arrays()],
         } | ({"nested": nested} if nested else {})
 
-    def recall(self, learnt: dict[str, Any]) -> None:
-        if learnt:
-            layout = [tuple(Block(*b) for b in blocks) for blocks in learnt["blocks"]]
-            self._allocate(layout, learnt.get("nested", []))
-            self._weight, self._updates, self._age, self._is_inverting = learnt["counts"]
-            for values, array in zip(learnt["arrays"], self._lasting_arrays(), strict=True):
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            layout = [tuple(Block(*b) for b in blocks) for blocks in state["blocks"]]
+            self._allocate(layout, state.get("nested", []))
+            self._weight, self._updates, self._age, self._is_inverting = state["counts"]
+            for values, array in zip(state["arrays"], self._lasting_arrays(), strict=True):
                 self.backend.upload(values, array)
 
     def _lasting_arrays(self) -> list[Array]:
@@ -142,8 +131,8 @@ class Kronecker(Preconditioner):
                 nested = [i for i, tap in enumerate(root.taps) if tap.is_nested]
                 self._allocate(layout, nested)
             if index == 0:
-                half_life = _HALF_LIFE if self.period == 1 else _STEADY_HALF_LIFE
-                rows = objective.count * root.steps * self.worth
+                half_life = _HALF_LIFE if point.period == 1 else _STEADY_HALF_LIFE
+                rows = objective.count * root.steps * point.worth
                 decay = min(max(0.5 ** (rows / half_life), _LEAST_DECAY), _MOST_DECAY)
             # Of all the processes' pieces, the first alone carries the earlier samples.
             kept = 1.0 if index else 0.0 if any(piece.place) else decay

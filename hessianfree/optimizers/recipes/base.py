@@ -75,12 +75,12 @@ class Recipe(ABC):
 
     def learnt(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
-        return {"preconditioner": self.preconditioner and self.preconditioner.learnt()}
+        return {"preconditioner": self.preconditioner and self.preconditioner.state_dict()}
 
     def recall(self, learnt: dict[str, Any]) -> None:
         """Go on from what `learnt` returned, on any backend."""
         if self.preconditioner is not None:
-            self.preconditioner.recall(learnt["preconditioner"])
+            self.preconditioner.load_state_dict(learnt["preconditioner"])
 
 
 def weight_penalty(backend: VectorBackend, weights: Array, decay: float) -> float:
