@@ -358,7 +358,7 @@ class FFNet(BatchInterface):
             Symmetric and semi-definite. Later training does not change it. Dropout is off. The
             rows and columns of the weights that `mask` freezes hold only the damping.
         """
-        from scipy.sparse.linalg import LinearOperator
+        from hessianfree.curvature.operator import GaussNewtonOperator
 
         damping, twin = validation.non_negative("damping", damping), copy.copy(self)
         twin.W, twin.layers, twin.loss = self.W.copy(), list(self.layers), untied(self.loss)
@@ -366,12 +366,7 @@ class FFNet(BatchInterface):
         twin._learner.model = twin._learner.current_model().without_dropout()
         twin.cache_minibatch(x, y)
         free = free_of([] if self.mask is None else self.mask, self.W.size)
-
-        def multiply(v: np.ndarray) -> np.ndarray:
-            v = twin._learner.checked_vector("v", np.ravel(v))
-            return np.where(free, twin.calc_G(np.where(free, v, 0), damping), damping * v)
-
-        return LinearOperator((self.W.size,) * 2, multiply, rmatvec=multiply, dtype=self.dtype)
+        return GaussNewtonOperator(twin.calc_G, twin._learner.lent, free, damping, self.dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the architecture, the loss and the weights to one ``.npz`` file, for `hf.load`.

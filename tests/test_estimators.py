@@ -22,10 +22,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.estimators import evidence, spectrum, trainer
+from hessianfree.curvature import gram, spectrum
+from hessianfree.estimators import evidence, trainer
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
-from hessianfree.objective import gram
 from tests.conftest import SEARCH_PATH
 from tests.test_chunks import laid_out
 
@@ -102,7 +102,7 @@ class TestDefaults:
     def test_large_tables_train_in_batches(self, monkeypatch):
         monkeypatch.setattr(trainer, "_BATCH_ROWS", 500)
         monkeypatch.setattr(trainer, "_CURVATURE_ROWS", 200)
-        monkeypatch.setattr(spectrum, "_MOST_ROWS", 200)
+        monkeypatch.setattr(evidence, "_MOST_ROWS", 200)
         model = hf.HFRegressor(8, random_state=0).fit(*wave(1201, noise=0.1))
         assert model.score(*wave(seed=1)) > 0.995
 
@@ -132,34 +132,36 @@ class TestEvidence:
         net, table = self.problem(output, outputs, rows)
         net.cache_minibatch(*table.for_net())
         expected = np.linalg.eigvalsh([net.calc_G(axis) for axis in np.eye(net.W.size)])
-        values = spectrum.exact(net, table).values
+        values = evidence.exact_spectrum(net, table).values
         np.testing.assert_allclose(values, expected[-len(values) :], atol=1e-12)
 
     def test_a_float32_net_has_the_small_eigenvalues_too(self, use_gpu):
         x = np.random.default_rng(0).normal(size=(40, 2)) @ [[1, 1], [0, 1e-5]]
         net = hf.FFNet([nn.Input(2), nn.Dense(1)], rng=0, use_gpu=use_gpu)
         expected = np.linalg.svd(np.c_[x, np.ones(40)], compute_uv=False)[::-1] ** 2 / 40
-        found = spectrum.exact(net, Table(x, x[:, :1], np.ones(40)))
+        found = evidence.exact_spectrum(net, Table(x, x[:, :1], np.ones(40)))
         np.testing.assert_allclose(found.values, expected, rtol=1e-3)
 
     def test_rows_in_chunks_form_no_large_matrix(self, monkeypatch):
         net, table = self.problem("linear", 2, 6)
-        expected = spectrum.exact(net, table).log_determinant(0.1)
+        expected = evidence.exact_spectrum(net, table).log_determinant(0.1)
         with laid_out(4):
-            assert spectrum.exact(net, table).log_determinant(0.1) == pytest.approx(expected)
-            monkeypatch.setattr(spectrum, "_EXACT_SIDE", 20)
+            assert evidence.exact_spectrum(net, table).log_determinant(0.1) == pytest.approx(
+                expected
+            )
+            monkeypatch.setattr(evidence, "_EXACT_SIDE", 20)
             monkeypatch.setattr(spectrum, "_PROBES", 50)
-            assert spectrum.exact(net, table) is None
-            estimate = spectrum.measure(net, table, np.random.default_rng(0))
+            assert evidence.exact_spectrum(net, table) is None
+            estimate = evidence.measured_spectrum(net, table, np.random.default_rng(0))
         assert estimate.log_determinant(0.1) == pytest.approx(expected, rel=0.2)
 
     def test_estimate_is_close(self, monkeypatch):
         x, y = datasets.load_digits(return_X_y=True)
         model = hf.HFClassifier(10, alpha=3, max_iter=15, random_state=0).fit(x[:300], y[:300])
         table = Table(scale(x[:300]), np.eye(10)[y[:300]], np.ones(300))
-        exact = spectrum.exact(model.net_, table)
-        monkeypatch.setattr(spectrum, "_EXACT_SIDE", 0)
-        estimate = spectrum.measure(model.net_, table, np.random.default_rng(0))
+        exact = evidence.exact_spectrum(model.net_, table)
+        monkeypatch.setattr(evidence, "_EXACT_SIDE", 0)
+        estimate = evidence.measured_spectrum(model.net_, table, np.random.default_rng(0))
         for name in ("effective_parameters", "log_determinant"):
             expected = getattr(exact, name)(0.01)
             assert getattr(estimate, name)(0.01) == pytest.approx(expected, rel=0.1)
@@ -343,7 +345,7 @@ class TestParameters:
     @pytest.mark.parametrize("kind", [hf.HFRegressor, hf.HFClassifier])
     def test_gpu_agrees_with_cpu(self, kind, dtype, gpu, monkeypatch):
         if dtype == "float32":
-            monkeypatch.setattr(spectrum, "_EXACT_SIDE", 0)
+            monkeypatch.setattr(evidence, "_EXACT_SIDE", 0)
         x, y = wave(20)
         on_cpu, on_gpu = (
             kind(3, max_iter=3, random_state=0, dtype=dtype, use_gpu=use_gpu).fit(

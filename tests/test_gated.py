@@ -331,7 +331,7 @@ def test_preconditioners(name, cell):
     v = direction(net)
     solved = applied(fitted(net, preconditioners.Exact), net.calc_G(v, SHIFT))
     np.testing.assert_allclose(unit(solved), unit(v), atol=1e-8)
-    for kind in preconditioners.Kronecker, preconditioners.Diagonal:
+    for kind in preconditioners.Kronecker, preconditioners.FisherDiagonal:
         preconditioner = fitted(net, kind)
         matrix = as_matrix(preconditioner)
         np.testing.assert_allclose(matrix, matrix.T, atol=1e-9)

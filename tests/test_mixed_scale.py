@@ -10,6 +10,9 @@ from torch.nn import functional
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.curvature.inverse import diagonal_blocks
+from hessianfree.curvature.kfac import KFACSettings
+from hessianfree.curvature.root import CurvatureRoot
 from hessianfree.demos import noisy_images
 from hessianfree.loss_funcs import CrossEntropy
 from hessianfree.nn import mixed_scale_sweeps
@@ -241,36 +244,35 @@ def test_diagonal_squares_each_pixels_share(use_gpu):
     shares = torch.func.jacrev(lambda w: ((sweep(w) - torch.tensor(targets)) ** 2 / 2).flatten())
     expected = (shares(weights).square().sum(0).numpy() / 2 + SHIFT) ** -0.75
     np.testing.assert_allclose(
-        applied(fitted(net, preconditioners.Diagonal), 1 + 0 * net.W), expected
+        applied(fitted(net, preconditioners.FisherDiagonal), 1 + 0 * net.W), expected
     )
 
 
 @pytest.mark.parametrize("side", [1280, 8])
-def test_kronecker_inverts_its_product_on_the_weights_that_exist(side, monkeypatch):
-    monkeypatch.setattr(preconditioners.kronecker, "LARGEST_SIDE", side)
+def test_kronecker_inverts_its_product_on_the_weights_that_exist(side):
     net = hf.FFNet([nn.Input(1, 6, 7), Mixed(3, 2)], rng=0, dtype=np.float64)
     inputs = np.random.default_rng(0).standard_normal((4, 1, 6, 7))
     net.cache_minibatch(inputs, net.predict(inputs))
-    kronecker = fitted(net, preconditioners.Kronecker)
+    kronecker = fitted(net, preconditioners.Kronecker, KFACSettings(largest_side=side))
 
-    def whole(factor):
-        root = np.zeros((len(factor.root),) * 2)
-        for span, square in factor.squares(factor.root):
+    def whole(stack):
+        root = np.zeros((len(stack),) * 2)
+        for span, square in diagonal_blocks(stack):
             root[span, span] = square
         return np.linalg.inv(root.T @ root)
 
-    (nest,) = kronecker._layers.values()
+    _, of_inputs, _, of_gradients = kronecker.state_dict()["arrays"]
     # W has each channel's filters and then its bias; the factors start with the last one's bias.
     rows = np.concatenate([np.roll(np.arange(9 * c + 1), -1) for c in (1, 2, 3)])
     units = np.repeat([2, 1, 0], [10, 19, 28])
-    product = whole(nest.sources)[np.ix_(rows, rows)] * whole(nest.cotangents)[np.ix_(units, units)]
+    product = whole(of_inputs)[np.ix_(rows, rows)] * whole(of_gradients)[np.ix_(units, units)]
     np.testing.assert_allclose(as_matrix(kronecker) @ product, np.eye(57), atol=1e-8)
 
 
 def test_kronecker_sees_the_patches_and_cotangents_of_a_sample(use_gpu, monkeypatch):
     monkeypatch.setattr(mixed_scale_sweeps, "_SAMPLED_PATCHES", 20)
     net, inputs, _ = built("small", use_gpu=use_gpu)
-    root = net._learner.objective().root(Precision.FULL)
+    root = CurvatureRoot.of(next(net._learner.objective().pieces()), Precision.FULL)
     root.draw(0)
     root.sweep_sample(lambda taps: None)
     backend, tap = root.backend, root.taps[1]

@@ -7,6 +7,7 @@ from scipy.sparse.linalg import aslinearoperator
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
+from hessianfree.curvature.kfac import KFACSettings
 from hessianfree.optimizers import preconditioners
 from hessianfree.optimizers.preconditioners.base import Point
 from tests.cases import CASES
@@ -89,13 +90,12 @@ def test_kronecker_is_the_inverse_where_the_curvature_is_one_product(use_gpu):
     np.testing.assert_allclose(as_matrix(kronecker) @ sources.T @ sources / 50, np.eye(4), atol=0.1)
 
 
-def test_kronecker_keeps_the_diagonal_blocks_of_a_wide_factor(use_gpu, monkeypatch):
-    monkeypatch.setattr(preconditioners.kronecker, "LARGEST_SIDE", 4)
+def test_kronecker_keeps_the_diagonal_blocks_of_a_wide_factor(use_gpu):
     x = np.random.default_rng(0).standard_normal((50, 6)) + 0.5
     net = hf.FFNet([6, 1], "linear", dtype=np.float64, rng=0, use_gpu=use_gpu)
     net.cache_minibatch(x, x[:, 0])
     objective, _ = net._learner.problem()
-    kronecker = preconditioners.Kronecker(objective.backend, 7)
+    kronecker = preconditioners.Kronecker(objective.backend, 7, KFACSettings(largest_side=4))
     kronecker.fit(Point(objective, Precision.FULL, None, 0), 1e-12)
     sources, block = np.column_stack([x, np.ones(50)]), np.arange(7) // 4
     blocks = sources.T @ sources / 50 * (block[:, None] == block)
@@ -107,7 +107,7 @@ def test_diagonal_is_a_power_of_the_mean_squared_gradient(name, use_gpu):
     net, inputs, targets = CASES[name].build(hf, use_gpu=use_gpu)
     gradients = [oracle(net, inputs[[row]], targets[[row]])[1] for row in range(len(inputs))]
     net.cache_minibatch(inputs, targets)
-    found = applied(fitted(net, preconditioners.Diagonal), np.ones(net.W.size))
+    found = applied(fitted(net, preconditioners.FisherDiagonal), np.ones(net.W.size))
     np.testing.assert_allclose(found, (np.mean(np.square(gradients), 0) + SHIFT) ** -0.75, 1e-8)
 
 

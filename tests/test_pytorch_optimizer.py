@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 import hessianfree as hf
 from hessianfree.pytorch import HessianFree, from_torch, linearization, to_torch
-from hessianfree.pytorch.gram import Gram
+from hessianfree.pytorch.gram import TorchGram
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
 from tests.test_demos import is_picture, python
@@ -116,11 +116,13 @@ def test_exact_solves_agree_with_dense_matrices(device, kind, rows, stored, monk
     problem = Problem([w], lambda: outputs(w), None if kind == "none" else loss, Replay(w.device))
     linear, v, units = linearization.Linearization(problem), *normal(device, 2, 12).exp()
     torch.testing.assert_close(linear.product(v), expected @ v)
-    gram = Gram.of(linear)
+    gram = TorchGram(linear)
     torch.testing.assert_close(gram.diagonal, expected.diagonal())
     gram.rescale(units)
     damped = units[:, None] * expected * units + 0.1 * torch.eye(12, device=device).double()
-    found, solution = gram.inverse(0.1)(v), torch.linalg.solve(damped, v)
+    found, solution = torch.empty_like(v), torch.linalg.solve(damped, v)
+    gram.damp(0.1)
+    gram.apply(v, found)
     torch.testing.assert_close(found / found.norm(), solution / solution.norm())
 
 

@@ -20,6 +20,7 @@ FLOORS = [
     ["nonlinearities"],
     ["loss_funcs", "nn"],
     ["objective"],
+    ["curvature"],
     ["optimizers"],
     ["training"],
     ["compat", "saving"],

@@ -12,10 +12,6 @@ class FactorPrimitives(ABC):
     """Sampling, damping and inverting positive semi-definite matrices."""
 
     @abstractmethod
-    def power(self, x: Any, shift: float, exponent: float, out: Any) -> None:
-        """``out = (x + shift) ** exponent``, or 0 where the base is not positive."""
-
-    @abstractmethod
     def random_signs(self, seed: int, out: Any) -> None:
         """Fill a matrix with ±1. A seed of 32 bits gives the same signs on every backend."""
 

@@ -94,6 +94,10 @@ class VectorBackend(ABC):
         """``out = a * b``, or ``+=``."""
 
     @abstractmethod
+    def power(self, x: Array, shift: float, exponent: float, out: Array) -> None:
+        """``out = (x + shift) ** exponent``, or 0 where the base is not positive."""
+
+    @abstractmethod
     def dot(self, x: Array, y: Array, out: Array, increment: bool = False) -> None:
         """``out[0] = (x * y).sum()``, or ``+=``, where `out` is float64."""
 

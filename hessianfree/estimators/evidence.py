@@ -9,12 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hessianfree.estimators import spectrum
+from hessianfree import nn
+from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import SquaredError
 
 _TINY = 1e-300
+# G, or its twin in residual space, is formed if it has at most this many rows.
+_EXACT_SIDE = 1000
+# G is measured on at most this many rows, which have at most this many activations.
+_MOST_ROWS, _MOST_VALUES = 5000, 2**24
 
 
 class Verdict(NamedTuple):
@@ -33,7 +38,7 @@ def weigh(net: FFNet, table: Table, alpha: float, seed: int) -> Verdict:
     """
     loss, decay = float(net.error(None, *table.for_net())), alpha / table.total
     squared_norm = float(net.W @ net.W)
-    eigenvalues = spectrum.measure(net, table, np.random.default_rng(seed))
+    eigenvalues = measured_spectrum(net, table, np.random.default_rng(seed))
     determined = eigenvalues.effective_parameters(decay)
     fit = log_likelihood(net, table, loss + decay / 2 * squared_norm)
     noise = 1.0
@@ -50,3 +55,23 @@ def log_likelihood(net: FFNet, table: Table, loss: float) -> float:
     if isinstance(net.loss, SquaredError):
         return -table.total * net.shape[-1] / 2 * math.log(max(loss, _TINY))
     return -table.total * loss
+
+
+def measured_spectrum(net: FFNet, table: Table, rng: np.random.Generator) -> Spectrum:
+    """The spectrum of the mean G on a table."""
+    table = table.sample(min(_MOST_ROWS, max(1, _MOST_VALUES // sum(net.shape))), rng)
+    if min(net.W.size, table.targets.size) <= _EXACT_SIDE and (found := exact_spectrum(net, table)):
+        return found
+    net.cache_minibatch(*table.for_net())
+    return Spectrum.estimated(net.calc_G, net.W.size, rng)
+
+
+def exact_spectrum(net: FFNet, table: Table) -> Spectrum | None:
+    """From the matrix itself; None if the rows need chunks, and G is too large for that."""
+    layers = [nn.Input(net.shape[0]), *map(nn.Dense, net.shape[1:], net.layers[1:])]
+    # The rounding of a float32 matrix would swamp a weak decay.
+    weights = net.W.astype(np.float64)
+    twin = FFNet(
+        layers, loss_type=net.loss, load_weights=weights, dtype=np.float64, use_gpu=net.use_gpu
+    )
+    return twin.gauss_newton(*table.for_net()).spectrum(_EXACT_SIDE)

@@ -1,4 +1,4 @@
-"""What preconditioners see of a layer: the two sides of its weights."""
+"""What ``curvature/`` sees of a layer: its inputs and its output gradients."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -37,6 +37,8 @@ class Tap(NamedTuple):
     cotangent: Array
     #: If the rows are a sample, how many each stands for. A sweep without `out` fills those.
     stands_for: int = 1
+    #: What to add to each column of the sources, and then to multiply it by.
+    standardization: tuple[Array, Array] | None = None
 
     @property
     def is_nested(self) -> bool:
@@ -60,6 +62,13 @@ class Tap(NamedTuple):
 
     def write_sources(self, backend: Backend, out: Array) -> None:
         """Put the sources side by side, each followed by a column of ones for its bias."""
+        self._gather_sources(backend, out)
+        if self.standardization is not None:
+            shifts, factors = self.standardization
+            backend.iadd(out, shifts)
+            backend.scale_columns(out, factors)
+
+    def _gather_sources(self, backend: Backend, out: Array) -> None:
         if any(feed.product_rows != ALL or feed.bias_rows != ALL for feed in self.feeds):
             backend.fill(out, 0)
         for feed, (_, span) in zip(self.feeds, places(self.blocks), strict=True):
@@ -79,7 +88,7 @@ class NestedTap(Tap):
     def parts(self) -> list[Part]:
         return nested_parts(self.blocks)
 
-    def write_sources(self, backend: Backend, out: Array) -> None:
+    def _gather_sources(self, backend: Backend, out: Array) -> None:
         """The column of ones comes first, where all the maps have it."""
         backend.fill(out[:, :1], 1)
         self.feeds[0].source(out[:, 1:])
@@ -99,6 +108,11 @@ def places(blocks: Sequence[Block]) -> list[tuple[Block, slice]]:
     """Each block with its rows, the bias last, when they are stacked into one matrix."""
     edges = [0, *accumulate(block.height for block in blocks)]
     return [(block, slice(*pair)) for block, pair in zip(blocks, pairwise(edges), strict=True)]
+
+
+def cover(blocks: Iterable[Block], size: int) -> bool:
+    """Whether distinct blocks hold all of so many weights."""
+    return sum(block.stop - block.start for block in blocks) >= size
 
 
 def tile(blocks: Iterable[Block], size: int) -> bool:

@@ -10,19 +10,18 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.model import Model, Site
 from hessianfree.nn.taps import Tap
 from hessianfree.objective.buffers import Batch
-from hessianfree.objective.contract import Curvature
+from hessianfree.objective.contract import Curvature, Piece
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Extent, Rollout, Rows
-from hessianfree.objective.derivatives import GaussNewton, WindowedJacobian
+from hessianfree.objective.derivatives import Derived, GaussNewton, WindowedJacobian
 from hessianfree.objective.forward import ForwardPass, HostForward
-from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.terms import Derivatives
 from hessianfree.objective.truncation import Truncation, require_targets_in_windows, windows
 from hessianfree.support.cache import RecentlyUsed
 
 
 class Moment(NamedTuple):
-    """What outdates a forward sweep over the same rows."""
+    """What outdates a forward pass over the same rows."""
 
     weights_version: int
     #: Chooses the masks of dropout.
@@ -39,11 +38,11 @@ class Lent(NamedTuple):
 
 
 class BatchObjective:
-    """An `Objective` for batches of one size, whose buffers and recordings serve them all.
+    """An `Objective` for batches of one size, whose buffers and CUDA graphs serve them all.
 
     Each result is computed when it is first asked for, and kept until `move_to` outdates it.
     A user's loss may change unseen, so its value and gradient are not kept. `precision` is that of
-    the gradient; the forward sweeps go no lower than TF32.
+    the gradient; the forward passes go no lower than TF32.
 
     Attributes
     ----------
@@ -96,8 +95,7 @@ class BatchObjective:
 
         self._jacobians: dict[tuple[Precision, frozenset[Site]], WindowedJacobian] = {}
         self._gradient_sweeps: dict[WindowedJacobian, Callable[[], None]] = {}
-        self._products: dict[WindowedJacobian, GaussNewton] = {}
-        self._roots: dict[WindowedJacobian, CurvatureRoot] = {}
+        self._derived: dict[tuple[Hashable, WindowedJacobian], Any] = {}
         self._parts: RecentlyUsed[BatchObjective] = RecentlyUsed(1)
 
         self._moment: Moment | None = None
@@ -119,7 +117,7 @@ class BatchObjective:
             self._criterion = criterion
 
     def load(self, rows: Rows, criterion: Criterion, moment: Moment) -> None:
-        """Like `move_to`, without the forward sweep: only work at other weights may follow."""
+        """Like `move_to`, without the forward pass: only work at other weights may follow."""
         if rows is self.rows and moment == self._moment:
             self.move_to(rows, criterion, moment)
             return
@@ -160,7 +158,7 @@ class BatchObjective:
         self._criterion.add_value(forward, self._scale, out)
 
     def pass_at(self, weights: Array) -> ForwardPass:
-        """A forward sweep over the batch, with its masks, at other weights."""
+        """A forward pass over the batch, with its masks, at other weights."""
         if self._trial is None:
             lent, size = self._lent, weights.shape[0]
             self._trial = self._new_pass(lent.trial_weights if lent else self.backend.vector(size))
@@ -197,22 +195,23 @@ class BatchObjective:
 
     def product(self, precision: Precision) -> GaussNewton:
         """What `curvature` is made of."""
-        jacobian = self._curved_jacobian(precision)
-        if jacobian not in self._products:
-            self._products[jacobian] = GaussNewton(jacobian, self._curvatures.operators())
-        product = self._products[jacobian]
-        self._refresh(product)
-        return product
+        return self.derive(GaussNewton, precision)
 
-    def root(self, precision: Precision) -> CurvatureRoot:
-        jacobian = self._curved_jacobian(precision)
-        if jacobian not in self._roots:
-            self._roots[jacobian] = CurvatureRoot(jacobian, self._curvatures.operators())
-        self._refresh(self._roots[jacobian])
-        return self._roots[jacobian]
+    def derive(self, kind: Callable[..., Derived], precision: Precision) -> Derived:
+        """As `Derive` says. J is that of the sites that have curvature."""
+        if "curvature" not in self._current:
+            self._curvatures.clear()
+            for term in self._criterion.terms:
+                term.add_curvatures(self.forward, self._scale, self._curvatures)
+            self._current.add("curvature")
+        hessians = self._curvatures.operators()
+        jacobian = self._jacobian(precision, hessians)
+        if (kind, jacobian) not in self._derived:
+            self._derived[kind, jacobian] = kind(jacobian, hessians)
+        return self._refreshed(self._derived[kind, jacobian])
 
-    def pieces(self) -> Iterator["BatchObjective"]:
-        yield self
+    def pieces(self) -> Iterator[Piece]:
+        yield Piece(self.place, self.curvature, self.sweep_slopes, self.derive)
 
     def add_up(self, array: Array) -> None:
         pass
@@ -242,7 +241,7 @@ class BatchObjective:
         self.forward.batch.redraw(moment.draw)
 
     def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
-        """Compute the loss's slopes after a pass; return the Jacobian of the sites they are at."""
+        """Compute the loss's gradients after a pass; return the Jacobian of their sites."""
         self._slopes.clear()
         for term in self._criterion.terms:
             term.add_slopes(forward, self._scale, self._slopes)
@@ -255,25 +254,16 @@ class BatchObjective:
             self._gradient_sweeps[jacobian] = self.backend.record(sweep)
         self._gradient_sweeps[jacobian]()
 
-    def _curved_jacobian(self, precision: Precision) -> WindowedJacobian:
-        """The Jacobian of the sites that have curvature, once that is computed."""
-        if "curvature" not in self._current:
-            self._curvatures.clear()
-            for term in self._criterion.terms:
-                term.add_curvatures(self.forward, self._scale, self._curvatures)
-            self._current.add("curvature")
-        return self._jacobian(precision, self._curvatures.operators())
-
     def _jacobian(self, precision: Precision, sites: Collection[Site]) -> WindowedJacobian:
         if self._skips_steps:
             require_targets_in_windows(self.forward.batch.rows.data, self._windows)
         key = precision, frozenset(sites)
         if key not in self._jacobians:
             self._jacobians[key] = WindowedJacobian(self.forward, self._windows, sites, precision)
-        self._refresh(self._jacobians[key])
-        return self._jacobians[key]
+        return self._refreshed(self._jacobians[key])
 
-    def _refresh(self, derived: WindowedJacobian | GaussNewton | CurvatureRoot) -> None:
+    def _refreshed(self, derived: Derived) -> Derived:
         if derived not in self._current:
             derived.refresh()
             self._current.add(derived)
+        return derived

@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.taps import Tap
-from hessianfree.objective.root import CurvatureRoot
+from hessianfree.objective.derivatives import Derive
+from hessianfree.objective.transform import Transform
 
 
 class Curvature(NamedTuple):
@@ -21,24 +22,22 @@ class Curvature(NamedTuple):
     recover: Callable[[], None] | None = None
 
 
-class Piece(Protocol):
-    """Examples that are in memory together, to build preconditioners from.
+class Piece(NamedTuple):
+    """Examples that are in memory together, for ``curvature/`` to build on.
 
     Their loss has been divided by the count of the whole batch.
     """
 
-    @property
-    def place(self) -> tuple[int, ...]:
-        """Tells it from the batch's other pieces, in any process. The first's is all zeros."""
-
-    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
-        """Visit the taps of the gradient's backward sweep, a window of steps at a time."""
-
-    def curvature(self, precision: Precision) -> Curvature:
-        """Its share of the curvature."""
-
-    def root(self, precision: Precision) -> CurvatureRoot:
-        """That as a product of factors."""
+    #: Tells it from the batch's other pieces, in any process. The first's is all zeros.
+    place: tuple[int, ...]
+    #: Its share of the curvature, at some precision.
+    curvature: Callable[[Precision], Curvature]
+    #: Visits the taps of the gradient's backward pass, a window of steps at a time.
+    sweep_slopes: Callable[[Callable[[list[Tap]], None]], None]
+    #: Hands out the Jacobian by ``W``, and the loss's curvature.
+    derive: Derive
+    #: From the objective's weights to ``W``, if they are others.
+    transform: Transform | None = None
 
 
 class Objective(Protocol):

@@ -1,7 +1,7 @@
 """The gradient Jᵀ s and the product JᵀHJ v, as sums over the windows of a truncation."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.jacobians import Diagonal, Jacobian
@@ -23,10 +23,16 @@ class _Piece(NamedTuple):
     others: list[Array]
 
     def seed(self, backend: Backend, cotangents: Mapping[Site, Array]) -> None:
-        """Start a backward sweep from the window's part of cotangents for the whole batch."""
+        """Start a backward pass from the window's part of cotangents for the whole batch."""
         for site, signal in self.owned.items():
             backend.copy(cotangents[site][self.rows[site]], signal)
         self.clear_others(backend)
+
+    def taps_after(self, backend: Backend, cotangents: Mapping[Site, Array]) -> list[Tap]:
+        """Pass those back without summing into weights."""
+        self.seed(backend, cotangents)
+        self.jacobian.vjp(None)
+        return self.jacobian.taps
 
     def clear_others(self, backend: Backend) -> None:
         for signal in self.others:
@@ -50,6 +56,13 @@ class WindowedJacobian:
         self.refresh = self.scratch.recorded_refresh()
         self._addend = forward.backend.vector(forward.model.size) if len(windows) > 1 else None
 
+    def push_forward(self, v: Array, out: Mapping[Site, Array]) -> None:
+        """``out = J v``."""
+        for piece in self.pieces:
+            piece.jacobian.jvp(v)
+            for site, signal in piece.owned.items():
+                self.scratch.backend.copy(signal, out[site][piece.rows[site]])
+
     def pull_back(self, seed: Callable[[int], None], out: Array) -> None:
         """``out = Jᵀ signals``, where ``seed(index)`` fills the signals of each piece."""
         backend = self.scratch.backend
@@ -64,11 +77,9 @@ class WindowedJacobian:
         self.pull_back(lambda index: self.pieces[index].seed(self.scratch.backend, slopes), out)
 
     def sweep(self, cotangents: Mapping[Site, Array], visit: Callable[[list[Tap]], None]) -> None:
-        """Sweep back without summing into weights, and visit the taps of each window."""
+        """Pass back without summing into weights, and visit the taps of each window."""
         for piece in self.pieces:
-            piece.seed(self.scratch.backend, cotangents)
-            piece.jacobian.vjp(None)
-            visit(piece.jacobian.taps)
+            visit(piece.taps_after(self.scratch.backend, cotangents))
 
     def _piece(self, forward: ForwardPass, window: Window, sites: Sequence[Site]) -> _Piece:
         self.scratch.rewind()  # the windows take turns
@@ -82,6 +93,23 @@ class WindowedJacobian:
             owned={site: signal[split:] for site, signal in jacobian.signals.items()},
             others=[signal[:split] for signal in jacobian.signals.values() if split],
         )
+
+
+class Refreshable(Hashable, Protocol):
+    """Something that is built on J and H, whose arrays stay put while their values change."""
+
+    def refresh(self) -> None:
+        """Follow new values."""
+
+
+Derived = TypeVar("Derived", bound=Refreshable)
+
+
+class Derive(Protocol):
+    """How a batch hands out its Jacobian J, and the loss's curvature H at each site."""
+
+    def __call__(self, kind: Callable[..., Derived], precision: Precision) -> Derived:
+        """``kind(J, H)``, which is built once, and refreshed for each new batch and weights."""
 
 
 class GaussNewton:
@@ -117,11 +145,11 @@ class GaussNewton:
         self._jacobian.pull_back(seed, out)
 
     def recover(self) -> None:
-        """Clear the NaN that an overflow has left in the signals' margins."""
+        """Clear the NaN that an overflow has left in the signals' padding."""
         self._jacobian.refresh()
 
     def on_plane(self, u: Array, v: Array, out: Array) -> None:
-        """``out = uGu, uGv, vGv``, from forward sweeps alone."""
+        """``out = uGu, uGv, vGv``, from forward passes alone."""
         self._backend.fill(out, 0)
         self.add_on_plane(u, v, out)
 

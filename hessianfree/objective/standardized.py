@@ -1,97 +1,12 @@
 """An objective in standard coordinates, where one damping suits all weights whatever the units."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from hessianfree.backend import Array, Backend, Precision
-from hessianfree.nn.coordinates import Coordinates
-from hessianfree.nn.parameters import Block
-from hessianfree.nn.taps import Tap
+from hessianfree.backend import Array, Precision
 from hessianfree.objective.contract import Curvature, Objective, Piece
 from hessianfree.objective.criterion import read_loss
-from hessianfree.objective.root import CurvatureRoot, Residual
-
-
-class Transform:
-    """The map T of some `Coordinates` on a device, with the vectors that its users work in."""
-
-    #: How many vectors like the weights it has.
-    VECTORS = 8
-
-    def __init__(self, backend: Backend, coordinates: Coordinates) -> None:
-        self.backend, self.coordinates = backend, coordinates
-        #: What remains to be done to the objective.
-        self.loss_factor = 1 if coordinates.is_loss_scaled else 1 / coordinates.loss_scale
-        scales = coordinates.scales()
-        self.typical_scale = float(np.median(scales))
-        self._scales = self._upload(scales)
-        self._shears = [
-            (block, self._upload(-units.shift))
-            for block, units in coordinates.sources.items()
-            if units.shift.any()
-        ]
-        self._tap_rows: dict[tuple[Block, ...], tuple[Array, Array, Array]] = {}
-        self.origin, self.gradient, self.trial, self.update, self.u, self.v, self.spare = (
-            backend.vector(coordinates.size) for _ in range(self.VECTORS - 1)
-        )
-        self.total = backend.vector(1, np.float64)
-
-    def apply(self, step: Array, out: Array) -> Array:
-        """``out = T step``, which is returned."""
-        self.backend.multiply(step, self._scales, out)
-        for block, shifts in self._shears:
-            bias = block.bias(out).reshape(1, block.cols)
-            self.backend.matmul(shifts.reshape(1, block.rows), block.matrix(out), bias, True)
-        return out
-
-    def pull_back(self, gradient: Array) -> None:
-        """``gradient = Tᵀ gradient``."""
-        for block, shifts in self._shears:
-            bias = block.bias(gradient).reshape(1, block.cols)
-            self.backend.matmul(shifts.reshape(block.rows, 1), bias, block.matrix(gradient), True)
-        self.backend.multiply(gradient, self._scales, gradient)
-
-    def scale_loss(self, values: Array, power: float = 1) -> None:
-        """Multiply by a power of the `loss_factor`."""
-        if self.loss_factor != 1:
-            self.backend.combine(self.loss_factor**power, values, 0, values, values)
-
-    def view(self, tap: Tap) -> Any:
-        """A tap whose sources are standard."""
-        shifts, factors, _ = self._rows_for(tap)
-        return tap if shifts is None else _StandardTap(tap, shifts, factors)
-
-    def swept(self, taps: list[Tap]) -> list[Tap]:
-        """The taps in standard coordinates, once after each backward pass."""
-        for tap in taps:
-            if (scales := self._rows_for(tap)[2]) is not None:
-                self.backend.scale_columns(tap.cotangent, scales)
-        return [self.view(tap) for tap in taps]
-
-    def _rows_for(self, tap: Tap) -> tuple[Array, Array, Array]:
-        """What to add to the sources' columns, and the factors on those and on the cotangent's."""
-        if tap.blocks not in self._tap_rows:
-            by_start = {block.start: units for block, units in self.coordinates.sources.items()}
-            shifts, factors = np.zeros(tap.sources_shape[1]), np.ones(tap.sources_shape[1])
-            parts = [part for part in tap.parts if part.block.start in by_start]
-            for block, span, _ in parts:
-                rows, units = slice(span.start, span.start + block.rows), by_start[block.start]
-                shifts[rows], factors[rows] = -units.shift, 1 / units.scale
-            scales = self.coordinates.outputs.get(tap.blocks[0])
-            changes = parts or self.loss_factor != 1
-            self._tap_rows[tap.blocks] = (
-                self._upload(shifts) if changes else None,
-                self._upload(factors * self.loss_factor**0.5) if changes else None,
-                None if scales is None else self._upload(scales),
-            )
-        return self._tap_rows[tap.blocks]
-
-    def _upload(self, values: np.ndarray) -> Array:
-        return self.backend.to_device(values.astype(self.backend.dtype))
+from hessianfree.objective.transform import Transform
 
 
 @dataclass(frozen=True)
@@ -121,11 +36,8 @@ class Standardized:
 
     def __init__(self, objective: Objective, transform: Transform, decay: float) -> None:
         self._objective, self._transform, self._decay = objective, transform, decay
-        self.backend, self.weights, self.count = (
-            objective.backend,
-            transform.origin,
-            objective.count,
-        )
+        self.backend, self.count = objective.backend, objective.count
+        self.weights = transform.origin
         self.ridge = Ridge(transform, decay * transform.loss_factor) if decay else None
         self.is_split = objective.is_split or bool(decay)  # the ridge is like one more piece
 
@@ -159,7 +71,7 @@ class Standardized:
         return _in_coordinates(self._objective.curvature(precision), self._transform, self._decay)
 
     def pieces(self) -> Iterator[Piece]:
-        return (_StandardPiece(piece, self._transform) for piece in self._objective.pieces())
+        return map(self._standard_piece, self._objective.pieces())
 
     def add_up(self, array: Array) -> None:
         self._objective.add_up(array)
@@ -170,6 +82,14 @@ class Standardized:
     def recording_key(self) -> Hashable | None:
         key = self._objective.recording_key()
         return None if key is None else (key, self._transform, self._decay)
+
+    def _standard_piece(self, piece: Piece) -> Piece:
+        transform = self._transform
+        return piece._replace(
+            curvature=lambda precision: _in_coordinates(piece.curvature(precision), transform, 0),
+            sweep_slopes=lambda visit: piece.sweep_slopes(lambda x: visit(transform.swept(x))),
+            transform=transform,
+        )
 
     def _pulled_back(self, gradient: Array, weights: Array) -> Array:
         out = self._transform.gradient
@@ -220,70 +140,3 @@ def _add_product(transform: Transform, factor: float, x: Array, y: Array, out: A
     if factor:
         transform.backend.combine(factor, x, 0, x, transform.spare)
         transform.backend.dot(transform.spare, y, out, increment=True)
-
-
-class _StandardPiece(NamedTuple):
-    piece: Piece
-    transform: Transform
-
-    @property
-    def place(self) -> tuple[int, ...]:
-        return self.piece.place
-
-    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
-        self.piece.sweep_slopes(partial(_visit, self.transform, visit))
-
-    def curvature(self, precision: Precision) -> Curvature:
-        return _in_coordinates(self.piece.curvature(precision), self.transform, 0)
-
-    def root(self, precision: Precision) -> Any:
-        return _StandardRoot(self.piece.root(precision), self.transform)
-
-
-def _visit(transform: Transform, visit: Callable[[list[Tap]], None], taps: list[Tap]) -> None:
-    visit(transform.swept(taps))
-
-
-@dataclass(frozen=True)
-class _StandardRoot:
-    """The `CurvatureRoot` R T."""
-
-    root: CurvatureRoot
-    transform: Transform
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.root, name)
-
-    @property
-    def taps(self) -> list[Tap]:
-        return [self.transform.view(tap) for tap in self.root.taps]
-
-    def sweep_sample(self, visit: Callable[[list[Tap]], None]) -> None:
-        self.root.sweep_sample(partial(_visit, self.transform, visit))
-
-    def sweep(self, residual: Residual) -> list[Tap]:
-        return self.transform.swept(self.root.sweep(residual))
-
-    def apply(self, v: Array, residuals: list[Residual], out: Array) -> None:
-        self.root.apply(self.transform.apply(v, self.transform.v), residuals, out)
-        self.transform.scale_loss(out, 0.5)
-
-    def apply_transpose(self, column: Array, residuals: list[Residual], out: Array) -> None:
-        self.root.apply_transpose(column, residuals, out)
-        self.transform.scale_loss(out, 0.5)
-        self.transform.pull_back(out)
-
-
-class _StandardTap:
-    """A `Tap` that standardises its sources as it writes them."""
-
-    def __init__(self, tap: Tap, shifts: Array, factors: Array) -> None:
-        self._tap, self._shifts, self._factors = tap, shifts, factors
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tap, name)
-
-    def write_sources(self, backend: Backend, out: Array) -> None:
-        self._tap.write_sources(backend, out)
-        backend.iadd(out, self._shifts)
-        backend.scale_columns(out, self._factors)

@@ -43,7 +43,7 @@ _SAMPLE, _RECURRENT_SAMPLE = (2500, 7500), (1000, 2000)
 _INVERSION_PERIOD = 20
 
 KINDS: dict[str, Callable[[Backend, int], Preconditioner]] = {
-    "diagonal": preconditioners.Diagonal,
+    "diagonal": preconditioners.FisherDiagonal,
     "kronecker": preconditioners.Kronecker,
     "exact": preconditioners.Exact,
 }

@@ -6,7 +6,7 @@ Which vectors a recipe allocates depends on values, so they cannot be counted by
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
-from hessianfree.objective.standardized import Transform
+from hessianfree.objective.transform import Transform
 from hessianfree.optimizers import cg, kinks
 from hessianfree.optimizers.choice import KINDS, Choice
 

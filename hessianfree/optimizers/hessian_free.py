@@ -12,7 +12,8 @@ from hessianfree.backend import Array, Backend, Mirror, Precision
 from hessianfree.objective import Objective
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
-from hessianfree.objective.standardized import Standardized, Transform
+from hessianfree.objective.standardized import Standardized
+from hessianfree.objective.transform import Transform
 from hessianfree.optimizers import choice, demand
 from hessianfree.optimizers.base import DeviceOptimizer
 from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem

@@ -4,16 +4,14 @@ import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from hessianfree.backend import Array, Precision
-from hessianfree.nn.taps import Tap
-from hessianfree.objective import Curvature, Objective
+from hessianfree.objective import Objective
 from hessianfree.objective.contract import Piece
 from hessianfree.objective.data import Rollout, Rows
-from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.summed import Summed
 from hessianfree.processes.team import Team
 from hessianfree.support.cache import RecentlyUsed
@@ -55,7 +53,8 @@ class SharedObjective(Summed):
         yield self._term()
 
     def pieces(self) -> Iterator[Piece]:
-        return (_Placed(piece, (self._team.rank, *piece.place)) for piece in super().pieces())
+        rank = self._team.rank
+        return (piece._replace(place=(rank, *piece.place)) for piece in super().pieces())
 
     def add_up(self, array: Array) -> None:
         self._team.add_up(self.backend, array)
@@ -97,19 +96,3 @@ class SharedObjective(Summed):
             yield
         finally:
             learner.scale, learner.rank = None, 0
-
-
-class _Placed(NamedTuple):
-    """A piece, with its place among those of all processes."""
-
-    piece: Piece
-    place: tuple[int, ...]
-
-    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
-        self.piece.sweep_slopes(visit)
-
-    def curvature(self, precision: Precision) -> Curvature:
-        return self.piece.curvature(precision)
-
-    def root(self, precision: Precision) -> CurvatureRoot:
-        return self.piece.root(precision)

@@ -50,6 +50,10 @@ class TorchBackend(VectorBackend):
         else:
             torch.mul(a, b, out=out)
 
+    def power(self, x: Tensor, shift: float, exponent: float, out: Tensor) -> None:
+        base = x + shift
+        out.copy_(torch.where(base > 0, base**exponent, 0))
+
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``."""
         out.addmm_(a, b, beta=int(increment))
@@ -59,4 +63,4 @@ class TorchBackend(VectorBackend):
 
     def inner(self, x: Tensor, y: Tensor) -> float:
         # Products of float32 entries overflow and underflow long before the entries do.
-        return torch.dot(x.double(), y.double()).item()
+        return torch.dot(x.double().ravel(), y.double().ravel()).item()

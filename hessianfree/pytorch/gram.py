@@ -1,24 +1,23 @@
-"""G as a matrix, or its twin in residual space; and its diagonal, by which weights are scaled."""
+"""The Gram matrix from autograd; and the diagonal of G, by which weights are scaled."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hessianfree.curvature.gram import has_fewer_weights
+from hessianfree.curvature.inverse import DampedInverse, rounding_margin
+from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.linearization import Linearization
 
-# The diagonal is estimated from so many sweeps.
+# The diagonal is estimated from so many backward passes.
 _SAMPLES = 8
-# Rounding in a sum and in its factor moves each entry by a few roundings of the diagonal.
-_MARGIN_ROUNDINGS = 2
-
-Solve = Callable[[Tensor], Tensor]
 
 
-class Gram(ABC):
-    """The matrix that an exact solve factors, in float64.
+class TorchGram(DampedInverse):
+    """The matrix that an exact solve factors, in float64. With H = BBᵀ, R is BᵀJ.
 
     Attributes
     ----------
@@ -26,73 +25,63 @@ class Gram(ABC):
         That of G, before any scaling.
     """
 
-    diagonal: Tensor
+    roundings = 2
 
-    @staticmethod
-    def of(linear: Linearization) -> "Gram":
-        """The smaller of the two."""
-        return (_ResidualGram if linear.residuals < linear.size else _WeightGram)(linear)
+    def __init__(self, linear: Linearization) -> None:
+        self.backend = TorchBackend(linear.dtype, linear.device)
+        self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
+        self._linear, self._jacobian = linear, linear.store()
+        if not self.in_weight_space:
+            self._root = _root_of_curvature(linear)
+            self.diagonal = reduce(torch.add, (rows.square().sum(0) for rows in self._rows()))
+            return
+        if self._jacobian is not None:
+            self.matrix = linear.bend(self._jacobian.T) @ self._jacobian
+        else:
+            self.matrix = torch.cat([linear.product(v) for v in linear.basis(linear.size)]).double()
+        self.diagonal = self.matrix.diagonal().clone()
 
-    @abstractmethod
     def rescale(self, units: Tensor) -> None:
         """Stand for ``diag(units) G diag(units)``. It is called once."""
-
-    @abstractmethod
-    def inverse(self, shift: float) -> Solve:
-        """A multiple of the product with ``(G + shift I)⁻¹``."""
-
-
-class _WeightGram(Gram):
-    def __init__(self, linear: Linearization) -> None:
-        if (jacobian := linear.store()) is not None:
-            self._matrix = linear.bend(jacobian.T) @ jacobian
-        else:
-            self._matrix = torch.cat(
-                [linear.product(v) for v in linear.basis(linear.size)]
-            ).double()
-        self.diagonal = self._matrix.diagonal().clone()
-
-    def rescale(self, units: Tensor) -> None:
-        self._matrix.mul_(units).mul_(units[:, None])
-
-    def inverse(self, shift: float) -> Solve:
-        return _cholesky_solve(self._matrix, shift)
-
-
-class _ResidualGram(Gram):
-    """With H = BBᵀ and R = BᵀJ, ``s (RᵀR + s I)⁻¹ = I - Rᵀ (RRᵀ + s I)⁻¹ R``."""
-
-    def __init__(self, linear: Linearization) -> None:
-        self._linear, self._root = linear, _root_of_curvature(linear)
-        self._jacobian = linear.store()
-        self.diagonal = reduce(torch.add, (rows.square().sum(0) for rows in self._rows()))
-
-    def rescale(self, units: Tensor) -> None:
         self._units = units
-        self._matrix = torch.cat([self._apply(rows * units) for rows in self._rows()])
-
-    def inverse(self, shift: float) -> Solve:
-        # The subtraction loses everything below the rounding of the largest term.
-        rounding = torch.finfo(self._linear.dtype).eps * self._matrix.norm().item()
-        solve = _cholesky_solve(self._matrix, max(shift, _MARGIN_ROUNDINGS * rounding))
-        return lambda v: v - self._units * self._linear.vjp(self._root @ solve(self._apply(v)))
+        if self.in_weight_space:
+            self.matrix.mul_(units).mul_(units[:, None])
+        else:
+            self.matrix = torch.cat([self._times_root(rows * units) for rows in self._rows()])
 
     def _rows(self) -> Iterator[Tensor]:
-        """Those of the unscaled R. They are swept for again if they cannot be stored."""
+        """Those of the unscaled R. They are computed again if they cannot be stored."""
         if self._jacobian is not None:
             yield self._root.T @ self._jacobian
             return
         for picks in self._linear.basis(self._linear.residuals):
             yield self._linear.vjp(picks.double() @ self._root.T).double()
 
-    def _apply(self, v: Tensor) -> Tensor:
+    def _factor(self, shift: float) -> None:
+        margin = rounding_margin(np.dtype(np.float64), self.roundings)
+        while margin < 1:
+            damped = self.matrix.clone()
+            damped.diagonal().mul_(1 + margin).add_(shift)
+            self._cholesky, failure = torch.linalg.cholesky_ex(damped)
+            if not failure:
+                return
+            margin *= 30
+        self._cholesky = (self.matrix.diagonal().abs() + shift).sqrt().diag()
+
+    def _solve(self, v: Tensor, out: Tensor) -> None:
+        out.copy_(torch.cholesky_solve(v.double()[:, None], self._cholesky)[:, 0])
+
+    def _times_root(self, v: Tensor) -> Tensor:
         return self._linear.jvp(self._units * v).double() @ self._root
+
+    def _times_transpose(self, residuals: Tensor, spare: Tensor) -> Tensor:
+        return self._units * self._linear.vjp(self._root @ residuals)
 
 
 def sampled_diagonal(linear: Linearization, seed: int) -> Tensor:
     """The diagonal of G in float64: exactly if that is no dearer, and otherwise an estimate."""
     if min(linear.size, linear.residuals) <= 2 * _SAMPLES:
-        return Gram.of(linear).diagonal
+        return TorchGram(linear).diagonal
     bent = linear.bend(linear.signs(_SAMPLES, seed))
     # The covariance of these is H if that is diagonal, and otherwise has about its diagonal.
     return linear.vjp(bent.sign() * bent.abs().sqrt()).double().square().mean(0)
@@ -105,16 +94,3 @@ def _root_of_curvature(linear: Linearization) -> Tensor:
         return diagonal.clamp(min=0).sqrt().diag()
     values, vectors = torch.linalg.eigh(curvature)
     return vectors * values.clamp(min=0).sqrt()
-
-
-def _cholesky_solve(matrix: Tensor, shift: float) -> Solve:
-    """If rounding has made the matrix indefinite, it solves with a positive one nearby."""
-    margin = _MARGIN_ROUNDINGS * torch.finfo(torch.float64).eps
-    while margin < 1:
-        damped = matrix.clone()
-        damped.diagonal().mul_(1 + margin).add_(shift)
-        factor, failure = torch.linalg.cholesky_ex(damped)
-        if not failure:
-            return lambda v: torch.cholesky_solve(v.double()[:, None], factor)[:, 0]
-        margin *= 30
-    return lambda v: v.double() / (matrix.diagonal().abs() + shift)

@@ -11,14 +11,13 @@ from torch.optim.optimizer import ParamsT
 from hessianfree.backend import Precision
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.choice import Choice
-from hessianfree.optimizers.preconditioners import Point
+from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse, Point
 from hessianfree.optimizers.recipes import LongSolves, Recipe, ShortSolves, Task, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
-from hessianfree.pytorch.gram import Gram, sampled_diagonal
+from hessianfree.pytorch.gram import TorchGram, sampled_diagonal
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.objective import TorchObjective
-from hessianfree.pytorch.preconditioners import Diagonal, Exact
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Settings, choose, require_known_keys, sizes_of, trainable
@@ -188,12 +187,13 @@ def _recipe_and_units(
 
     backend.residual_floor = 0  # the loss may be in any units too
     is_inert = linear.inert(state.updates)
-    gram = Gram.of(linear) if preconditioner == "exact" else None
+    gram = TorchGram(linear) if preconditioner == "exact" else None
     diagonal = sampled_diagonal(linear, state.updates) if gram is None else gram.diagonal
     state.sensitivity = scaling.sensitivities(diagonal * ~is_inert, state.sensitivity)
     problem.require_finite(diagonal, "curvature")
     units = scaling.units_for(state.sensitivity, problem) * ~is_inert
     if gram is None:
-        return LongSolves(solver, Diagonal(backend, diagonal * units * units)), units
+        diagonal = (diagonal * units * units).clamp(min=0)
+        return LongSolves(solver, DiagonalPower(backend, diagonal, diagonal.clone())), units
     gram.rescale(units)
-    return ShortSolves(solver, Exact(backend, gram)), units
+    return ShortSolves(solver, GivenInverse(backend, linear.size, gram)), units

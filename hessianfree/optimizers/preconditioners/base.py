@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Precision, VectorBackend
 from hessianfree.objective import Objective
 from hessianfree.objective.standardized import Ridge
 
@@ -28,6 +28,10 @@ class Point(NamedTuple):
     #: How many rows an example's step counts as.
     worth: float = 1.0
 
+    def with_ridge(self, shift: float) -> float:
+        """A shift, raised by the multiple of the identity that the `ridge` is like."""
+        return shift + self.ridge.typical if self.ridge else shift
+
 
 class Preconditioner(ABC):
     """A symmetric positive approximation of ``(G + shift I)⁻¹``, for vectors of one size."""
@@ -35,7 +39,7 @@ class Preconditioner(ABC):
     #: Whether it is the inverse itself. Then `fit` is dear, and further solves with it are cheap.
     is_exact = False
 
-    def __init__(self, backend: Backend, size: int) -> None:
+    def __init__(self, backend: VectorBackend, size: int) -> None:
         self.backend = backend
         self.size = size
 
@@ -53,7 +57,7 @@ class Preconditioner(ABC):
         return self
 
     def recording_key(self) -> Hashable | None:
-        """What a recording of `apply` freezes; None if there can be none."""
+        """What a CUDA graph of `apply` freezes; None if there can be none."""
         return self
 
     def damp(self, shift: float) -> None:  # noqa: B027

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, VectorBackend
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 from hessianfree.support import validation
 
@@ -14,7 +14,7 @@ from hessianfree.support import validation
 class Supplied(Preconditioner):
     """An operator that works in NumPy, on the host."""
 
-    def __init__(self, backend: Backend, size: int, operator: Any) -> None:
+    def __init__(self, backend: VectorBackend, size: int, operator: Any) -> None:
         super().__init__(backend, size)
         shape = tuple(getattr(operator, "shape", (size, size)))
         if shape != (size, size):

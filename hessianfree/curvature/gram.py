@@ -8,14 +8,20 @@ from collections.abc import Callable
 from functools import partial
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.curvature.root import CurvatureRoot, Residual
 from hessianfree.nn.scratch import Scratch
+from hessianfree.nn.taps import cover
 from hessianfree.objective.contract import Objective, Piece
-from hessianfree.objective.root import CurvatureRoot, Residual
 
 #: How many matrices of its size it has.
 SQUARES = 3
 # R is formed this many values at a time, or as many rows as it has columns if that is more.
 _CHUNK_VALUES = 2**20
+
+
+def has_fewer_weights(weights: int, residuals: int) -> bool:
+    """Whether RᵀR is the one to form, and not RRᵀ."""
+    return not 0 < residuals < weights
 
 
 class Gram:
@@ -35,7 +41,7 @@ class Gram:
 
     def __init__(self, backend: Backend, size: int) -> None:
         self.side = 0
-        self._backend, self._size = backend, size
+        self.backend, self._size = backend, size
         self._scratch = Scratch(backend, Precision.FULL)
         self._rows: Array = None
 
@@ -51,24 +57,24 @@ class Gram:
         """
         self._free = free
         for index, piece in enumerate(objective.pieces()):
-            self.root = root = piece.root(Precision.FULL)
+            self.root = root = CurvatureRoot.of(piece, Precision.FULL)
             self.residuals = residuals = root.residuals()
             if index == 0:
                 self._choose_space(objective, len(residuals) * root.count)
-                self._backend.fill(self.matrix, 0)
+                self.backend.fill(self.matrix, 0)
             self._add(piece, root, residuals)
         objective.add_up(self.matrix)
         if addend is not None:
             self._add_by_columns(partial(_on_columns, addend))
         if self.in_weight_space and free is not None:
             column, both_free = free.reshape(self._size, 1), self.spares[0]
-            self._backend.matmul(column, column.T, both_free)
-            self._backend.multiply(self.matrix, both_free, self.matrix)
+            self.backend.matmul(column, column.T, both_free)
+            self.backend.multiply(self.matrix, both_free, self.matrix)
 
     def dry_run(self, objective: Objective, residuals: int) -> list[Array]:
         """Allocate what `form` would for so many residuals; return what it does not keep itself."""
         # Which residuals there are depends on values, so `form` itself cannot be run.
-        root = next(objective.pieces()).root(Precision.FULL)
+        root = CurvatureRoot.of(next(objective.pieces()), Precision.FULL)
         rows = residuals * root.count
         self._choose_space(objective, rows)
         if self.in_weight_space:
@@ -76,12 +82,12 @@ class Gram:
         else:
             sides = [side for tap in root.taps for side in (tap.sources_shape, tap.cotangent.shape)]
             shapes = [(rows, width) for _, width in sides]
-        return [self._backend.matrix(*shape) for shape in shapes]
+        return [self.backend.matrix(*shape) for shape in shapes]
 
     def _choose_space(self, objective: Objective, rows: int) -> None:
         # Residual space would need every pair of pieces together.
-        self.in_weight_space = objective.is_split or not 0 < rows < self._size
-        backend, side = self._backend, self._size if self.in_weight_space else rows
+        self.in_weight_space = objective.is_split or has_fewer_weights(self._size, rows)
+        backend, side = self.backend, self._size if self.in_weight_space else rows
         if side != self.side:
             self.matrix, *self.spares = (backend.matrix(side, side) for _ in range(SQUARES))
             self._column, self._product = (backend.vector(side).reshape(side, 1) for _ in range(2))
@@ -96,7 +102,7 @@ class Gram:
                 self._add_from_taps(root, residuals)
             else:
                 self._add_by_columns(self._residual_product)
-        elif is_partial or len(residuals) > 2 * self._size:  # then a sweep each takes longer
+        elif is_partial or len(residuals) > 2 * self._size:  # then a pass each takes longer
             self._add_by_columns(partial(_on_columns, piece.curvature(Precision.FULL).apply))
         else:
             self._add_from_rows(root, residuals)
@@ -106,12 +112,11 @@ class Gram:
 
     def _add_from_rows(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
         """RᵀR, from as many rows of R at a time as a chunk holds."""
-        backend, filled = self._backend, 0
+        backend, filled = self.backend, 0
         capacity = self._capacity(len(residuals) * root.count)
-        covered = sum(block.stop - block.start for tap in root.taps for block in tap.blocks)
         if self._rows is None or self._rows.shape[0] != capacity:
             self._rows = backend.matrix(capacity, self._size)
-        elif covered < self._size:
+        elif not cover((block for tap in root.taps for block in tap.blocks), self._size):
             backend.fill(self._rows, 0)
         for residual in residuals:
             taps = root.sweep(residual)
@@ -134,7 +139,7 @@ class Gram:
 
     def _add_from_taps(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
         """RRᵀ without R. A row is an outer product in each layer, and (a⊗d)·(b⊗e) = (a·b)(d·e)."""
-        backend = self._backend
+        backend = self.backend
         self._scratch.rewind()
         sides = [
             [
@@ -155,7 +160,7 @@ class Gram:
         backend.fill(of_cotangents, 0)
 
     def _add_by_columns(self, multiply: Callable[[Array, Array], None]) -> None:
-        backend = self._backend
+        backend = self.backend
         product = backend.record(partial(multiply, self._column, self._product))
         for index in range(self.side):
             backend.fill(self._column, 0)
@@ -167,7 +172,7 @@ class Gram:
     def _residual_product(self, column: Array, out: Array) -> None:
         self.root.apply_transpose(column, self.residuals, self._pulled)
         if self._free is not None:
-            self._backend.multiply(self._pulled, self._free, self._pulled)
+            self.backend.multiply(self._pulled, self._free, self._pulled)
         self.root.apply(self._pulled, self.residuals, out)
 
 

@@ -1,15 +1,18 @@
 """The Gauss-Newton matrix as RᵀR, where R = BᵀJ and the loss's curvature is BBᵀ."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.jacobians import Diagonal, SoftmaxJacobian
 from hessianfree.nn.model import Site
 from hessianfree.nn.taps import Tap
+from hessianfree.objective.contract import Piece
 from hessianfree.objective.derivatives import WindowedJacobian
+from hessianfree.objective.transform import Transform
 
 
 class Residual(NamedTuple):
@@ -20,86 +23,87 @@ class Residual(NamedTuple):
     unit: int
 
 
+@dataclass(unsafe_hash=True)
 class CurvatureRoot:
-    """Products with R, and the backward sweeps that show its rows a layer at a time.
+    """Products with R, and the backward passes that show its rows a layer at a time.
+
+    In standard coordinates it is R T. Equal ones share their CUDA graphs.
 
     Attributes
     ----------
     count, steps : int
         The examples, and their steps.
+    taps : list of Tap
+        Those of the first window, for their shapes. Every window has the same blocks.
+    is_fully_tapped : bool
+        Whether the taps show all of R.
     """
 
-    def __init__(
-        self, jacobian: WindowedJacobian, hessians: Mapping[Site, Diagonal | SoftmaxJacobian]
-    ) -> None:
-        self.backend = backend = jacobian.scratch.backend
-        self.precision = jacobian.scratch.precision
+    _loss: "_LossRoot"
+    _transform: Transform | None
+
+    def __post_init__(self) -> None:
+        self._jacobian = jacobian = self._loss.jacobian
+        self.backend, self.precision = jacobian.scratch.backend, jacobian.scratch.precision
         self.count, self.steps = jacobian.count, jacobian.steps
-        self._jacobian = jacobian
-        self._roots = {site: _Root(backend, hessians[site]) for site in jacobian.pieces[0].owned}
+        first = jacobian.pieces[0].jacobian
+        self.taps, self.is_fully_tapped = first.taps, first.is_fully_tapped
+        if self._transform is not None:
+            self._transform.prepare(self.taps)
 
-    @property
-    def taps(self) -> list[Tap]:
-        """The taps of the first window. Every window has the same blocks."""
-        return self._jacobian.pieces[0].jacobian.taps
-
-    @property
-    def is_fully_tapped(self) -> bool:
-        """Whether the taps show all of R."""
-        return self._jacobian.pieces[0].jacobian.is_fully_tapped
-
-    def refresh(self) -> None:
-        """Follow the loss's curvature, after it has changed."""
-        for root in self._roots.values():
-            root.refresh()
+    @classmethod
+    def of(cls, piece: Piece, precision: Precision) -> Self:
+        """That of some examples, at the current weights."""
+        return cls(piece.derive(_LossRoot, precision), piece.transform)
 
     def draw(self, seed: int, *more: int) -> None:
         """Draw the signs of the next `sweep_sample`."""
-        for index, root in enumerate(self._roots.values()):
+        for index, values in enumerate(self._loss.values.values()):
             mixed = np.random.SeedSequence([seed, index, *more]).generate_state(1)[0]
-            self.backend.random_signs(int(mixed), root.values)
+            self.backend.random_signs(int(mixed), values)
 
     def sweep_sample(self, visit: Callable[[list[Tap]], None]) -> None:
-        """Sweep back a cotangent whose covariance is the loss's curvature; visit each window."""
-        self._jacobian.sweep(self._times_root(), visit)
+        """Pass back a cotangent whose covariance is the loss's curvature; visit each window."""
+        self._jacobian.sweep(self._loss.apply(), lambda taps: visit(self._standard(taps)))
 
     def residuals(self) -> list[Residual]:
         """Those whose rows of R are not all zero. It waits for the device."""
-        owned = {step for piece in self._jacobian.pieces for step in piece.steps}
+        owned = {step for window in self._jacobian.pieces for step in window.steps}
         found = (
             Residual(site, place, unit)
-            for site, root in self._roots.items()
+            for site, root in self._loss.sites.items()
             for place, unit in np.argwhere(root.support(self.count)).tolist()
         )
         return [residual for residual in found if self._step_of(residual) in owned]
 
     def sweep(self, residual: Residual) -> list[Tap]:
-        """Sweep back from one residual. Each example's gradient in the taps is its row of R."""
-        self._clear()
+        """Pass back from one residual. Each example's gradient in the taps is its row of R."""
+        self._loss.clear()
         self.backend.fill(self._column(residual), 1)
-        piece = next(p for p in self._jacobian.pieces if self._step_of(residual) in p.steps)
-        piece.seed(self.backend, self._times_root())
-        piece.jacobian.vjp(None)
-        return piece.jacobian.taps
+        window = next(w for w in self._jacobian.pieces if self._step_of(residual) in w.steps)
+        return self._standard(window.taps_after(self.backend, self._loss.apply()))
 
     def apply(self, v: Array, residuals: list[Residual], out: Array) -> None:
         """``out = R v``, a column with the examples of one residual after another."""
-        backend = self.backend
-        for piece in self._jacobian.pieces:
-            piece.jacobian.jvp(v)
-            for site, signal in piece.owned.items():
-                backend.copy(signal, self._roots[site].values[piece.rows[site]])
-        for root in self._roots.values():
+        transform = self._transform
+        v = transform.apply(v, transform.v) if transform else v
+        self._jacobian.push_forward(v, self._loss.values)
+        for root in self._loss.sites.values():
             root.apply_transpose()
         for index, residual in enumerate(residuals):
-            backend.copy(self._column(residual), out[self.rows_of(index)])
+            self.backend.copy(self._column(residual), out[self.rows_of(index)])
+        if transform:
+            transform.scale_loss(out, 0.5)
 
     def apply_transpose(self, column: Array, residuals: list[Residual], out: Array) -> None:
         """``out = Rᵀ column``."""
-        self._clear()
+        self._loss.clear()
         for index, residual in enumerate(residuals):
             self.backend.copy(column[self.rows_of(index)], self._column(residual))
-        self._jacobian.gradient(self._times_root(), out)
+        self._jacobian.gradient(self._loss.apply(), out)
+        if self._transform:
+            self._transform.scale_loss(out, 0.5)
+            self._transform.pull_back(out)
 
     def rows_of(self, index: int) -> slice:
         """The rows of the place, or of the residual, with this index."""
@@ -110,19 +114,37 @@ class CurvatureRoot:
 
     def _column(self, residual: Residual) -> Array:
         site, place, unit = residual
-        return self._roots[site].values[self.rows_of(place), unit : unit + 1]
+        return self._loss.values[site][self.rows_of(place), unit : unit + 1]
 
-    def _clear(self) -> None:
-        for root in self._roots.values():
-            self.backend.fill(root.values, 0)
+    def _standard(self, taps: list[Tap]) -> list[Tap]:
+        return self._transform.swept(taps) if self._transform else taps
 
-    def _times_root(self) -> dict[Site, Array]:
-        for root in self._roots.values():
+
+class _LossRoot:
+    """B at all the sites of a Jacobian, and the `values` that it is applied to, in place."""
+
+    def __init__(
+        self, jacobian: WindowedJacobian, hessians: Mapping[Site, Diagonal | SoftmaxJacobian]
+    ) -> None:
+        self.jacobian, backend = jacobian, jacobian.scratch.backend
+        self.sites = {site: _SiteRoot(backend, hessians[site]) for site in jacobian.pieces[0].owned}
+        self.values = {site: root.values for site, root in self.sites.items()}
+
+    def refresh(self) -> None:
+        for root in self.sites.values():
+            root.refresh()
+
+    def clear(self) -> None:
+        for values in self.values.values():
+            self.jacobian.scratch.backend.fill(values, 0)
+
+    def apply(self) -> dict[Site, Array]:
+        for root in self.sites.values():
             root.apply()
-        return {site: root.values for site, root in self._roots.items()}
+        return self.values
 
 
-class _Root:
+class _SiteRoot:
     """B at one site, and a matrix of values to apply it to.
 
     A diagonal has its square root. For ``s (diag(p) - p pᵀ)``, B is that matrix over ``√(s p)``.

@@ -1,0 +1,1 @@
+"""The Gauss-Newton matrix G of an objective, in the forms that optimizers and statistics need."""

@@ -1,0 +1,91 @@
+"""The linear map from a step in standard coordinates to a step of the weights."""
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend
+from hessianfree.nn.coordinates import Coordinates
+from hessianfree.nn.parameters import Block
+from hessianfree.nn.taps import Tap
+
+# A tap's `standardization`, and the factors on the columns of its output gradients.
+_TapRows = tuple[tuple[Array, Array] | None, Array | None]
+
+
+class Transform:
+    """The map T of some `Coordinates` on a device, with the vectors that its users work in."""
+
+    #: How many vectors like the weights it has.
+    VECTORS = 8
+
+    def __init__(self, backend: Backend, coordinates: Coordinates) -> None:
+        self.backend, self.coordinates = backend, coordinates
+        #: What remains to be done to the objective.
+        self.loss_factor = 1 if coordinates.is_loss_scaled else 1 / coordinates.loss_scale
+        scales = coordinates.scales()
+        self.typical_scale = float(np.median(scales))
+        self._scales = self._upload(scales)
+        self._shears = [
+            (block, self._upload(-units.shift))
+            for block, units in coordinates.sources.items()
+            if units.shift.any()
+        ]
+        self._tap_rows: dict[tuple[Block, ...], _TapRows] = {}
+        self.origin, self.gradient, self.trial, self.update, self.u, self.v, self.spare = (
+            backend.vector(coordinates.size) for _ in range(self.VECTORS - 1)
+        )
+        self.total = backend.vector(1, np.float64)
+
+    def apply(self, step: Array, out: Array) -> Array:
+        """``out = T step``, which is returned."""
+        self.backend.multiply(step, self._scales, out)
+        for block, shifts in self._shears:
+            bias = block.bias(out).reshape(1, block.cols)
+            self.backend.matmul(shifts.reshape(1, block.rows), block.matrix(out), bias, True)
+        return out
+
+    def pull_back(self, gradient: Array) -> None:
+        """``gradient = Tᵀ gradient``."""
+        for block, shifts in self._shears:
+            bias = block.bias(gradient).reshape(1, block.cols)
+            self.backend.matmul(shifts.reshape(block.rows, 1), bias, block.matrix(gradient), True)
+        self.backend.multiply(gradient, self._scales, gradient)
+
+    def scale_loss(self, values: Array, power: float = 1) -> None:
+        """Multiply by a power of the `loss_factor`."""
+        if self.loss_factor != 1:
+            self.backend.combine(self.loss_factor**power, values, 0, values, values)
+
+    def prepare(self, taps: list[Tap]) -> None:
+        """Upload what `swept` needs, which a CUDA graph could not."""
+        for tap in taps:
+            self._rows_for(tap)
+
+    def swept(self, taps: list[Tap]) -> list[Tap]:
+        """The taps in standard coordinates, once after each backward pass."""
+        standard = []
+        for tap in taps:
+            standardization, scales = self._rows_for(tap)
+            if scales is not None:
+                self.backend.scale_columns(tap.cotangent, scales)
+            standard.append(tap._replace(standardization=standardization))
+        return standard
+
+    def _rows_for(self, tap: Tap) -> _TapRows:
+        if tap.blocks not in self._tap_rows:
+            by_start = {block.start: units for block, units in self.coordinates.sources.items()}
+            shifts, factors = np.zeros(tap.sources_shape[1]), np.ones(tap.sources_shape[1])
+            parts = [part for part in tap.parts if part.block.start in by_start]
+            for block, span, _ in parts:
+                rows, units = slice(span.start, span.start + block.rows), by_start[block.start]
+                shifts[rows], factors[rows] = -units.shift, 1 / units.scale
+            scales = self.coordinates.outputs.get(tap.blocks[0])
+            factors *= self.loss_factor**0.5
+            changes = parts or self.loss_factor != 1
+            self._tap_rows[tap.blocks] = (
+                (self._upload(shifts), self._upload(factors)) if changes else None,
+                None if scales is None else self._upload(scales),
+            )
+        return self._tap_rows[tap.blocks]
+
+    def _upload(self, values: np.ndarray) -> Array:
+        return self.backend.to_device(values.astype(self.backend.dtype))
