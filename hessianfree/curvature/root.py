@@ -48,8 +48,6 @@ class CurvatureRoot:
         self.count, self.steps = jacobian.count, jacobian.steps
         first = jacobian.pieces[0].jacobian
         self.taps, self.is_fully_tapped = first.taps, first.is_fully_tapped
-        if self._transform is not None:
-            self._transform.prepare(self.taps)
 
     @classmethod
     def of(cls, piece: Piece, precision: Precision) -> Self:

@@ -94,7 +94,7 @@ class BatchObjective:
         self._gradient = lent.gradient if lent else backend.vector(model.size)
 
         self._jacobians: dict[tuple[Precision, frozenset[Site]], WindowedJacobian] = {}
-        self._gradient_sweeps: dict[WindowedJacobian, Callable[[], None]] = {}
+        self._gradient_passes: dict[WindowedJacobian, Callable[[], None]] = {}
         self._derived: dict[tuple[Hashable, WindowedJacobian], Any] = {}
         self._parts: RecentlyUsed[BatchObjective] = RecentlyUsed(1)
 
@@ -249,10 +249,10 @@ class BatchObjective:
 
     def _pull_back_slopes(self, forward: ForwardPass) -> None:
         jacobian = self._jacobian_of_slopes(forward)
-        if jacobian not in self._gradient_sweeps:
-            sweep = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
-            self._gradient_sweeps[jacobian] = self.backend.record(sweep)
-        self._gradient_sweeps[jacobian]()
+        if jacobian not in self._gradient_passes:
+            backward = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
+            self._gradient_passes[jacobian] = self.backend.record(backward)
+        self._gradient_passes[jacobian]()
 
     def _jacobian(self, precision: Precision, sites: Collection[Site]) -> WindowedJacobian:
         if self._skips_steps:

@@ -15,7 +15,7 @@ from hessianfree.objective.data import Extent, Rows
 
 
 class Batch:
-    """Fixed device buffers for batches of one size, so that recorded work can read any of them."""
+    """Fixed device buffers for batches of one size, so that a CUDA graph can read any of them."""
 
     def __init__(self, backend: Backend, model: Model, extent: Extent, drops: bool = False) -> None:
         self.extent = extent

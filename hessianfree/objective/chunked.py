@@ -58,7 +58,7 @@ class Chunked(Summed):
             for size in layout.slot_sizes(extent.count)
         ]
         self._held: dict[BatchObjective, tuple[int, Rows]] = {}
-        self._recordings: dict[Callable[..., None], Callable[[], None]] = {}
+        self._graphs: dict[Callable[..., None], Callable[[], None]] = {}
         self._part: Chunked | None = None
         self._criterion, self._moment = Criterion(()), Moment(0, 0)
 
@@ -135,7 +135,7 @@ class Chunked(Summed):
         """The derivative of every layer's nonlinearity, on the host."""
         return _joined([slot.derivatives() for slot in self.terms()])
 
-    # Products work between fixed vectors, so that one recording serves all the chunks of a slot.
+    # Products work between fixed vectors, so that one CUDA graph serves all the chunks of a slot.
 
     def _apply(self, precision: Precision, v: Array, out: Array) -> None:
         backend, factor, addend = self.backend, self._lent.trial_weights, self._addend
@@ -155,9 +155,9 @@ class Chunked(Summed):
         backend.upload(backend.download(self._scalars), out)
 
     def _replay(self, work: Callable[..., None], *fixed: Array) -> None:
-        if work not in self._recordings:
-            self._recordings[work] = self.backend.record(partial(work, *fixed))
-        self._recordings[work]()
+        if work not in self._graphs:
+            self._graphs[work] = self.backend.record(partial(work, *fixed))
+        self._graphs[work]()
 
     def _loaded(self) -> Iterator[BatchObjective]:
         """Like `terms`, for work at other weights only."""

@@ -70,7 +70,7 @@ class Criterion:
 
     @property
     def reads_logits(self) -> bool:
-        """Whether the forward sweep must keep the last layer's logits."""
+        """Whether the forward pass must keep the last layer's logits."""
         return any(getattr(term, "site", Site(0)).logits for term in self.terms)
 
     @property
@@ -92,7 +92,7 @@ class Criterion:
 
     @property
     def without_damping(self) -> tuple[Term, ...]:
-        """The terms that have a value and a slope."""
+        """The terms that have a value and a gradient."""
         return tuple(term for term in self.terms if not isinstance(term, DampingTerm))
 
     def outline(self, model: Model) -> "Criterion":

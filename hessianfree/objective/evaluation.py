@@ -63,7 +63,7 @@ class Evaluator:
         start: SequenceState | None = None,
         whole: bool = False,
     ) -> Iterator[ForwardPass]:
-        """Run the model's own forward sweep, and yield it after each chunk."""
+        """Run the model's own forward pass, and yield it after each chunk."""
         options = Precision.FULL, differentiate, None, whole or start is not None
         is_away = isinstance(data, Dataset) and data.device_bytes(self._backend)[0] > 0
         for forward, rows in self._passes_over(data, weights, Criterion(()), *options):

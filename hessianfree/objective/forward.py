@@ -1,4 +1,4 @@
-"""A forward sweep bound to its buffers."""
+"""A forward pass bound to its buffers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +19,7 @@ from hessianfree.nonlinearities.stateful import batch_size_set
 from hessianfree.objective.buffers import Batch
 from hessianfree.objective.data import Dataset, Rollout, Rows
 
-#: A user's replacement for the sweep: (inputs, weights, whether to differentiate).
+#: A user's replacement for the pass: (inputs, weights, whether to differentiate).
 HostForward: TypeAlias = Callable[[Any, np.ndarray, bool], Any]
 
 
@@ -72,7 +72,7 @@ class ForwardPass:
         ]
         for layer, wiring, state in zip(model.layers, self._wirings, self.states, strict=True):
             layer.prepare(self._operands, wiring, state)
-        # Not a method, whose recording would hold the pass in a cycle of references.
+        # Not a method, whose CUDA graph would hold the pass in a cycle of references.
         self._sweep = partial(_sweep, model, self._operands, self._wirings, self.states)
         self._replay = backend.record(self._sweep) if model.recordable else self._sweep
 

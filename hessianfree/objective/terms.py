@@ -27,7 +27,7 @@ class Derivatives:
             self._backend.fill(array, 0)
 
     def at(self, site: Site) -> Array:
-        """The matrix to add a slope, or a diagonal curvature, to."""
+        """The matrix to add a gradient, or a diagonal curvature, to."""
         if site not in self.arrays:
             self.arrays[site] = self._backend.matrix(*self._states[site.layer].output.shape)
         return self.arrays[site]
@@ -127,7 +127,7 @@ class BalancedTerm:
 
 
 class DampingTerm(PenaltyTerm):
-    """The curvature of a squared penalty, without its value or slope."""
+    """The curvature of a squared penalty, without its value or gradient."""
 
     def __init__(self, site: Site, weight: float) -> None:
         super().__init__(SQUARED, site, weight, target=0.0)

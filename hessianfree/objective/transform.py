@@ -55,11 +55,6 @@ class Transform:
         if self.loss_factor != 1:
             self.backend.combine(self.loss_factor**power, values, 0, values, values)
 
-    def prepare(self, taps: list[Tap]) -> None:
-        """Upload what `swept` needs, which a CUDA graph could not."""
-        for tap in taps:
-            self._rows_for(tap)
-
     def swept(self, taps: list[Tap]) -> list[Tap]:
         """The taps in standard coordinates, once after each backward pass."""
         standard = []

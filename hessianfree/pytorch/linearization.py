@@ -16,7 +16,7 @@ from hessianfree.pytorch.problem import Problem
 
 #: A Jacobian of at most so many entries may be stored.
 STORED_VALUES = 2**25
-# Sweeps run together until they allocate so many numbers. A CPU gains by staying in its cache.
+# Passes run together until they allocate so many numbers. A CPU gains by staying in its cache.
 _CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**27}
 # A column of J is only rounding if so many products with it cannot be repeated to this share.
 _PROBES, _NOISE_SHARE = 4, 0.03
@@ -83,7 +83,7 @@ class Linearization:
         return self.vjp(self.bend(self.jvp(v)))
 
     def store(self) -> Tensor | None:
-        """Form J in float64 if it fits, by its shorter side. Products then need no sweeps."""
+        """Form J in float64 if it fits, by its shorter side. Products then need no passes."""
         if self._matrix is None and self.residuals * self.size <= STORED_VALUES:
             if self.size < self.residuals:
                 self._matrix = torch.cat([self.jvp(v) for v in self.basis(self.size)]).double().T
@@ -92,7 +92,7 @@ class Linearization:
         return self._matrix
 
     def basis(self, side: int) -> Iterator[Tensor]:
-        """The rows of the identity, as many at a time as are swept together."""
+        """The rows of the identity, as many at a time as share a pass."""
         columns = torch.arange(side, device=self.device)
         for rows in columns.split(self._chunk):
             yield (rows[:, None] == columns).to(self.dtype)
@@ -108,7 +108,7 @@ class Linearization:
         """Which weights move no output, except by rounding, as a bias before a batch norm does.
 
         In unknown units a small derivative proves nothing. But rounding is not linear, so it shows
-        in a second sweep at another scale. This must come before `store`.
+        in a second pass at another scale. This must come before `store`.
         """
         generator = torch.Generator(self.device).manual_seed(seed)
         u = self._like.new_empty(_PROBES, self.residuals).normal_(generator=generator)
@@ -116,7 +116,7 @@ class Linearization:
         return (again / math.pi - once).abs().sum(0) >= _NOISE_SHARE * once.abs().sum(0)
 
     def require_linear(self) -> None:
-        """Refuse a model whose backward sweep is no product with a matrix."""
+        """Refuse a model whose backward pass is no product with a matrix."""
         u = self.signs(1, seed=0)[0]
         small, large = (self.vjp(scale * u) / scale for scale in (1 / 64, 64))
         if (small - large).abs().max() > _NOISE_SHARE * small.abs().max():
@@ -140,7 +140,7 @@ class Linearization:
 
     @cached_property
     def _transposed(self) -> tuple[Tensor, Tensor]:
-        """A cotangent u, and the graph of ``Jᵀ u``, whose backward sweep is a product with J.
+        """A cotangent u, and the graph of ``Jᵀ u``, whose backward pass is a product with J.
 
         Unlike forward mode, that needs no new call, and lets the call use autograd.
         """
@@ -148,14 +148,14 @@ class Linearization:
         parameters = self._problem.parameters
         return cotangent, pulled_back(self._outputs, parameters, cotangent, self._like, True)
 
-    def _each(self, sweep: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+    def _each(self, product: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
         if vectors.ndim == 1:
-            return sweep(vectors)
+            return product(vectors)
         if self._can_batch and min(len(vectors), self._chunk) > 1:
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "There is a performance drop")
-                    return torch.vmap(sweep, chunk_size=self._chunk)(vectors)
+                    return torch.vmap(product, chunk_size=self._chunk)(vectors)
             except RuntimeError:  # not every backward can be batched; any other fault will recur
                 self._can_batch = False
-        return torch.stack([sweep(vector) for vector in vectors])
+        return torch.stack([product(vector) for vector in vectors])
