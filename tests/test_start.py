@@ -70,3 +70,12 @@ def test_with_sizes_a_factor_is_one_on_the_sparse_start():
     given = {"W_init_params": {"coeff": 0.5}, "W_rec_params": {"coeff": 0.2}}
     named = {key: value | {"init_type": "sparse"} for key, value in given.items()}
     np.testing.assert_array_equal(*(hf.RNNet([2, 30, 1], rng=0, **x).W for x in (given, named)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_output_after_a_relu_starts_switched_on(seed):
+    x = np.random.default_rng(0).random((100, 4))
+    y = x.sum(axis=1, keepdims=True) ** 2 / 8
+    net = hf.FFNet([nn.Input(4), nn.Dense(16, "tanh"), nn.Dense(1, "relu")], rng=seed)
+    assert net.predict(x).all()
+    assert net.run_epochs(x, y, max_epochs=15, **QUIET).train_error[-1] < 1e-3 * y.var()

@@ -22,6 +22,8 @@ from hessianfree.nonlinearities.base import formula_of
 _RADIUS = 0.95
 # A nonlinearity whose slope is nowhere above this is made up for, by at most the factor below.
 _SHALLOW, _MOST_GAIN = 0.6, 4
+# Outputs after a ReLU start with weights that are so much smaller, and with this bias.
+_OUTPUT_SHRINK, _OUTPUT_BIAS = 0.1, 0.5
 
 
 class Response(NamedTuple):
@@ -73,6 +75,8 @@ def draw(
     weights = np.concatenate(parts)
     for pre, post in centred:
         _centre(model, weights, (pre, post), responses[pre].rest)
+    if model.links[0] in centred and "biases" not in (links or {}):
+        _switch_on_outputs(model, weights)
     for index, layer in enumerate(model.layers):
         incoming = [model.parts[pre, index] for pre in model.sources[index]]
         layer.adjust_initial(weights, incoming, model.parts.get((index, index), ()))
@@ -121,6 +125,16 @@ def _sampled(
         return weights
     kept = [np.arange((b.rows + 1) * b.cols) < b.stop - b.start for b in blocks]
     return weights[np.concatenate(kept)]
+
+
+def _switch_on_outputs(model: Model, weights: np.ndarray) -> None:
+    """An output that a ReLU cuts off has no gradient, and no other unit can stand in for it."""
+    last = model.last
+    if isinstance(model.activations[last], ReLU):
+        blocks = [block for pre in model.sources[last] for block in model.parts[pre, last]]
+        for block in blocks:
+            block.whole(weights)[...] *= _OUTPUT_SHRINK
+            block.bias(weights)[...] += _OUTPUT_BIAS / len(blocks)
 
 
 def _centre(model: Model, weights: np.ndarray, connection: Connection, rest: float) -> None:
