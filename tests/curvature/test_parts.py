@@ -17,7 +17,7 @@ from hessianfree.nn.parameters import Block
 from hessianfree.objective.standardized import Standardized
 from hessianfree.objective.transform import Transform
 from tests.cases import CASES, direction
-from tests.torch_oracle import oracle
+from tests.oracles.torch_oracle import oracle
 
 FULL = Precision.FULL
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
