@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo test lint api
+.PHONY: demo test test-all test-exhaustive lint api
 
 demo: $(VENV)/.has-demos
 	$(BIN)/python demos/autoencoder.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses=2
+	$(PYTEST) -m "not exhaustive"
+
+# What `test` leaves out; tests/exhaustive.py says which tests those are.
+test-exhaustive: $(VENV)/.has-test
+	$(PYTEST) -m exhaustive
+
+test-all: test test-exhaustive
 
 # mypy reads the types of PyTorch and matplotlib, which come with the extra "test".
 lint: $(VENV)/.has-lint $(VENV)/.has-test

@@ -47,7 +47,7 @@ setup(
             "nvtx>=0.2",
             "pandas>=2.2",
             "pytest>=8",
-            "pytest-xdist>=3",
+            "pytest-xdist>=3.2",
             "torch==2.13.0",
         ],
         "lint": ["ruff>=0.14", "mypy>=1.18"],

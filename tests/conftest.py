@@ -14,6 +14,7 @@ import pytest
 
 from hessianfree.cuda.driver import device, libraries
 from tests import emulator
+from tests.exhaustive import is_exhaustive
 
 #: A PYTHONPATH with which another process finds all that this one does.
 SEARCH_PATH = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), *sys.path])
@@ -37,6 +38,14 @@ def need(available, reason):
 
 def pytest_report_header():
     return f"GPU tests run on {'the emulator' if EMULATED else 'hardware'}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        test, _, case = item.nodeid.removeprefix("tests/").partition("[")
+        if is_exhaustive(test, case.removesuffix("]")):
+            item.add_marker("exhaustive")
 
 
 def pytest_collection_finish():

@@ -90,11 +90,7 @@ def test_tanks():
     assert hf.demos.tanks(max_epochs=12, starts=2) < 1 and is_picture("tanks.png")
 
 
-@pytest.mark.parametrize(
-    "script",
-    sorted([*ROOT.glob("demos/*.py"), *ROOT.glob("profiling/*.py")]),
-    ids=lambda p: p.stem,
-)
+@pytest.mark.parametrize("script", sorted(ROOT.glob("demos/*.py")), ids=lambda p: p.stem)
 def test_scripts_explain_themselves(script):
     assert python(script, "--help").stdout.startswith("usage:")
 

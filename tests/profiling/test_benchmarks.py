@@ -56,6 +56,7 @@ ON_THE_GPU = [
     "threshold_rnn_calc_G --widths 2 --batches 1 3 --steps 2",
 ]
 TRACED = "training/update_overhead --data digits --rows 16 --batches 8 --updates 4"
+NAMES = sorted({command.split()[0] for command in [*ON_THE_CPU, *ON_THE_GPU, TRACED]})
 
 
 def name_of(command):
@@ -74,10 +75,10 @@ def run(command, *more_paths):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert any(character.isdigit() for character in result.stdout)
-    print(result.stdout)
     for path in Path().glob("results/*.json"):
         assert all(json.loads(path.read_text()).values())
+    assert result.stdout
+    return result.stdout
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +100,12 @@ def test_every_script_has_a_run():
         for path in FOLDER.rglob("*.py")
         if any(sign in path.read_text(encoding="utf-8") for sign in ("argparse", "__main__"))
     }
-    assert scripts == set(map(name_of, [*ON_THE_CPU, *ON_THE_GPU, TRACED]))
+    assert scripts == set(NAMES)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_explains_itself(name):
+    assert run(f"{name} --help").startswith("usage:")
 
 
 @pytest.mark.parametrize("command", ON_THE_CPU, ids=name_of)
@@ -117,7 +123,8 @@ def test_runs_on_the_gpu(command, gpu):
 def test_runs_under_a_tracer(gpu, monkeypatch):
     """PyTorch's profiler cannot see the emulator, so there a list of the launches stands in."""
     if not EMULATED:
-        return run(TRACED)
+        run(TRACED)
+        return
     import torch
 
     events, launch = [], compiler.Function.launch

@@ -1,0 +1,88 @@
+"""Which tests get the marker `exhaustive`, and so run in `make test-all` but not in `make test`.
+
+They are the costly ones that repeat what a cheaper one guards: further shapes, types and thread
+orders of a kernel, further nets on the emulator, further processes, settings that are no default,
+and the programs around the library. Whatever alone guards a default, or the opening of a stored
+file, does not belong here.
+"""
+
+import re
+
+#: Tests that are left out whole, by the start of their path under tests/.
+WHOLE = (
+    # Benchmarks, and demos beyond the small ones
+    "profiling/test_benchmarks.py::test_runs_",
+    "profiling/test_benchmarks.py::test_explains_",
+    "demos/test_demos.py::test_scripts_explain_themselves",
+    "demos/test_demos.py::test_the_convolutional_demo_learns_and_draws",
+    "pytorch/test_optimizer.py::test_the_controller_demo",
+    "pytorch/test_optimizer.py::test_the_poisson_demo",
+    # nvcc on all the sources; one variant of the core, a formula and a toolbox kernel stay
+    "cuda/test_sources.py::test_python_packs_the_parameters_that_nvcc_expects",
+    "cuda/test_sources.py::test_kernels_that_may_start_early_touch_no_memory_before_they_wait",
+    # Processes combined with chunks or the GPU, each of which is also tested alone
+    "processes/test_processes.py::test_chunks",
+    "processes/test_processes.py::test_two_ranks_on_the_gpu",
+    "processes/test_processes.py::test_the_demo_learns_and_only_rank_0_reports",
+    # The toolbox's further types and streams
+    "gpu/test_toolbox_ops.py::test_types_promote_as_in_numpy",
+    "gpu/test_toolbox_ops.py::test_operations_on_a_stream",
+    # A second oracle for derivatives that are compared with PyTorch's
+    "curvature/test_derivatives.py::test_against_finite_differences",
+)
+
+#: Tests of which `make test` runs only some cases, with a pattern for the ids of those.
+SOME_CASES = {
+    "cuda/test_sources.py": {
+        "test_every_variant_compiles": "sm_90-float-float-core",
+        "test_a_formula_compiles_with_only_its_kernels_file": "float-float-activate",
+    },
+    "processes/test_processes.py": {"test_processes_agree": "2"},
+    # Further shapes and types of a kernel
+    "cuda/test_scans.py": {"test_wide_scans_equal_the_loops": "tf32-129-35|bf16-129-9"},
+    "formulas/test_formula_maths.py": {
+        "test_cuda_against_mpmath": "cosh",
+        "test_numpy_against_mpmath": "float32",
+    },
+    "gpu/test_toolbox_kernels.py": {
+        "test_elementwise_over_shapes_and_strides": "f4",
+        "test_nvcc_takes_the_generated_text": "f4",
+        "test_reductions_over_shapes_strides_and_axes": "f4",
+    },
+    "gpu/test_toolbox_ops.py": {"test_sums_of_narrow_integers_are_exact": "i1"},
+    # Further nets and data on the emulator, and further kinds of file
+    "cuda/test_overflow.py": {
+        "test_an_overflow_does_not_reach_the_next_update": "dense|bf16",
+        "test_a_warm_start_that_overflows_does_not_spoil_the_solve": "dense|(images|recurrent)-bf16-whole",
+    },
+    "curvature/test_derivatives.py": {
+        "test_products_at_reduced_precision": "defaults|softmax|rnn$",
+    },
+    "nn/test_gated.py": {
+        "test_reduced_precision_throughout": "cpu|bf16-several.*lstm|scans-tf32-truncated"
+    },
+    "objective/test_chunks.py": {
+        "test_five_updates_under_a_limit": "cpu|dense-exact",
+        "test_stored_data_trains_like_an_array": "cpu|memmap-gpu-None",
+        "test_stored_data_is_never_loaded_whole": "memmap",
+    },
+    "optimizers/test_preconditioners.py": {
+        "test_exact_is_a_multiple_of_the_inverse": "cpu|defaults|rnn$",
+        "test_the_devices_train_alike": "defaults|rnn$|kronecker.*softmax",
+    },
+    # Preconditioners other than those that "auto" chooses
+    "curvature/test_random_architectures.py": {"test_updates_never_raise_the_objective": "auto"},
+    "optimizers/test_automatic_choices.py": {
+        "test_batches_of_eight_train_a_classifier": "auto|None",
+        "test_damping_recovers_from_any_start": "kronecker|exact",
+    },
+    "pytorch/test_optimizer.py": {"test_a_fit_converges_and_further_steps_are_harmless": "exact"},
+}
+
+
+def is_exhaustive(test, case):
+    """Of ``folder/file.py::name``, and the id of one of its cases."""
+    file, _, name = test.partition("::")
+    kept = SOME_CASES.get(file, {}).get(name, "")
+    # The emulator's second order of threads is left out of every test.
+    return test.startswith(WHOLE) or "descending" in case.split("-") or not re.search(kept, case)
