@@ -27,7 +27,8 @@ WHOLE = (
     # The toolbox's further types and streams
     "gpu/test_toolbox_ops.py::test_types_promote_as_in_numpy",
     "gpu/test_toolbox_ops.py::test_operations_on_a_stream",
-    # A second oracle for derivatives that are compared with PyTorch's
+    # Second checks of derivatives that are compared with PyTorch's
+    "curvature/test_random_architectures.py::test_the_matrix_is_symmetric",
     "curvature/test_derivatives.py::test_against_finite_differences",
 )
 
@@ -39,6 +40,7 @@ SOME_CASES = {
     },
     "processes/test_processes.py": {"test_processes_agree": "2"},
     # Further shapes and types of a kernel
+    "cuda/test_drivers.py": {"test_wide_scans_take_clusters_only_where_they_fit": "[78]}"},
     "cuda/test_scans.py": {"test_wide_scans_equal_the_loops": "tf32-129-35|bf16-129-9"},
     "formulas/test_formula_maths.py": {
         "test_cuda_against_mpmath": "cosh",
@@ -50,10 +52,10 @@ SOME_CASES = {
         "test_reductions_over_shapes_strides_and_axes": "f4",
     },
     "gpu/test_toolbox_ops.py": {"test_sums_of_narrow_integers_are_exact": "i1"},
-    # Further nets and data on the emulator, and further kinds of file
+    # Further nets on the emulator, and further kinds of file
     "cuda/test_overflow.py": {
         "test_an_overflow_does_not_reach_the_next_update": "dense|bf16",
-        "test_a_warm_start_that_overflows_does_not_spoil_the_solve": "dense|(images|recurrent)-bf16-whole",
+        "test_a_warm_start_that_overflows_does_not_spoil_the_solve": "dense|recurrent-bf16-whole",
     },
     "curvature/test_derivatives.py": {
         "test_products_at_reduced_precision": "defaults|softmax|rnn$",
@@ -63,14 +65,16 @@ SOME_CASES = {
     },
     "objective/test_chunks.py": {
         "test_five_updates_under_a_limit": "cpu|dense-exact",
-        "test_stored_data_trains_like_an_array": "cpu|memmap-gpu-None",
+        "test_sampled_preconditioners_converge_alike": "cpu|dense-kronecker",
+        "test_stored_data_trains_like_an_array": "cpu-None|memmap-cpu|memmap-gpu-None",
         "test_stored_data_is_never_loaded_whole": "memmap",
     },
     "optimizers/test_preconditioners.py": {
         "test_exact_is_a_multiple_of_the_inverse": "cpu|defaults|rnn$",
         "test_the_devices_train_alike": "defaults|rnn$|kronecker.*softmax",
     },
-    # Preconditioners other than those that "auto" chooses
+    # Optimizers and preconditioners that no default chooses
+    "demos/test_demos.py": {"test_xor_is_learnt": "xor|crossentropy|connections"},
     "curvature/test_random_architectures.py": {"test_updates_never_raise_the_objective": "auto"},
     "optimizers/test_automatic_choices.py": {
         "test_batches_of_eight_train_a_classifier": "auto|None",
