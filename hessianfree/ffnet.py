@@ -12,15 +12,8 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hessianfree.backend import Array, Mirror
+from hessianfree.backend import Array, Mirror, NumpyBackend
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.compat.batch_interface import BatchInterface
-from hessianfree.compat.hooks import (
-    HookedLearner,
-    refuse_bypassed_overrides,
-    warn_of_bypassed_overrides,
-)
-from hessianfree.compat.weight_files import read_weights
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
@@ -34,19 +27,22 @@ from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.processes import taking_part
 from hessianfree.saving import nets
+from hessianfree.saving.weight_files import read_weights
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
-from hessianfree.training import History, locks
+from hessianfree.training import History, by_hand, finite_differences, locks
 from hessianfree.training.access import changing, from_learner, in_turn
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.identity import DataIdentity
+from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
 from hessianfree.training.naming import columns_named, share_column_names
+from hessianfree.training.replaced_methods import ignored_replacement, refuse_ignored_replacement
 from hessianfree.training.stopping import Limits
 
 
 @built_in
-class FFNet(BatchInterface):
+class FFNet:
     """A feed-forward neural network.
 
     Parameters
@@ -121,12 +117,13 @@ class FFNet(BatchInterface):
         self.n_layers = len(model.layers)
         self.conns = model.conns
         self.back_conns = dict(enumerate(model.sources))
-        self._optimizer = None
-        self._learner = HookedLearner(
-            model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
+        self._optimizer: Optimizer | None = None
+        self._learner = Learner(
+            self, model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
         )
-        self._learner.net, self._learner.memory_limit = self, memory_limit
-        warn_of_bypassed_overrides(self)
+        self._learner.memory_limit = memory_limit
+        if problem := ignored_replacement(self):  # no error yet: a stored net may still predict
+            warnings.warn(problem, stacklevel=2)
         self.init_loss(SquaredError() if loss_type is None else loss_type)
         self.compute_offsets()
         if load_weights is None:
@@ -231,7 +228,7 @@ class FFNet(BatchInterface):
             self._learner.reserved(optimizer),
             columns_named(self._learner, inputs, targets),
         ):
-            refuse_bypassed_overrides(self)
+            refuse_ignored_replacement(self)
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
@@ -542,6 +539,125 @@ class FFNet(BatchInterface):
         model = self._learner.model
         self.offsets = {key: (b.start, b.bias_start, b.stop) for key, b in model.blocks.items()}
         return model.size
+
+    # One batch by hand.
+
+    @in_turn
+    def cache_minibatch(self, inputs: Any, targets: Any, minibatch: Any = None) -> None:
+        """Make some examples the batch that the other methods work on.
+
+        Parameters
+        ----------
+        inputs, targets : array_like
+        minibatch : array_like or slice, optional
+            The rows to take; by default, all.
+        """
+        by_hand.cache(self._learner, inputs, targets, minibatch)
+
+    @in_turn
+    def calc_grad(self) -> np.ndarray:
+        """The gradient of the loss on the cached batch.
+
+        Returns
+        -------
+        ndarray
+            Laid out like ``W``.
+        """
+        return self._learner.backend.download(self._learner.own_objective().gradient())
+
+    @in_turn
+    def calc_G(self, v: ArrayLike, damping: float = 0, out: np.ndarray | None = None) -> np.ndarray:
+        """Multiply a vector by the Gauss-Newton matrix of the cached batch, at full precision.
+
+        Parameters
+        ----------
+        v : array_like
+            Laid out like ``W``.
+        damping : float
+        out : ndarray, optional
+
+        Returns
+        -------
+        ndarray
+            ``G @ v + damping * v``.
+        """
+        return by_hand.product(self._learner, v, damping, out)
+
+    @in_turn
+    def GPU_calc_G(self, v: Any, damping: float = 0, out: Any = None) -> Any:
+        """`calc_G` for a net on the GPU: a `GPUArray` gives a `GPUArray`, and NumPy gives NumPy."""
+        if not self._learner.use_gpu:
+            raise RuntimeError("GPU_calc_G needs a net with use_gpu=True; this one has calc_G")
+        return by_hand.gpu_product(self._learner, v, damping, out)
+
+    @in_turn
+    def check_grad(self, grad: ArrayLike) -> None:
+        """Raise an `AssertionError` unless a gradient agrees with finite differences."""
+        gradient = self._learner.checked_vector("grad", grad)
+        finite_differences.check_gradient(self, gradient, range(gradient.size))
+
+    @in_turn
+    def check_J(self) -> list[np.ndarray]:
+        """The derivative of each layer's output by each weight, from finite differences."""
+        return finite_differences.jacobians(self)
+
+    @in_turn
+    def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
+        """Raise an `AssertionError` unless a product agrees with finite differences."""
+        vector = self._learner.checked_vector("v", v)
+        undamped = self._learner.checked_vector("Gv", Gv) - damping * vector
+        finite_differences.check_product(self, undamped, vector, range(vector.size))
+
+    @staticmethod
+    def J_dot(
+        J: np.ndarray, vec: np.ndarray, transpose_J: bool = False, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Multiply each row of `vec` by its Jacobian.
+
+        Parameters
+        ----------
+        J : ndarray of shape (batch, n) or (batch, n_out, n_in)
+        vec : ndarray of shape (batch, n_in), or (batch, n_out) with `transpose_J`
+        transpose_J : bool
+        out : ndarray, optional
+            May be `vec`.
+
+        Returns
+        -------
+        ndarray
+        """
+        J, vec = np.asarray(J), np.asarray(vec)
+        if J.ndim < 3:
+            return np.multiply(J, vec, out=out)
+        if out is None:
+            out = np.empty((len(J), J.shape[2 if transpose_J else 1]), np.result_type(J, vec))
+        NumpyBackend(out.dtype).j_dot(J, vec, out, transpose_J)
+        return out
+
+    @by_hand.of_batch
+    def inputs(self, rows: Rows) -> np.ndarray:
+        """The inputs of the cached batch."""
+        return rows.examples.inputs
+
+    @by_hand.of_batch
+    def targets(self, rows: Rows) -> np.ndarray:
+        """The targets of the cached batch."""
+        return rows.examples.targets
+
+    @by_hand.of_batch
+    def activations(self, rows: Rows) -> list[np.ndarray]:
+        """Each layer's output on the cached batch."""
+        return self._learner.own_objective().outputs()
+
+    @by_hand.of_batch
+    def d_activations(self, rows: Rows) -> list[np.ndarray]:
+        """The derivative of each layer's nonlinearity on the cached batch."""
+        return self._learner.own_objective().derivatives()
+
+    @by_hand.of_batch
+    def d2_loss(self, rows: Rows) -> Sequence[np.ndarray | None]:
+        """The loss's ``d2_loss`` on the cached batch."""
+        return self.loss.d2_loss(self._learner.own_objective().outputs(), rows.examples.targets)
 
     def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
         layers = blueprint.parse_layers(shape, activations)

@@ -73,45 +73,40 @@ def test_the_batch_is_a_copy_of_the_callers_data():
     np.testing.assert_array_equal(net.inputs, X)
 
 
-def test_the_batchs_data_can_be_replaced_or_edited(use_gpu):
+@pytest.mark.parametrize("name", ["inputs", "targets", "activations", "d_activations", "d2_loss"])
+def test_an_edit_of_the_batchs_arrays_is_refused(name, use_gpu):
+    assert getattr(new_net(), name) is None
     net = cached(use_gpu=use_gpu)
-    net.inputs = 2 * X
-    net.targets[0] = np.nan
-    expected = cached(2 * X, np.vstack([[np.nan] * 2, Y[1:]]))
-    np.testing.assert_allclose(net.calc_grad(), expected.calc_grad(), atol=1e-12)
-    net.inputs = net.activations = None
-    with pytest.raises(RuntimeError, match="no batch"):
-        net.error()
+    shown = getattr(net, name)
+    with pytest.raises(AttributeError, match=f"{name} is read-only.*cache_minibatch"):
+        setattr(net, name, shown)
+    with pytest.raises((TypeError, ValueError), match=r"read-only|item assignment"):
+        shown[-1] = 0
+    with pytest.raises(ValueError, match="read-only"):
+        shown[-1][0] = 0
+    np.testing.assert_allclose(net.calc_grad(), cached().calc_grad(), atol=1e-12)
 
 
-def test_the_batchs_derivatives_can_be_edited_until_the_weights_move(use_gpu):
-    net, plain = cached(use_gpu=use_gpu), cached()
-    v = direction(net)
-    net.d2_loss[-1] *= 3
-    np.testing.assert_allclose(net.calc_G(v), 3 * plain.calc_G(v), atol=1e-12)
-    net.d_activations[-1] *= 2
-    np.testing.assert_allclose(net.calc_grad(), 2 * plain.calc_grad(), atol=1e-12)
-    np.testing.assert_allclose(net.calc_G(v), 12 * plain.calc_G(v), atol=1e-12)
-    net.W += 0.1
-    plain.W += 0.1
-    np.testing.assert_allclose(net.calc_G(v), plain.calc_G(v), atol=1e-12)
+def test_the_batchs_arrays_follow_the_weights_the_layers_and_the_batch(use_gpu):
+    net = cached(use_gpu=use_gpu)
+    assert net.activations is net.activations
+    net.W[0] += 1
+    np.testing.assert_allclose(net.activations[-1], net.predict(X), atol=1e-12)
+    net.layers[1] = hf.nl.Tanh()
+    np.testing.assert_allclose(net.d_activations[1], 1 - net.activations[1] ** 2, atol=1e-12)
+    net.cache_minibatch(2 * X, Y)
+    np.testing.assert_allclose(net.activations[-1], net.predict(2 * X), atol=1e-12)
 
 
-def test_a_subclass_that_caches_everything_itself(use_gpu):
+def test_a_subclass_that_caches_everything_itself_is_refused():
     class Own(hf.FFNet):
-        def __init__(self, *args, rng, **kwargs):
-            self.rng, self.inputs = np.random.RandomState(rng), None
-            super().__init__(*args, rng=self.rng, **kwargs)
-
         def cache_minibatch(self, inputs, targets, minibatch=None):
             self.inputs, self.targets = inputs[minibatch], targets[minibatch]
-            self.activations, self.d_activations = self.forward(self.inputs, self.W, deriv=True)
-            self.d2_loss = self.loss.d2_loss(self.activations, self.targets)
 
-    nets = new_net(Own, use_gpu=use_gpu), new_net()
-    for net in nets:
-        net.run_epochs(X, Y, hf.opt.HessianFree(4, preconditioner=None), 2, 5, **QUIET)
-    np.testing.assert_allclose(nets[0].W, nets[1].W, atol=1e-10)
+    net = new_net(Own)
+    with pytest.raises(AttributeError, match="inputs is read-only"):
+        net.run_epochs(X, Y, **QUIET)
+    np.testing.assert_array_equal(net.W, new_net().W)
 
 
 def test_a_users_loss_can_change_between_calls():

@@ -9,12 +9,12 @@ import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import NumpyBackend, Precision, convolution
 from hessianfree.backend.images import Stencil
-from hessianfree.compat import finite_differences
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.loss_funcs import CrossEntropy, SparseL2, SquaredError
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
+from hessianfree.training import finite_differences
 from tests.cases import direction, log_cosh, sine
 from tests.test_derivatives import relative_error
 from tests.torch_oracle import NONLINEARITIES

@@ -129,7 +129,7 @@ def test_xor_stays_finite_long_after_it_has_converged():
     net = hf.FFNet([2, 5, 1], rng=0)
     net.optimizer, errors = hf.opt.HessianFree(), []
     for _ in range(500):
-        net._run_epoch(*XOR)
+        net.run_epochs(*XOR, max_epochs=1, target_err=None, **QUIET)
         errors.append(net.error())
     assert np.isfinite(net.W).all() and np.all(np.diff(errors) <= 0) and errors[-1] < 1e-10
     assert 0 < net.optimizer.damping < math.inf

@@ -202,3 +202,23 @@ def test_a_helper_may_be_replaced_together_with_its_callers():
 def test_a_replaced_static_method_is_noticed_too():
     with pytest.warns(UserWarning, match="Own replaces J_dot,"):
         type("Own", (hf.FFNet,), {"J_dot": staticmethod(np.multiply)})([2, 2])
+
+
+def test_an_epoch_of_ones_own_that_run_epochs_would_ignore_is_refused():
+    with pytest.warns(UserWarning, match="Own replaces _run_epoch,"):
+        net = type("Own", (hf.FFNet,), {"_run_epoch": lambda *_: None})([3, 2])
+    with pytest.raises(TypeError, match=r"Own replaces _run_epoch.*replace run_epochs"):
+        net.run_epochs(X, Y)
+
+
+def test_a_method_that_is_set_on_a_net_in_mid_run_counts_until_it_is_removed():
+    def callback(net, history):
+        weights.append(net.W.copy())
+        if len(weights) == 1:
+            net.calc_grad = lambda: np.zeros_like(net.W)
+        elif len(weights) == 2:
+            del net.calc_grad
+
+    net, weights = hf.FFNet([3, 4, 2], rng=0), []
+    net.run_epochs(X, Y, hf.opt.SGD(), 3, callback=callback, print_period=None)
+    assert (weights[1] == weights[0]).all() and (weights[2] != weights[1]).all()

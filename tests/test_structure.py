@@ -22,7 +22,7 @@ FLOORS = [
     ["objective"],
     ["optimizers"],
     ["training"],
-    ["compat", "saving"],
+    ["saving"],
     ["processes"],
     ["ffnet"],
     ["rnnet"],

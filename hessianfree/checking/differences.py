@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.checking.report import Finding
-from hessianfree.compat.finite_differences import Slope
+from hessianfree.training.finite_differences import Slope
 
 
 class Accuracy(NamedTuple):

@@ -26,23 +26,28 @@ from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.formats import DataFormat
-from hessianfree.objective.forward import HostForward
 from hessianfree.objective.memory.costs import Demand
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer, driving
 from hessianfree.support import archive, validation
+from hessianfree.support.overrides import is_overridden
 from hessianfree.support.turns import gpu_turn
-from hessianfree.training import locks
+from hessianfree.training import finite_differences, locks
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.mask import DeviceMask, free_of
+from hessianfree.training.replaced_methods import (
+    HONOURED,
+    ReplacedMethods,
+    refuse_ignored_replacement,
+)
 
 # Vectors like the weights: those, a copy to evaluate with, the best, the last good ones, and two
 # that last for a moment.
 _OWN_VECTORS = 6
 # What a copy lacks, because it belongs to the threads or to the run that is under way.
 _NOT_COPIED = {"_lock", "epoch_sizes", "precision", "is_undisturbed", "scale", "rank"}
-_NOT_COPIED |= {"coordinates", "scaled_loss"}
+_NOT_COPIED |= {"coordinates", "scaled_loss", "_adapter"}
 
 
 class Learner:
@@ -76,8 +81,10 @@ class Learner:
     #: rank of that process, which has masks of its own.
     scale: float | None = None
     rank = 0
+    _adapter: ReplacedMethods | None = None
 
-    def __init__(self, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
+    def __init__(self, net: Any, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
+        self.net = net
         self.model = model
         first, last = model.shapes[0], model.shapes[-1]
         self.format = DataFormat(
@@ -89,6 +96,8 @@ class Learner:
         self.mask: Any = None
         self.truncation: Any = None
         self.rows: Rows | None = None
+        #: The batch's arrays that users have read, each with what it was computed from.
+        self.shown: dict[str, tuple[Any, Any]] = {}
         self.epoch: int | None = None
         self.best_weights: Snapshot | None = None
         self.best_error: float | None = None
@@ -241,7 +250,8 @@ class Learner:
         if not isinstance(self.activations, list):
             self.activations = list(self.activations)
         self.activations[:] = self.model.activations
-        key = self.model.fingerprint(), self.forward_replacement()
+        adapter = self.adapter("forward")
+        key = self.model.fingerprint(), adapter.forward if adapter else None
         if device.engine is None or key != device.engine_key:
             if device.engine is not None and self.memory_limit:
                 self.release()
@@ -254,7 +264,16 @@ class Learner:
         return self.engine().evaluator
 
     def select(self, rows: Rows | Rollout) -> None:
+        """Make `rows` the batch of the next update."""
+        if adapter := self.adapter("cache_minibatch"):
+            adapter.cache_minibatch(rows)
+        else:
+            self.cache(rows)
+
+    def cache(self, rows: Rows | Rollout) -> None:
         """Make `rows` the current batch. A plant makes it now, with the current weights."""
+        self.require_own_batch()
+        self.shown = {}
         self.draws += self.model.drops
         self.rows = rows if isinstance(rows, Rows) else None  # a user's forward may look at it
         self.rows = self._objective_on(rows).rows
@@ -354,15 +373,20 @@ class Learner:
             archive.set_random_state(self.rng, state["random"])
         self.weights.host()[...], self.set_aside = weights, None
 
-    # What follows is where a subclass lets users' overrides in.
-
     def optimizer(self) -> Optimizer | None:
         """The optimizer that shares the net's memory."""
-        return None
+        return self.net._optimizer
+
+    def adapter(self, *names: str) -> ReplacedMethods | None:
+        """The way to the net's methods, if a user has replaced any of these by now."""
+        if self.is_undisturbed or not is_overridden(self.net, *names):
+            return None
+        self._adapter = self._adapter or ReplacedMethods(self.net)
+        return self._adapter
 
     def has_replaced_methods(self) -> bool:
         """Whether training goes through methods that a user has replaced."""
-        return False
+        return self.adapter(*HONOURED) is not None
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
@@ -370,23 +394,21 @@ class Learner:
 
     def sees_data_as_given(self) -> bool:
         """Whether no user's method can rescale the data on its way into the layers."""
-        return True
+        return self.adapter("cache_minibatch", "forward") is None
 
     def shows_loss(self, optimizer: Optimizer) -> bool:
         """Whether anything but the optimizer looks at the batch's loss during an update."""
-        return self.calls_user_code(optimizer)
+        return self.net.debug or self.calls_user_code(optimizer)
 
     def batch_loss(self) -> LossFunction:
         """The loss on the current batch."""
         return self.scaled_loss or self.loss
 
-    def forward_replacement(self) -> HostForward | None:
-        """The function to take activations from instead of the model's own sweep."""
-        return None
-
     def objective(self) -> Objective:
         """The objective to train on."""
-        return self.own_objective()
+        refuse_ignored_replacement(self.net)
+        adapter = self.adapter(*HONOURED)
+        return (adapter and adapter.objective()) or self.own_objective()
 
     def scores(
         self,
@@ -395,17 +417,29 @@ class Learner:
         precision: Precision = Precision.FULL,
     ) -> list[float]:
         """Each measure, or for None the loss, on a whole data set at the current weights."""
+        if None in measures and (adapter := self.adapter("error")):
+            return [self.scores(data, [m])[0] if m else adapter.error(data) for m in measures]
         losses = [measure or self.loss for measure in measures]
         return self.evaluator().losses(data, losses, self.device_weights(), precision)
 
     def inspect_batch(self) -> None:
-        """Called before each update."""
+        """Before an update with ``debug=True``, check the derivatives by finite differences."""
+        if self.net.debug:
+            finite_differences.spot_check(self.net)
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock.taken():
             state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
             weights = copy.copy(self.weights)  # now, for a run may start before they are pickled
-            return state | {"rows": None, "weights": weights, "_device": self._new_device()}
+            fresh = {"rows": None, "shown": {}, "_device": self._new_device()}
+            return state | fresh | {"weights": weights}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
+        twin = memo[id(self)] = object.__new__(Learner)
+        with self.lock.taken():
+            vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+            twin.rows = self.rows and self.rows.detached()  # unlike a pickle, it keeps the batch
+        return twin
 
     def _new_device(self) -> "_DeviceState":
         return _DeviceState(self.use_gpu, self.format.dtype, self.memory_limit)
