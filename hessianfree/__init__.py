@@ -11,6 +11,7 @@ from hessianfree.cuda.driver import device as _device
 from hessianfree.ffnet import FFNet
 from hessianfree.loading import load
 from hessianfree.rnnet import RNNet
+from hessianfree.support import old_pickles as _old_pickles
 from hessianfree.training import History
 from hessianfree.version import __version__
 
@@ -32,6 +33,8 @@ __all__ = [
     "opt",
     "optimizers",
 ]
+
+_old_pickles.provide_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,7 @@ from hessianfree.objective.data import Rows
 from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.processes import taking_part
-from hessianfree.saving import nets
+from hessianfree.saving import nets, pickles
 from hessianfree.saving.weight_files import read_weights
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
@@ -683,6 +683,10 @@ class FFNet:
         # Pickle reads the parts after this has returned, so it gets a copy that stands still.
         with learner.lock.taken():
             return operator.getitem, ([copy.deepcopy(self)], 0)
+
+    def _unpickled_learner(self, content: dict[str, Any], shell: Any = None) -> Learner:
+        """Pickles call this by its name, and hold the attributes `_learner` and `_optimizer`."""
+        return pickles.unpickled(self, content, shell)
 
     def _weights_on_device(self, values: ArrayLike | None, name: str = "W") -> Array:
         """`values`, or else the net's weights as the user last left them, on the device."""

@@ -20,12 +20,15 @@ from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
-from hessianfree.support import validation
+from hessianfree.support import old_pickles, validation
 from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
 # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
 _INPUT_REACH = 4.0
+_SCALINGS = {"_inputs", "_targets"}
+
+old_pickles.provide_names(of_estimators=True)
 
 SHARED_DOC = """
     Parameters
@@ -147,6 +150,14 @@ class HFEstimator(BaseEstimator, ABC):
             self.__dict__ = before
             raise
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # so that a pickle names no private class
+        return state | {name: tuple(state[name]) for name in _SCALINGS & state.keys()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scalings = {name: Scaling(*state[name]) for name in _SCALINGS & state.keys()}
+        super().__setstate__(state | scalings)
 
     @abstractmethod
     def _encode(self, y: np.ndarray, is_warm: bool) -> tuple[np.ndarray, str]:

@@ -32,7 +32,6 @@ class Directed(Layer):
     """
 
     recurs = True
-    bidirectional = skip_input = False  # for pickles from before these options
     #: How many values a unit gets from each connection.
     gates = 1
 

@@ -64,8 +64,6 @@ class Model:
             raise ValueError(f"the net has no weights to train: {list(layers)!r}")
         self.size = max(block.stop for block in self.blocks.values())
 
-    # These are worked out at first use, so that they need not be in a pickle.
-
     @cached_property
     def _fits(self) -> list[Fit]:
         fits: list[Fit] = []

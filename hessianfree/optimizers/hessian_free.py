@@ -17,7 +17,7 @@ from hessianfree.optimizers import choice, demand
 from hessianfree.optimizers.base import DeviceOptimizer
 from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
 from hessianfree.optimizers.kinks import Kinks
-from hessianfree.optimizers.old_pickles import _Ungiven, _Unnamed, migrated  # noqa: F401
+from hessianfree.optimizers.pickling import PlainPickles
 from hessianfree.optimizers.precision import AutoPrecision, available, parse_precision
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.recipes import Outcome, Recipe, Task, UpdateReport
@@ -28,7 +28,7 @@ from hessianfree.support.overrides import built_in, is_overridden
 
 
 @built_in
-class HessianFree(DeviceOptimizer):
+class HessianFree(DeviceOptimizer, PlainPickles):
     """Takes damped Gauss-Newton steps, found by preconditioned conjugate gradient (CG).
 
     Parameters
@@ -357,11 +357,25 @@ class HessianFree(DeviceOptimizer):
         self._cg = self._recipe = self._transform = None
         self._kinks = Kinks()
 
-    def __getstate__(self) -> dict[str, Any]:
-        on_host = {"_learnt": self._learnt_by_recipe(), "_kinks": Kinks(**self._kinks.state())}
-        return vars(self) | on_host | dict.fromkeys(["_cg", "_recipe", "_transform", "_sizes"])
+    def _private_names(self) -> set[str]:
+        private = {name for name in vars(HessianFree()) if name.startswith("_")}
+        return private | {"last_choice", "last_update"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Older pickles lack some attributes.
-        under_way = {"_safeguards": Safeguards(has_started=True)}
-        vars(self).update(vars(HessianFree()) | under_way | migrated(state))
+    def _to_store(self) -> dict[str, Any]:
+        chosen, report = self.last_choice, self.last_update
+        return {
+            "learnt": self._learnt_so_far(),
+            "last_net": self._last_net,
+            "last_choice": chosen and chosen._asdict(),
+            "last_update": report and report._asdict() | {"precision": str(report.precision)},
+        }
+
+    def _open_stored(self, stored: dict[str, Any]) -> None:
+        vars(self).update(vars(HessianFree()) | vars(self))
+        self._go_on_from(stored["learnt"] | {"damping": self.damping})
+        self._last_net = stored["last_net"]
+        if chosen := stored["last_choice"]:
+            self.last_choice = choice.Choice(**chosen)
+        if report := stored["last_update"]:
+            precision = Precision(report["precision"])
+            self.last_update = UpdateReport(**report | {"precision": precision})

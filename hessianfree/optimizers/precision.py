@@ -41,14 +41,11 @@ class AutoPrecision:
     is not the value that CG believes it reached. A very precise fit moves up regardless.
     """
 
-    # Defaults for pickles that lack them.
-    _loss: float | None = None
-    _checks = 0
-
     def __init__(self) -> None:
         self._least = Precision.BF16
         self._solves = self._checks = 0
         self._first_loss: float | None = None
+        self._loss: float | None = None
 
     def state(self) -> list[Any]:
         """All that it has noted."""

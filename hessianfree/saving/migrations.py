@@ -6,6 +6,8 @@ A change to the format is one more function here, from the version before it.
 from collections.abc import Iterator
 from typing import Any
 
+from hessianfree.version import FORMAT_VERSION
+
 Content = dict[str, Any]
 
 
@@ -68,11 +70,9 @@ def _run_from_version_2(run: Content, content: Content) -> None:
 
 _MIGRATIONS = _from_version_1, _from_version_2
 
-VERSION = len(_MIGRATIONS) + 1
-
 
 def migrate(content: Content, version: int) -> None:
-    """Turn the content of that version into that of `VERSION`, in place."""
+    """Turn the content of that version into that of `FORMAT_VERSION`, in place."""
     for migration in _MIGRATIONS[version - 1 :]:
         migration(content)
-    content["version"] = VERSION
+    content["version"] = FORMAT_VERSION

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hessianfree import nn
-from hessianfree.saving.migrations import VERSION, migrate
+from hessianfree.saving.migrations import migrate
 from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
-from hessianfree.version import __version__
+from hessianfree.training.learner import Learner
+from hessianfree.version import FORMAT_VERSION, __version__, require_readable
 
 FORMAT = "hessianfree"
 
@@ -20,32 +21,37 @@ _USUAL = {"debug", "dtype", "shape", "n_layers", "conns", "back_conns", "offsets
 _USUAL |= {"_optimizer", "_learner", "_W_rec_params"}
 
 
-def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
-    """Return a net as plain data, and the attributes of users' objects that had to be left out."""
-    learner, described = net._learner, Describer()
-    model = learner.current_model()
-    weights = learner.weights.copy()
-    validation.require_finite("W", weights)  # or the file would not open
-    if learner.truncation is not None:
-        model.require_causal("a truncation")  # likewise
-    content = {
+def plain_part(learner: Learner) -> dict[str, Any]:
+    """What the file and the pickle of a net have in common."""
+    return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": FORMAT_VERSION,
         "written_by": __version__,
-        "kind": "RNNet" if model.sequential else "FFNet",
-        "layers": described(list(model.layers)),
-        "conns": [list(link) for link in model.links],
-        "loss": described(learner.loss),
-        "optimizer": described(net.optimizer),
+        "kind": "RNNet" if learner.model.sequential else "FFNet",
+        "conns": [list(link) for link in learner.model.links],
         "truncation": learner.truncation,
-        "frozen": learner.frozen(),
         "columns": [names and list(names) for names in learner.format.names],
         "start": {"drawn": learner.drawn, "is_default": learner.has_default_start},
         "draws": learner.draws,
         "set_aside": learner.set_aside,
+        "weights": learner.weights.copy(),
+    }
+
+
+def describe(net: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return a net as plain data, and the attributes of users' objects that had to be left out."""
+    learner, described = net._learner, Describer()
+    model, content = learner.current_model(), plain_part(learner)
+    validation.require_finite("W", content["weights"])  # or the file would not open
+    if learner.truncation is not None:
+        model.require_causal("a truncation")  # likewise
+    content |= {
+        "layers": described(list(model.layers)),
+        "loss": described(learner.loss),
+        "optimizer": described(net.optimizer),
+        "frozen": learner.frozen(),
         "rng": learner.rng if archive.is_plain(learner.rng) else None,
         "debug": bool(net.debug),
-        "weights": weights,
         "subclass": None,
     }
     own = {name: value for name, value in attributes_of(net).items() if name not in _USUAL}
@@ -61,11 +67,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         if content["format"] != FORMAT:
             raise ValueError(f"its format is {content['format']!r}")
         version = validation.whole_number("its version", content["version"], 1)
-    if version > VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and hessianfree {__version__} reads up to "
-            f"{VERSION}: upgrade hessianfree"
-        )
+    require_readable(path, version)
     with refusing_damage(path):
         migrate(content, version)
     return content
@@ -91,9 +93,7 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     """The inverse of `describe`, on the CPU. `kinds` are the library's classes of nets."""
     built, kind = Builder([*classes, *kinds.values()]), kinds[content["kind"]]
     layers, loss, optimizer = (built(content[name]) for name in ("layers", "loss", "optimizer"))
-    options: dict[str, Any] = {"shape": layers, "conns": {}}
-    for pre, post in content["conns"]:
-        options["conns"].setdefault(pre, []).append(post)
+    options: dict[str, Any] = {"shape": layers, "conns": conns_of(content)}
     if isinstance(layers[0], nn.Recurrent):  # only sizes can make the input layer recur
         options["shape"] = [layer.size for layer in layers]
         options["layers"] = [layer.activation for layer in layers]
@@ -110,9 +110,7 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     net.loss, net.optimizer, net.debug = loss, optimizer, bool(content["debug"])
     learner = net._learner
     learner.freeze(content["frozen"])
-    learner.format = learner.format.with_names(*content["columns"])
-    learner.drawn = content["start"]["drawn"]
-    learner.has_default_start = bool(content["start"]["is_default"])
+    restore_columns_and_start(learner, content)
     learner.draws = validation.whole_number("draws", content["draws"], 0)
     if (aside := content["set_aside"]) is not None:
         latest, (training, test) = (
@@ -122,6 +120,21 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
         validation.require_finite("the weights that were set aside", latest)
         learner.set_aside = {"weights": latest, "for": aside["for"], "data": [training, test]}
     return net
+
+
+def conns_of(content: dict[str, Any]) -> dict[int, list[int]]:
+    """The stored connections, as the constructors take them."""
+    conns: dict[int, list[int]] = {}
+    for pre, post in content["conns"]:
+        conns.setdefault(pre, []).append(post)
+    return conns
+
+
+def restore_columns_and_start(learner: Learner, content: dict[str, Any]) -> None:
+    """Give a learner the stored names of its columns, and where its weights came from."""
+    learner.format = learner.format.with_names(*content["columns"])
+    learner.drawn = content["start"]["drawn"]
+    learner.has_default_start = bool(content["start"]["is_default"])
 
 
 def outline(content: dict[str, Any]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hessianfree.support import pictures
+from hessianfree.support import old_pickles, pictures
 
 #: In place of an epoch: the weights that a run started from.
 START = -1
@@ -93,9 +93,7 @@ class History:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # What an older pickle did not record is unknown.
-        unknown = {name: [None] * len(state["seconds"]) for name in vars(History())}
-        vars(self).update(unknown | {"restored_epoch": None} | state)
+        vars(self).update(old_pickles.history_state(state))
 
 
 def result_in_words(history: History, errors_in_words: Callable[[float, float], str]) -> str:

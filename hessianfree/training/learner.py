@@ -427,17 +427,18 @@ class Learner:
         if self.net.debug:
             finite_differences.spot_check(self.net)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __copy__(self) -> "Learner":
+        twin = object.__new__(Learner)
         with self.lock.taken():
-            state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
-            weights = copy.copy(self.weights)  # now, for a run may start before they are pickled
-            fresh = {"rows": None, "shown": {}, "_device": self._new_device()}
-            return state | fresh | {"weights": weights}
+            vars(twin).update({k: v for k, v in vars(self).items() if k not in _NOT_COPIED})
+            twin.weights = copy.copy(self.weights)
+        twin.rows, twin.shown, twin._device = None, {}, self._new_device()
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":
         twin = memo[id(self)] = object.__new__(Learner)
         with self.lock.taken():
-            vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+            vars(twin).update(copy.deepcopy(vars(copy.copy(self)), memo))
             twin.rows = self.rows and self.rows.detached()  # unlike a pickle, it keeps the batch
         return twin
 
@@ -448,8 +449,6 @@ class Learner:
 class _DeviceState:
     """What lives on one device, all of which can be rebuilt."""
 
-    # Defaults for pickles that lack them.
-    memory_limit: int | None = None
     #: The last one that memory was planned for.
     optimizer: Optimizer | None = None
     mask: DeviceMask | None = None
