@@ -23,7 +23,7 @@ FLOORS = [
     ["curvature"],
     ["optimizers"],
     ["training"],
-    ["compat", "saving"],
+    ["saving"],
     ["processes"],
     ["ffnet"],
     ["rnnet"],
