@@ -2,7 +2,7 @@
 
 They are what commit 0255b6f stored, so run this only there, and never write them again:
 
-PYTHONPATH=CHECKOUT_OF_0255b6f python tests/record_released_pickles.py
+PYTHONPATH=CHECKOUT_OF_0255b6f python tests/oracles/record_released_pickles.py
 """
 
 import pickle
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
 import hessianfree as hf
 from tests.pickled_kinds import FILE, KINDS, ROWS, estimators, go_on
