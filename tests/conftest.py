@@ -1,5 +1,6 @@
 """GPU tests run on a GPU if there is one, and otherwise on the emulator."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 from hessianfree.cuda.driver import device, libraries
 from tests import emulator
+from tests.exhaustive import is_exhaustive
 
 #: A PYTHONPATH with which another process finds all that this one does.
 SEARCH_PATH = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), *sys.path])
@@ -36,6 +38,20 @@ def need(available, reason):
 
 def pytest_report_header():
     return f"GPU tests run on {'the emulator' if EMULATED else 'hardware'}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        test, _, case = item.nodeid.removeprefix("tests/").partition("[")
+        if is_exhaustive(test, case.removesuffix("]")):
+            item.add_marker("exhaustive")
+
+
+def pytest_collection_finish():
+    # The library collects garbage when memory is short, which need not walk all of PyTorch.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
