@@ -68,10 +68,6 @@ class Backend(
 ):
     """The operations of one device, in one floating-point type."""
 
-    def precisions(self) -> tuple[Precision, ...]:
-        """The precisions that this backend has."""
-        return (Precision.FULL,)
-
     # Memory
 
     @abstractmethod
@@ -100,10 +96,6 @@ class Backend(
 
     def enter(self) -> None:
         """Make the device usable from the calling thread."""
-
-    def turn(self) -> AbstractContextManager[None]:
-        """Have the device to oneself inside, in any thread."""
-        return nullcontext()
 
     def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
         """Like `record`, but later work overlaps with a replay until `await_background`."""

@@ -36,6 +36,10 @@ class VectorBackend(ABC):
     def __init__(self, dtype: DTypeLike) -> None:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
 
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions that this backend has."""
+        return (Precision.FULL,)
+
     # Memory
 
     @abstractmethod
@@ -63,6 +67,10 @@ class VectorBackend(ABC):
         `work` calls become part of it.
         """
         return work
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Have the device to oneself inside, in any thread."""
+        return nullcontext()
 
     def is_known_set(self, flag: Array) -> bool:
         """Whether ``flag[0]`` can be seen, without waiting for the device, not to be 0."""
@@ -92,6 +100,10 @@ class VectorBackend(ABC):
     @abstractmethod
     def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a * b``, or ``+=``."""
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
+        """``out = a @ b``, or ``+=``. `out` is neither input."""
 
     @abstractmethod
     def dot(self, x: Array, y: Array, out: Array, increment: bool = False) -> None:

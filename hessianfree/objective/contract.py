@@ -1,9 +1,9 @@
 """All that an optimizer knows of a problem."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Backend, Precision, VectorBackend
 from hessianfree.nn.taps import Tap
 from hessianfree.objective.root import CurvatureRoot
 
@@ -41,11 +41,11 @@ class Piece(Protocol):
         """That as a product of factors."""
 
 
-class Objective(Protocol):
-    """The loss on one batch, near the current weights."""
+class VectorObjective(Protocol):
+    """The loss on one batch, near the current weights. It is all that a strategy needs."""
 
     @property
-    def backend(self) -> Backend:
+    def backend(self) -> VectorBackend:
         """The backend that all the vectors live on."""
 
     @property
@@ -55,10 +55,6 @@ class Objective(Protocol):
     @property
     def count(self) -> int:
         """The number of examples, in all processes."""
-
-    @property
-    def is_split(self) -> bool:
-        """Whether there may be more than one piece."""
 
     def value(self) -> float:
         """The loss at the current weights."""
@@ -81,6 +77,21 @@ class Objective(Protocol):
     def curvature(self, precision: Precision) -> Curvature:
         """The curvature at the current weights."""
 
+    def recording_key(self) -> Hashable | None:
+        """What a recording of `write_value` and `gradient` freezes; None if there can be none."""
+
+
+class Objective(VectorObjective, Protocol):
+    """That of a net, whose examples and layers can be looked into."""
+
+    @property
+    def backend(self) -> Backend:
+        """One that has matrices too."""
+
+    @property
+    def is_split(self) -> bool:
+        """Whether there may be more than one piece."""
+
     def pieces(self) -> Iterator[Piece]:
         """The parts of the batch that this process has. Each lasts until the next."""
 
@@ -90,5 +101,5 @@ class Objective(Protocol):
     def part(self, count: int, seed: int) -> "Objective":
         """The objective on `count` of the examples, drawn at random; itself if it has no more."""
 
-    def recording_key(self) -> Hashable | None:
-        """What a recording of `write_value` and `gradient` freezes; None if there can be none."""
+
+AnyObjective = TypeVar("AnyObjective", bound=VectorObjective)

@@ -14,8 +14,8 @@ from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.forward import HostForward
-from hessianfree.objective.memory.budget import Job, Plan
-from hessianfree.objective.memory.costs import Demand, Work
+from hessianfree.objective.memory.budget import Job, MemoryPlan
+from hessianfree.objective.memory.costs import MemoryRequirement, Work
 from hessianfree.objective.memory.holdings import UNPLANNED, Holdings
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
@@ -29,9 +29,9 @@ class Client(Protocol):
         """Those of the epoch that is running."""
 
     def settled_demand(self) -> Hashable | None:
-        """During an epoch in which no user's code runs, what its demands may differ by."""
+        """During an epoch in which no user's code runs, what its requirements may differ by."""
 
-    def demand(self, sizes: Sizes) -> Demand:
+    def requirement(self, sizes: Sizes) -> MemoryRequirement:
         """What training on such a problem holds."""
 
     def release(self) -> None:
@@ -74,7 +74,7 @@ class Engine:
         self._client = client
         self.holdings = Holdings(backend, model, client.release)
         self.evaluator = Evaluator(backend, model, replacement, self.holdings)
-        self._plans_of_epoch: dict[Hashable, Plan] = {}
+        self._plans_of_epoch: dict[Hashable, MemoryPlan] = {}
 
     def objective(
         self,
@@ -142,13 +142,13 @@ class Engine:
         precision: Precision,
         is_part: bool,
         sizes: Sizes | None = None,
-    ) -> Plan:
+    ) -> MemoryPlan:
         to_upload, fixed = data.device_bytes(self.backend) if isinstance(data, Dataset) else (0, 0)
         if self.holdings.budget.is_ample(count * (data.steps or 1), to_upload):
             return UNPLANNED
         sizes = sizes or self._client.epoch_sizes
         sizes = sizes or Sizes.of(self.model, criterion, data, count, False)
-        whole, split = map(self._client.demand, (sizes, sizes._replace(is_split=True)))
+        whole, split = map(self._client.requirement, (sizes, sizes._replace(is_split=True)))
         if is_part:
             whole = split = split.in_a_process(len(data) / sizes.examples)
         job = Job(

@@ -13,6 +13,24 @@ from hessianfree.objective.terms import BalancedTerm, PenaltyTerm, SoftmaxCrossE
 _PIXEL_EXPONENT = 0.6
 
 
+class Capabilities(NamedTuple):
+    """The shortcuts that an objective allows. A plant or a user's method allows none."""
+
+    #: Whether its curvature is the one that the layers' factors describe.
+    factor: bool = True
+    #: Whether some of its examples can stand for all in the curvature.
+    sample: bool = True
+    #: Whether it computes faster at a lower precision.
+    round: bool = True
+    #: Whether a step may go unchecked, with nobody waiting for the loss after it.
+    skip_trials: bool = True
+
+    @classmethod
+    def none(cls) -> Self:
+        """No shortcuts at all."""
+        return cls(False, False, False, False)
+
+
 class Sizes(NamedTuple):
     """What an optimizer chooses its methods from."""
 
@@ -26,8 +44,7 @@ class Sizes(NamedTuple):
     residuals: int
     #: Whether a step's outputs depend on earlier steps.
     remembers: bool
-    #: Whether a plant, or a user's replacement of a method, takes part.
-    foreign: bool
+    can: Capabilities
     #: At how many steps an example has a target, on average.
     targets: float = 1.0
     #: At how many pixels a weight is used, on average.
@@ -43,9 +60,7 @@ class Sizes(NamedTuple):
     coordinates: Coordinates | None = None
 
     @classmethod
-    def of(
-        cls, model: Model, criterion: Criterion, data: Source, batch: int, foreign: bool
-    ) -> Self:
+    def of(cls, model: Model, criterion: Criterion, data: Source, batch: int) -> Self:
         """Measure a problem."""
         steps = data.steps or 1
         with_targets = data.steps_with_targets if isinstance(data, Dataset) else steps
@@ -65,7 +80,7 @@ class Sizes(NamedTuple):
             steps=steps,
             residuals=sum(model.shapes[site.layer].units * n for site, n in steps_at.items()),
             remembers=any(layer.remembers for layer in model.layers),
-            foreign=foreign or not isinstance(data, Dataset),
+            can=Capabilities() if isinstance(data, Dataset) else Capabilities.none(),
             targets=data.targets_per_example if isinstance(data, Dataset) else steps,
             sharing=uses / model.size,
             pixels=model.shapes[-1].pixels,

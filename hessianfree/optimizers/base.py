@@ -1,21 +1,23 @@
-"""The base classes of optimizers."""
+"""The base classes of optimizers, and the one way from an optimizer to its stepper.
+
+Users subclass the optimizers and the nets, and may give them any public name. So an optimizer keeps
+its stepper under a private one, and a net hands over its batch through a special method.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Backend, VectorBackend
 from hessianfree.objective import Objective
+from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.stepper import NetStepper, StepPlan, Stepper, Summary, Traits
 from hessianfree.support.overrides import built_in, is_overridden
-
-
-class LossNotFiniteError(OverflowError):
-    """The loss is not finite at the weights that an update starts from."""
 
 
 class Optimizer:
@@ -44,53 +46,106 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must define compute_update(printing)")
 
 
-@built_in
-class DeviceOptimizer(Optimizer, ABC):
-    """An optimizer that works on the net's device, where training leaves its updates."""
+class CachedBatch(Protocol):
+    """What a net's ``__cached_batch__`` yields, while other threads wait."""
 
-    # `driving.py` says what the private names are for.
-    _guards_itself = False
+    def problem(self) -> tuple[Objective, Array | None]:
+        """The objective, and a vector that is 0 at frozen weights."""
+
+    def sizes(self) -> Sizes:
+        """Those of the problem."""
+
+
+@built_in
+class BuiltInOptimizer(Optimizer, ABC):
+    """The settings of a stepper, as attributes that users may change between updates."""
+
+    #: The names of the settings, and of the attributes that are not a subclass's own state.
+    _SETTINGS: ClassVar[tuple[str, ...]] = ("plotting",)
+    _USUAL: ClassVar[tuple[str, ...]] = ("net", "plots")
 
     def __init__(self, plotting: bool) -> None:
         self.plotting = plotting
         self.plots: defaultdict[str, list[Any]] = defaultdict(list)
 
     def compute_update(self, printing: bool = False) -> np.ndarray:
-        with self._problem() as (objective, free):
-            self._prepare_update(self.net._learner.sizes(), objective.backend)
-            update = objective.backend.download(self.device_update(objective, free))
+        stepper = self._stepper
+        with self._cached_batch() as batch:
+            objective, free = batch.problem()
+            plan = stepper.plan(batch.sizes(), objective.backend)
+            update = objective.backend.download(stepper.step(plan, objective, free))
         if printing:
-            print(self.describe_update())
+            print(stepper.summary().words)
         return update
 
     @property
-    def _calls_user_code(self) -> bool:
-        return False
-
-    def _prepare_update(self, sizes: Sizes, backend: Backend) -> Precision:
-        return Precision.FULL
-
     @abstractmethod
-    def device_update(self, objective: Objective, free: Array | None) -> Array:
-        """Compute an update that changes no weight where `free` is 0, valid until the next."""
+    def _stepper(self) -> NetStepper: ...
 
-    @abstractmethod
-    def describe_update(self) -> str:
-        """A few words on the last update."""
+    def _starting_point(self) -> dict[str, Any]:
+        """What the file of a net keeps of the state, as further arguments."""
+        return {}
 
-    def weight_penalty(self, backend: Backend, weights: Array) -> float:
-        """What this optimizer adds to the loss that it minimises."""
-        return 0.0
-
-    @contextmanager
-    def _problem(self) -> Iterator[tuple[Objective, Array | None]]:
-        """The objective and the free weights of the net, with a turn at its device."""
+    def _cached_batch(self) -> AbstractContextManager[CachedBatch]:
         if self.net is None:
             raise RuntimeError("the optimizer has no net: set net.optimizer, or call run_epochs")
-        with self.net._learner.turn():
-            yield self.net._learner.problem()
+        return self.net.__cached_batch__()
 
 
-def stays_on_device(optimizer: Optimizer) -> TypeGuard[DeviceOptimizer]:
-    """Whether training can take the optimizer's updates without a trip through the host."""
-    return isinstance(optimizer, DeviceOptimizer) and not is_overridden(optimizer, "compute_update")
+class UserStepper(Stepper[Objective, StepPlan]):
+    """Adapts a user's ``compute_update``."""
+
+    def __init__(self, ask: Callable[[], Array]) -> None:
+        self._ask = ask
+
+    def plan(self, sizes: Sizes, backend: VectorBackend) -> StepPlan:
+        return StepPlan()
+
+    def step(self, plan: StepPlan, objective: Objective, free: Array | None) -> Array:
+        del objective, free  # the user asks the net, which may need their memory for that
+        return self._ask()
+
+    def traits(self) -> Traits:
+        return Traits(calls_user_code=True, replaced_method="compute_update")
+
+
+class _SubclassStepper(UserStepper):
+    """That of a built-in optimizer's subclass, which may go on to use the inherited stepper."""
+
+    def __init__(self, ask: Callable[[], Array], inherited: NetStepper) -> None:
+        super().__init__(ask)
+        self._inherited = inherited
+
+    def memory(self, sizes: Sizes, backend: Backend) -> MemoryRequirement:
+        return self._inherited.memory(sizes, backend)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return self._inherited.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._inherited.load_state_dict(state)
+
+    def release(self, keep_state: bool = True) -> None:
+        self._inherited.release(keep_state)
+
+    def traits(self) -> Traits:
+        return self._inherited.traits()._replace(
+            guards_itself=False, calls_user_code=True, replaced_method="compute_update"
+        )
+
+    def summary(self) -> Summary:
+        return self._inherited.summary()
+
+
+def stepper_of(optimizer: Any, ask: Callable[[], Array] | None = None) -> NetStepper:
+    """The stepper that makes an optimizer's updates.
+
+    If that is a user's, ``ask()`` is to call its ``compute_update``, and return the result checked,
+    masked and on the net's device.
+    """
+    ask = ask or (lambda: optimizer.compute_update(False))
+    if not isinstance(optimizer, BuiltInOptimizer):
+        return UserStepper(ask)
+    if is_overridden(optimizer, "compute_update"):
+        return _SubclassStepper(ask, optimizer._stepper)
+    return optimizer._stepper

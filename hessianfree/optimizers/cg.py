@@ -3,20 +3,16 @@
 import math
 from collections.abc import Callable, Hashable
 from functools import cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hessianfree.optimizers import tuning
 from hessianfree.backend import Array, CGState, CGStop, CGVectors, VectorBackend
 from hessianfree.objective import Curvature
-from hessianfree.optimizers.looks import Looks
+from hessianfree.optimizers.convergence import ConvergenceChecks
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed
-
-AnyBackend = TypeVar("AnyBackend", bound=VectorBackend)
-
-_FIRST_SNAPSHOT = 5
-_SNAPSHOT_SPACING = 1.3
 
 
 class LinearSystem(NamedTuple):
@@ -26,7 +22,7 @@ class LinearSystem(NamedTuple):
     gradient: Array
     shift: float
     free: Array | None
-    preconditioner: Preconditioner | None = None
+    preconditioner: Preconditioner[Any] | None = None
 
     def recording_key(self) -> Hashable | None:
         """What a recording of an iteration freezes; None if there can be none."""
@@ -47,24 +43,24 @@ class Iterate(NamedTuple):
 @cache
 def snapshot_iterations(max_iterations: int) -> tuple[int, ...]:
     """Those after which a solve keeps its solution."""
-    found, due = [], _FIRST_SNAPSHOT
+    found, due = [], tuning.SOLVER.first_snapshot
     while due < max_iterations:
         found.append(due)
-        due = int(due * _SNAPSHOT_SPACING)
+        due = int(due * tuning.SOLVER.snapshot_spacing)
     return tuple(found)
 
 
-class ConjugateGradient(Generic[AnyBackend]):
+class ConjugateGradient:
     """A solver for systems of one size. Its vectors stay put, so an iteration is recorded once."""
 
-    def __init__(self, backend: AnyBackend, size: int) -> None:
+    def __init__(self, backend: VectorBackend, size: int) -> None:
         self.backend = backend
         self.size = size
         self._solution, self._residual, self._direction, self._product = (
             backend.vector(size) for _ in range(4)
         )
         self._snapshots: list[tuple[Array, Callable[[], None]]] = []
-        self._looks = Looks(backend)
+        self._checks = ConvergenceChecks(backend)
         self._allocate_state(capacity=256)
 
     def solve(
@@ -125,14 +121,14 @@ class ConjugateGradient(Generic[AnyBackend]):
         self, system: LinearSystem, max_iterations: int, tolerance: float, may_give_up: bool
     ) -> np.ndarray:
         """Iterate from the solution as it stands, and return the scalars."""
-        backend, looks = self.backend, self._looks
+        backend, checks = self.backend, self._checks
         self.arm(system.shift, tolerance)
         backend.copy(system.gradient, self._direction)  # where a recording finds it
         run = self._runner(system)
-        looks.restart(queues=system.recording_key() is not None)
+        checks.restart(queues=system.recording_key() is not None)
         # A device need not be waited for: if the start has overflowed, the first iteration breaks
         # down. But NaN must not reach a preconditioner, which could not recover from it.
-        if may_give_up and (system.preconditioner is not None or not looks.queues):
+        if may_give_up and (system.preconditioner is not None or not checks.queues):
             run(_measure_start)
             scalars = backend.download(self._state)
             if not math.isfinite(scalars[CGState.MODEL]):
@@ -147,12 +143,12 @@ class ConjugateGradient(Generic[AnyBackend]):
                 if done == self._capacity:
                     self._grow_state()
                     run = self._runner(system)
-                count = looks.stretch(min(end, self._capacity) - done)
+                count = checks.stretch(min(end, self._capacity) - done)
                 run(*[_iterate] * count)
                 done += count
                 if done == end and index < len(due):
                     self._take_snapshot(index)
-                if looks.finds_set(self._stop, count):
+                if checks.finds_set(self._stop, count):
                     return backend.download(self._state)
         return backend.download(self._state)
 

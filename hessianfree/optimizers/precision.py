@@ -2,21 +2,10 @@
 
 from typing import Any
 
-from hessianfree.backend import Backend, Precision
+from hessianfree.optimizers import tuning
+from hessianfree.backend import VectorBackend, Precision
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.step_control import POOR_RATIO
-
-# Below this much arithmetic a product waits on launches, and rounding would buy no time.
-_WORTHWHILE_FLOPS = 1e9
-# Rounding would blur an input whose mean is more than this many times its spread.
-_MOST_OFFSET = 4
-# A check costs a product at full precision, so it is made on a schedule, or on suspicion.
-_CHECK_EVERY = 8
-_TOLERATED_MISMATCH = 0.05
-# The share of its first value down to which a precision serves a loss: the square of its rounding.
-_REACH = {Precision.BF16: 2.0**-16, Precision.TF32: 2.0**-22}
-# Down to this share, rounding in a TF32 forward sweep moves the loss by under a thousandth.
-_FORWARD_REACH = 2.0**-12
 
 
 def parse_precision(name: object) -> Precision | None:
@@ -28,7 +17,7 @@ def parse_precision(name: object) -> Precision | None:
     return Precision(str(name))
 
 
-def available(wanted: Precision, backend: Backend) -> Precision:
+def available(wanted: Precision, backend: VectorBackend) -> Precision:
     """`wanted`, or the next more exact precision that the device has."""
     ladder = list(Precision)
     return next(p for p in ladder[ladder.index(wanted) :] if p in backend.precisions())
@@ -41,14 +30,11 @@ class AutoPrecision:
     is not the value that CG believes it reached. A very precise fit moves up regardless.
     """
 
-    # Defaults for pickles that lack them.
-    _loss: float | None = None
-    _checks = 0
-
     def __init__(self) -> None:
         self._least = Precision.BF16
         self._solves = self._checks = 0
         self._first_loss: float | None = None
+        self._loss: float | None = None
 
     def state(self) -> list[Any]:
         """All that it has noted."""
@@ -63,18 +49,20 @@ class AutoPrecision:
         """Take note of the loss."""
         self._loss = abs(loss)
         self._first_loss = self._first_loss or self._loss
-        while self._loss < _REACH.get(self._least, 0) * self._first_loss:
+        reach = {Precision.BF16: tuning.SOLVER.bf16_reach, Precision.TF32: tuning.SOLVER.tf32_reach}
+        while self._loss < reach.get(self._least, 0) * self._first_loss:
             self._move_above(self._least)
 
     @property
     def needs_exact_loss(self) -> bool:
-        """Whether the fit is so precise that rounding in the forward sweep would show."""
-        return self._loss is not None and self._loss < _FORWARD_REACH * (self._first_loss or 0)
+        """Whether the fit is so precise that rounding in the forward pass would show."""
+        return self._loss is not None and self._loss < tuning.SOLVER.forward_reach * (self._first_loss or 0)
 
-    def choose(self, sizes: Sizes, backend: Backend) -> Precision:
+    def choose(self, sizes: Sizes, backend: VectorBackend) -> Precision:
         """The precision for the next solve."""
-        is_off_centre = sizes.coordinates is not None and sizes.coordinates.offset > _MOST_OFFSET
-        if sizes.foreign or is_off_centre or sizes.product_flops < _WORTHWHILE_FLOPS:
+        is_off_centre = sizes.coordinates and sizes.coordinates.offset > tuning.SOLVER.most_offset
+        is_small = sizes.product_flops < tuning.SOLVER.rounding_flops
+        if not sizes.can.round or is_off_centre or is_small:
             return Precision.FULL
         return available(self._least, backend)
 
@@ -85,15 +73,15 @@ class AutoPrecision:
         """
         self._solves += 1
         if is_short:
-            due = self._solves == _CHECK_EVERY * 4**self._checks
+            due = self._solves == tuning.SOLVER.check_every * 4**self._checks
         else:
-            due = self._solves % _CHECK_EVERY == 1 or reduction_ratio < POOR_RATIO
+            due = self._solves % tuning.SOLVER.check_every == 1 or reduction_ratio < POOR_RATIO
         self._checks += due and is_short
         return due and used is not Precision.FULL
 
     def review(self, used: Precision, believed: float, measured: float) -> None:
         """Take note of a check."""
-        if not abs(believed - measured) <= _TOLERATED_MISMATCH * abs(measured):
+        if not abs(believed - measured) <= tuning.SOLVER.tolerated_mismatch * abs(measured):
             self._move_above(used)
 
     def _move_above(self, precision: Precision) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.optimizers.base import DeviceOptimizer
+from hessianfree.optimizers.base import stepper_of
 from hessianfree.optimizers.hessian_free import HessianFree
 from hessianfree.optimizers.sgd import SGD
 from hessianfree.support import archive
@@ -14,36 +14,22 @@ from hessianfree.support import archive
 
 def settings_of(optimizer: Any) -> dict[str, Any]:
     """The arguments, as they stand now, that a built-in optimizer or its subclass has."""
-    if isinstance(optimizer, HessianFree):
-        return optimizer._settings()
-    names = ("l_rate", "plotting") if isinstance(optimizer, SGD) else ()
+    names = getattr(optimizer, "_SETTINGS", ())
     return {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
 
 
 def arguments_of(optimizer: Any) -> dict[str, Any] | None:
     """What the file of a net keeps of a built-in optimizer; None for any other, or a subclass."""
-    if type(optimizer) is HessianFree:
-        damping, has_started = optimizer.damping, optimizer._safeguards.has_started
-        return settings_of(optimizer) | {"init_damping": damping, "has_started": has_started}
-    return settings_of(optimizer) if type(optimizer) is SGD else None
+    if type(optimizer) not in (HessianFree, SGD):
+        return None
+    return settings_of(optimizer) | optimizer._starting_point()
 
 
 def hessian_free_from(has_started: bool, **settings: Any) -> HessianFree:
     """The inverse of `arguments_of`."""
     made = HessianFree(**settings)
-    made._safeguards.has_started = bool(has_started)  # then its damping suits these weights
+    made._stepper.state.safeguards.has_started = bool(has_started)  # so its damping is in place
     return made
-
-
-def learnt_by(optimizer: Any) -> dict[str, Any] | None:
-    """All that a built-in optimizer's next update depends on, but its settings."""
-    return optimizer._learnt_so_far() if isinstance(optimizer, HessianFree) else None
-
-
-def go_on_from(optimizer: Any, learnt: Any) -> None:
-    """The inverse of `learnt_by`."""
-    if isinstance(optimizer, HessianFree):
-        optimizer._go_on_from(learnt)
 
 
 class OptimizerMemory:
@@ -60,13 +46,13 @@ class OptimizerMemory:
     def state(self) -> dict[str, Any]:
         """What `restore` takes."""
         optimizer = self._optimizer
-        plots = getattr(optimizer, "plots", {}) if isinstance(optimizer, DeviceOptimizer) else {}
+        plots = self._plots()
         settings = {k: v for k, v in settings_of(optimizer).items() if archive.is_plain(v)}
         return {
             "given": self._given,
             "attributes": settings | self._plain(self._own_attributes()),
             "plots": self._plain(plots),
-            "learnt": learnt_by(optimizer),
+            "learnt": stepper_of(optimizer).state_dict(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -78,15 +64,19 @@ class OptimizerMemory:
             if is_state or np.array_equal(now, earlier) or np.array_equal(now, latest):
                 setattr(optimizer, name, latest)
                 given[name] = earlier
-        if isinstance(optimizer, DeviceOptimizer) and hasattr(optimizer, "plots"):
-            optimizer.plots.update(state["plots"])
-        go_on_from(optimizer, state["learnt"])
+        self._plots().update(state["plots"])
+        stepper_of(optimizer).load_state_dict(state["learnt"])
+
+    def _plots(self) -> dict[str, Any]:
+        """Those of a built-in optimizer. A user's may mean anything by that name."""
+        is_usual = "plots" in getattr(self._optimizer, "_USUAL", ())
+        return getattr(self._optimizer, "plots", {}) if is_usual else {}
 
     def _own_attributes(self) -> dict[str, Any]:
         """Those that a user's class adds."""
-        kinds = (kind for kind in (HessianFree, SGD) if isinstance(self._optimizer, kind))
-        usual = {"net", "plots"}.union(*(vars(kind()) for kind in kinds))
-        attributes = getattr(self._optimizer, "__dict__", {}).items()
+        optimizer = self._optimizer
+        usual = {"net", "plots", *settings_of(optimizer), *getattr(optimizer, "_USUAL", ())}
+        attributes = getattr(optimizer, "__dict__", {}).items()
         return {key: value for key, value in attributes if key not in usual and not callable(value)}
 
     def _plain(self, values: dict[str, Any]) -> dict[str, Any]:

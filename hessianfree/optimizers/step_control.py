@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 #: Bounds on a step's gain as a share of the model's, beyond which the damping moves.
 POOR_RATIO, GOOD_RATIO = 0.25, 0.75
-_SUFFICIENT_DECREASE = 0.01
-_SHRINK = 0.8
-_LINE_SEARCH_TRIES = 60
 
 
 def backtrack(count: int, loss_of: Callable[[int], float]) -> tuple[int, float]:
@@ -64,20 +62,25 @@ def bounded(damping: float, dtype: np.dtype) -> float:
     return min(max(damping, smallest), 1 / smallest)
 
 
-def line_search(
-    before: float, at_full_step: float, slope: float, loss_at: Callable[[float], float]
-) -> tuple[float, float]:
-    """Shorten a step until it meets Armijo's condition.
+@dataclass(frozen=True)
+class LineSearch:
+    """Shortens a step until it meets Armijo's condition."""
 
-    Returns
-    -------
-    rate, loss
-        The share of the step to take, which is 0 if none helps, and the loss there.
-    """
-    rate, loss = 1.0, at_full_step
-    for _ in range(_LINE_SEARCH_TRIES):
-        if loss <= before + rate * min(_SUFFICIENT_DECREASE * slope, 0):
-            return rate, loss
-        rate *= _SHRINK
-        loss = loss_at(rate)
-    return 0.0, before
+    sufficient_decrease: float = 0.01
+    shrink: float = 0.8
+    tries: int = 60
+
+    def __call__(
+        self, before: float, at_full_step: float, slope: float, loss_at: Callable[[float], float]
+    ) -> tuple[float, float]:
+        """The share of the step to take, which is 0 if none helps, and the loss there."""
+        rate, loss = 1.0, at_full_step
+        for _ in range(self.tries):
+            if loss <= before + rate * min(self.sufficient_decrease * slope, 0):
+                return rate, loss
+            rate *= self.shrink
+            loss = loss_at(rate)
+        return 0.0, before
+
+
+line_search = LineSearch()

@@ -16,8 +16,10 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
 class TorchBackend(VectorBackend):
     """Vectors on any device. The solvers' scalars stay on the host, which computes with them."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, is_scaled: bool) -> None:
         super().__init__(NUMPY_TYPES[dtype])
+        if is_scaled:  # the loss may be in any units, like the weights
+            self.residual_floor = 0
         self.tensor_type, self.device = dtype, device
 
     def vector(self, size: int, dtype: DTypeLike | None = None) -> Tensor | np.ndarray:
@@ -51,7 +53,6 @@ class TorchBackend(VectorBackend):
             torch.mul(a, b, out=out)
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, increment: bool = False) -> None:
-        """``out = a @ b``, or ``+=``."""
         out.addmm_(a, b, beta=int(increment))
 
     def dot(self, x: Tensor, y: Tensor, out: np.ndarray, increment: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A PyTorch problem in the form that CG and the recipes take."""
+"""A PyTorch problem in the form that the Gauss-Newton stepper takes."""
 
 import math
 
@@ -14,9 +14,9 @@ from hessianfree.pytorch.problem import Evaluation, Problem
 
 
 class TorchObjective:
-    """All of an `Objective` that recipes use. Its weights are the step, measured in `units`.
+    """A `VectorObjective` whose weights are the step, measured in `units`.
 
-    The recipes damp all weights alike, so the units are what scales the damping.
+    The stepper damps all weights alike, so the units are what scales the damping.
     """
 
     def __init__(

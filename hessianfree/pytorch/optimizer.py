@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hessianfree.backend import Precision
-from hessianfree.optimizers.cg import ConjugateGradient
-from hessianfree.optimizers.choice import Choice
-from hessianfree.optimizers.preconditioners import Point
-from hessianfree.optimizers.recipes import LongSolves, Recipe, ShortSolves, Task, UpdateReport
+from hessianfree.optimizers import tuning
+from hessianfree.optimizers.choice import Choice, Method
+from hessianfree.optimizers.coordinates import GivenCoordinates
+from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
+from hessianfree.optimizers.options import Options
+from hessianfree.optimizers.stepper import Stepper
+from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.gram import Gram, sampled_diagonal
@@ -24,9 +26,6 @@ from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Settings, choose, require_known_keys, sizes_of, trainable
 from hessianfree.pytorch.state import State
 from hessianfree.support import validation
-
-# Scaled damping starts as strong as the curvature, and a precise fit needs it to fall a long way.
-_SCALED_SCHEDULE = LongSolves.schedule._replace(rise=2, fall=0.4)
 
 
 class HessianFree(torch.optim.Optimizer):
@@ -142,58 +141,44 @@ class HessianFree(torch.optim.Optimizer):
     def _update(self, problem: Problem, settings: Settings) -> None:
         state, linear = State(self, problem), Linearization(problem)
         problem.require_finite(linear.gradient, "gradient")
-        if self.last_update is None:  # these take a few sweeps, so only the first step has them
+        if self.last_update is None:  # these take a few passes, so only the first step has them
             problem.require_repeatable()
             linear.require_linear()
             linear.require_adjoint()
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
-        recipe, units = _recipe_and_units(choice.preconditioner, problem, linear, state)
-        if isinstance(recipe, LongSolves) and choice.preconditioner and sizes.is_full_batch:
-            recipe.schedule = _SCALED_SCHEDULE
-        # It lacks the methods that the preconditioners of our own nets need.
-        objective: Any = TorchObjective(recipe.backend, problem, linear, units)
-        task = Task(
-            objective=objective,
-            point=Point(objective, Precision.FULL, None, state.updates),
-            sizes=sizes,
-            last_solution=torch.where(units > 0, state.last_solution / units, 0),
-            damping=settings.damping,
-            weight_decay=0.0,
-            iterations=choice.iterations,
-            most_iterations=settings.CG_iter,
-            tolerance=settings.CG_tol,
-            solve=None,
+        method, units = _method_and_units(choice, sizes.is_full_batch, problem, linear, state)
+        backend = TorchBackend(linear.dtype, linear.device, choice.preconditioner is not None)
+        objective = TorchObjective(backend, problem, linear, units)
+        options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
+        carried = state.in_units(units, backend)
+        stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(
+            self, lambda: options, lambda *_: method, GivenCoordinates(), carried
         )
-        kinks = state.kinks_in(units, recipe.backend)
-        ordinary = partial(state.safeguards.update, recipe, task, choice.preconditioner is None)
-        outcome = kinks.update(recipe, task, ordinary)
-        assert outcome.report is not None
+        update = stepper.step(stepper.plan(sizes, backend), objective, None)
 
         # None of the user's code is left to fail, so the step can be kept.
-        problem.move_to(objective.parameters_at(outcome.update))
-        state.last_solution = task.last_solution * units
-        state.keep(outcome.report.loss, kinks, units)
-        self.damping, self.last_choice, self.last_update = outcome.damping, choice, outcome.report
+        assert self.last_update is not None
+        problem.move_to(objective.parameters_at(update))
+        state.keep(carried, self.last_update.loss, units, backend)
 
 
-def _recipe_and_units(
-    preconditioner: str | None, problem: Problem, linear: Linearization, state: State
-) -> tuple[Recipe, Tensor]:
-    """The recipe for a step, and the units of the weights that it works in."""
-    backend = TorchBackend(linear.dtype, linear.device)
-    solver = ConjugateGradient(backend, linear.size)
-    if preconditioner is None:
-        return LongSolves(solver, None), torch.ones_like(problem.weights)
+def _method_and_units(
+    choice: Choice, is_full_batch: bool, problem: Problem, linear: Linearization, state: State
+) -> tuple[Method[TorchObjective], Tensor]:
+    """What carries out a choice, and the units of the weights that it works in."""
+    if choice.preconditioner is None:
+        return Method(choice, LongSolves, lambda _: None), torch.ones_like(problem.weights)
 
-    backend.residual_floor = 0  # the loss may be in any units too
     is_inert = linear.inert(state.updates)
-    gram = Gram.of(linear) if preconditioner == "exact" else None
+    gram = Gram.of(linear) if choice.preconditioner == "exact" else None
     diagonal = sampled_diagonal(linear, state.updates) if gram is None else gram.diagonal
     state.sensitivity = scaling.sensitivities(diagonal * ~is_inert, state.sensitivity)
     problem.require_finite(diagonal, "curvature")
     units = scaling.units_for(state.sensitivity, problem) * ~is_inert
-    if gram is None:
-        return LongSolves(solver, Diagonal(backend, diagonal * units * units)), units
-    gram.rescale(units)
-    return ShortSolves(solver, Exact(backend, gram)), units
+    if gram is not None:
+        gram.rescale(units)
+        return Method(choice, ShortSolves, lambda on: Exact(on.backend, gram)), units
+    strategy = partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None)
+    scaled = diagonal * units * units
+    return Method(choice, strategy, lambda on: Diagonal(on.backend, scaled)), units

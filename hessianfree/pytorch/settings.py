@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hessianfree.objective.sizes import Sizes
+from hessianfree.objective.sizes import Capabilities, Sizes
 from hessianfree.optimizers.choice import Choice, exact_iterations
 from hessianfree.optimizers.preconditioners import exact
 from hessianfree.pytorch.backend import NUMPY_TYPES
@@ -18,7 +18,7 @@ from hessianfree.pytorch.problem import Problem
 from hessianfree.support import validation
 
 _NAMES = "auto", "exact", "diagonal", None
-# Each row of the exact matrix takes a sweep, so this many cost about as much as one long solve.
+# Each row of the exact matrix takes a pass, so this many cost about as much as one long solve.
 # More pay only in a precise fit, which float64 or bare residuals are taken to ask for.
 _EXACT_SIDE, _PRECISE_EXACT_SIDE = 512, 2048
 # The size of the data set that changing batches are taken to come from.
@@ -94,7 +94,7 @@ def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -
         steps=1,
         residuals=math.ceil(linear.residuals / problem.count),
         remembers=False,
-        foreign=True,
+        can=Capabilities.none(),
         has_kinks=problem.has_kinks,
     )
 

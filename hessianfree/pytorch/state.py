@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from hessianfree.backend import VectorBackend
+from hessianfree.optimizers.carried import Carried
+from hessianfree.optimizers.gauss_newton import GaussNewtonState
 from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.safeguards import Safeguards
 from hessianfree.pytorch.flat import joined, parted
@@ -23,8 +25,7 @@ class State:
     updates : int
     loss : float or None
         After the last step.
-    safeguards : Safeguards
-    last_solution, sensitivity : Tensor
+    sensitivity : Tensor
         Zero for parameters that have had no step.
     """
 
@@ -34,34 +35,39 @@ class State:
         numbers = self._of(self._first)
         self.updates: int = numbers.get("updates", 0)
         self.loss: float | None = numbers.get("loss")
-        self.safeguards = Safeguards(**numbers.get("safeguards", {}))
-        self.last_solution = self._vector("last_solution")
+        self._last_solution = self._vector("last_solution")
         self.sensitivity = self._vector("sensitivity")
 
-    def kinks_in(self, units: Tensor, backend: VectorBackend) -> Kinks:
-        """What is known of kinks, for a step that is measured in `units`."""
-        kinks = Kinks(**self._of(self._first).get("kinks", {}), backend=backend)
-        if kinks.vectors is None or kinks.vectors.shape[1] != len(units):
+    def in_units(self, units: Tensor, backend: VectorBackend) -> GaussNewtonState:
+        """The stepper's share of it, for a step that is measured in `units`."""
+        numbers = self._of(self._first)
+        kinks = Kinks(**numbers.get("kinks", {}) | {"vectors": None})
+        vectors = numbers.get("kinks", {}).get("vectors")
+        if vectors is None or vectors.shape[1] != len(units):
             kinks.patience = 0
         else:
-            kinks.vectors = (kinks.vectors.to(units) * units).view(-1)
-        return kinks
+            kinks.vectors = Carried((vectors.to(units) * units).view(-1), backend)
+        solution = Carried(_divided(self._last_solution, units), backend)
+        safeguards = Safeguards(**numbers.get("safeguards", {}))
+        return GaussNewtonState(self.updates, solution, safeguards, kinks)
 
-    def keep(self, loss: float, kinks: Kinks, units: Tensor) -> None:
-        """Store it, after a step in `units` that has ended at this loss."""
-        known = {name: value for name, value in vars(kinks).items() if name != "backend"}
-        if kinks.vectors is not None:
-            known["vectors"] = torch.where(units > 0, kinks.vectors.view(-1, len(units)) / units, 0)
-        parameters = self._problem.parameters
-        for name in ("last_solution", "sensitivity"):
-            parts = parted(getattr(self, name), parameters)
-            for parameter, part in zip(parameters, parts, strict=True):
+    def keep(
+        self, state: GaussNewtonState, loss: float, units: Tensor, backend: VectorBackend
+    ) -> None:
+        """Store it with the stepper's, after a step in `units` that has ended at this loss."""
+        assert state.last_solution is not None
+        parameters, solution = self._problem.parameters, state.last_solution.on(backend) * units
+        for name, vector in [("last_solution", solution), ("sensitivity", self.sensitivity)]:
+            for parameter, part in zip(parameters, parted(vector, parameters), strict=True):
                 self._stored[parameter] = self._of(parameter) | {name: part}
+        kinks = vars(state.kinks).copy()
+        if vectors := state.kinks.vectors:
+            kinks["vectors"] = _divided(vectors.on(backend).view(-1, len(units)), units)
         self._stored[self._first] = self._of(self._first) | {
-            "updates": self.updates + 1,
+            "updates": state.updates,
             "loss": loss,
-            "safeguards": dataclasses.asdict(self.safeguards),
-            "kinks": known,
+            "safeguards": dataclasses.asdict(state.safeguards),
+            "kinks": kinks,
         }
 
     def _of(self, parameter: Tensor) -> dict[str, Any]:
@@ -79,3 +85,7 @@ class State:
                 )
             parts.append(torch.zeros_like(parameter) if part is None else part)
         return joined(parts, self._problem.weights)
+
+
+def _divided(vectors: Tensor, units: Tensor) -> Tensor:
+    return torch.where(units > 0, vectors / units, 0)

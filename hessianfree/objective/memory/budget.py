@@ -9,7 +9,7 @@ from hessianfree.backend import Backend
 from hessianfree.backend.memory import MemoryLimitError, in_words
 from hessianfree.nn.model import Model
 from hessianfree.objective.chunked import Chunked, Layout
-from hessianfree.objective.memory.costs import Costs, Demand, TrainingCosts, Work
+from hessianfree.objective.memory.costs import Costs, MemoryRequirement, TrainingCosts, Work
 from hessianfree.support.cache import RecentlyUsed
 
 # Of the free memory. A pool that has no limit rounds its blocks up, and others need some too.
@@ -28,7 +28,7 @@ class Job(NamedTuple):
     work: Work
     count: int  # type: ignore[assignment]
     #: On a whole batch, and on chunks.
-    demands: tuple[Demand, Demand]
+    requirements: tuple[MemoryRequirement, MemoryRequirement]
     #: What the data set would take on the device, and what it takes there in any case.
     data_bytes: int
     fixed_bytes: int
@@ -38,13 +38,13 @@ class Job(NamedTuple):
     obstacle: str
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     """How a job is carried out."""
 
     #: None for the whole batch at once.
     layout: Layout | None = None
     streams: bool = False
-    demand: Demand | None = None
+    requirement: MemoryRequirement | None = None
     #: The bytes of the objective, and of the optimizer with the data.
     own: int = 0
     beside: int = 0
@@ -66,7 +66,7 @@ class Budget:
         self.usable = self.limit - self.limit // _PARTS - backend.least_overhead()
         layers = zip(model.layers, model.shapes, strict=True)
         self.values_per_row = sum(layer.bulk * shape.units for layer, shape in layers)
-        self._plans: RecentlyUsed[Plan] = RecentlyUsed(16)
+        self._plans: RecentlyUsed[MemoryPlan] = RecentlyUsed(16)
         self._costs: RecentlyUsed[Costs] = RecentlyUsed(16)
 
     def is_ample(self, rows: int, data_bytes: int) -> bool:
@@ -76,7 +76,7 @@ class Budget:
             not self.is_given and values * self._backend.dtype.itemsize + data_bytes < self.usable
         )
 
-    def plan(self, job: Job) -> Plan:
+    def plan(self, job: Job) -> MemoryPlan:
         """The fastest way to do a job.
 
         Raises
@@ -84,7 +84,7 @@ class Budget:
         MemoryLimitError
         """
         if job.obstacle and not self.is_given:
-            return Plan()
+            return MemoryPlan()
         return self._plans.get(job, lambda: self._whole(job) or self._in_chunks(job))
 
     def evaluation_costs(self, work: Work) -> Costs:
@@ -120,7 +120,7 @@ class Budget:
             needed,
         )
 
-    def _whole(self, job: Job) -> Plan | None:
+    def _whole(self, job: Job) -> MemoryPlan | None:
         costs = self._training_costs(job, is_split=False)
         total = partial(_bytes_when_whole, costs)
         room = self._room(job, costs)
@@ -128,25 +128,25 @@ class Budget:
             own = total(job.count)
             stays = job.data_bytes + own * (1 + job.has_company) <= room
             beside = costs.reserve + job.fixed_bytes + job.data_bytes * stays
-            return Plan(None, not stays, costs.demand, own, beside)
+            return MemoryPlan(None, not stays, costs.requirement, own, beside)
         if job.obstacle:
             parts = self._parts(job, costs) | {"the batch": total(job.count)}
             advice = f". {job.obstacle} cannot be worked in chunks: lower minibatch_size"
             raise self.refusal(f"a batch of {job.count:,}", parts, advice)
         return None
 
-    def _in_chunks(self, job: Job) -> Plan:
+    def _in_chunks(self, job: Job) -> MemoryPlan:
         costs, count = self._training_costs(job, is_split=True), job.count
         least = min(count, job.work.least_chunk)
 
         def total(size: int, slots: int) -> int:
-            vectors = Chunked.VECTORS * (1 + bool(costs.demand.curvature_batch))
+            vectors = Chunked.VECTORS * (1 + bool(costs.requirement.curvature_batch))
             return _bytes_of(costs, count, Layout(size, slots)) + vectors * costs.vector
 
         room, smallest = self._room(job, costs), total(least, 1)
         if smallest > room:
             if not self.is_given:
-                return Plan()
+                return MemoryPlan()
             parts = self._parts(job, costs) | {"a chunk": smallest}
             whole = self._training_costs(job, is_split=False)
             rest = sum(parts.values()) - sum(self._parts(job, whole).values())
@@ -163,7 +163,7 @@ class Budget:
         if (_SLOTS - 1) * size < _WORTH_KEEPING * count:
             layout = Layout(_chunk_size(lambda size: total(size, 1), room, count, count, least), 1)
         beside = costs.reserve + job.fixed_bytes + job.data_bytes * stays
-        return Plan(layout, not stays, costs.demand, total(*layout), beside)
+        return MemoryPlan(layout, not stays, costs.requirement, total(*layout), beside)
 
     def _fits(self, cost: Callable[[int], int], room: int, count: int) -> bool:
         if self._model.recordable:
@@ -172,7 +172,7 @@ class Budget:
         return _largest(cost, room, count) == count
 
     def _training_costs(self, job: Job, is_split: bool) -> TrainingCosts:
-        key = job.work, job.demands[is_split], is_split
+        key = job.work, job.requirements[is_split], is_split
         costs = self._costs.get(key, lambda: TrainingCosts(self._backend, self._model, *key))
         assert isinstance(costs, TrainingCosts)
         return costs
@@ -190,8 +190,8 @@ def _bytes_when_whole(costs: TrainingCosts, count: int) -> int:
 
 def _bytes_of(costs: TrainingCosts, count: int, layout: Layout) -> int:
     """Those of the buffers for a batch, and for its curvature batch."""
-    sizes, part = layout.slot_sizes(count), min(count, costs.demand.curvature_batch or 0)
-    if costs.demand.is_part:
+    sizes, part = layout.slot_sizes(count), min(count, costs.requirement.curvature_batch or 0)
+    if costs.requirement.is_part:
         # A process's share varies: any chunk may be left over, and recordings keep the last share.
         most = Layout(layout.size, layout.slots + 1)
         sizes += 2 * most.slot_sizes(min(part, most.size * most.slots))

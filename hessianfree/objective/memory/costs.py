@@ -19,7 +19,7 @@ from hessianfree.objective.summed import Summed
 from hessianfree.objective.truncation import Truncation
 
 
-class Demand(NamedTuple):
+class MemoryRequirement(NamedTuple):
     """What training holds beside an objective, and how it uses that."""
 
     #: How many vectors like the weights.
@@ -34,7 +34,7 @@ class Demand(NamedTuple):
     #: Whether the objective is a term of a sum over processes.
     is_part: bool = False
 
-    def in_a_process(self, share: float) -> "Demand":
+    def in_a_process(self, share: float) -> "MemoryRequirement":
         """That of a process which has this share of the examples."""
         part = self.curvature_batch and math.ceil(share * self.curvature_batch) + 2  # rounded twice
         vectors = self.vectors + Summed.VECTORS * (1 + bool(part))
@@ -168,10 +168,10 @@ class TrainingCosts(Costs):
     """The buffers are those of an objective, with all that an optimizer derives from it."""
 
     def __init__(
-        self, backend: Backend, model: Model, work: Work, demand: Demand, is_split: bool
+        self, backend: Backend, model: Model, work: Work, requirement: MemoryRequirement, is_split: bool
     ) -> None:
         super().__init__(backend, model, work)
-        self.demand, self._is_split = demand, is_split
+        self.requirement, self._is_split = requirement, is_split
 
     @cached_property
     def vector(self) -> int:
@@ -183,48 +183,48 @@ class TrainingCosts(Costs):
         """What the optimizer holds, however many examples there are."""
         shared, largest = self._shared
         # A matrix with a margin goes to other processes as a packed copy.
-        packs = self.demand.is_part and not self._backend.is_host
+        packs = self.requirement.is_part and not self._backend.is_host
         passing = (self._backend.temporaries - 1 + packs) * max(largest, self.vector)
-        return self.demand.vectors * self.vector + shared + passing
+        return self.requirement.vectors * self.vector + shared + passing
 
     @cached_property
     def _shared(self) -> tuple[int, int]:
         """What a second objective does not allocate again, and the largest array."""
         dry = self._backend.dry()
-        rehearse = self._rehearsal(dry)
+        dry_run = self._dry_runner(dry)
         kept, marks = [], [dry.in_use]
         for _ in range(2):
-            kept.append(rehearse(1))
+            kept.append(dry_run(1))
             marks.append(dry.in_use)
         return max(0, 2 * marks[1] - marks[0] - marks[2]), dry.largest
 
     def _measure(self, count: int) -> tuple[int, int]:
         dry = self._backend.dry()
-        rehearse = self._rehearsal(dry)
+        dry_run = self._dry_runner(dry)
         before = dry.in_use
-        rehearse(count)
+        dry_run(count)
         return dry.peak - before - self._shared[0], dry.largest
 
-    def _rehearsal(self, dry: Backend) -> Callable[[int], object]:
+    def _dry_runner(self, dry: Backend) -> Callable[[int], object]:
         """A function that goes through an update, and returns what would stay allocated."""
-        model, work, demand = self._model, self._work, self.demand
+        model, work, needs = self._model, self._work, self.requirement
         weights, scalars = dry.vector(model.size), dry.vector(3, float)
         lent = Lent(weights, weights) if self._is_split else None
-        preconditioner = demand.preconditioner and demand.preconditioner(dry, model.size)
+        preconditioner = needs.preconditioner and needs.preconditioner(dry, model.size)
         options = work.criterion.reads_logits, work.truncation, work.precision, None
 
-        def rehearse(count: int) -> object:
+        def dry_run(count: int) -> object:
             rows = work.data.blank(count)
             objective = BatchObjective(dry, model, weights, rows.extent, *options, lent)
-            objective.is_split = self._is_split or demand.is_part
+            objective.is_split = self._is_split or needs.is_part
             objective.move_to(rows, work.criterion, Moment(0, 0))
             objective.gradient()
             objective.write_value(scalars[:1], weights)
-            for precision in dict.fromkeys([Precision.FULL, demand.precision]):
+            for precision in dict.fromkeys([Precision.FULL, needs.precision]):
                 objective.product(precision).apply(weights, weights)
-            objective.product(demand.precision).on_plane(weights, weights, scalars)
+            objective.product(needs.precision).on_plane(weights, weights, scalars)
             if preconditioner is None:
                 return objective
-            return objective, preconditioner.dry_run(objective, demand.precision, demand.residuals)
+            return objective, preconditioner.dry_run(objective, needs.precision, needs.residuals)
 
-        return rehearse
+        return dry_run

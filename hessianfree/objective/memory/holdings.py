@@ -12,12 +12,12 @@ from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.chunked import Chunked, Layout
 from hessianfree.objective.data import Dataset, Extent, Source
 from hessianfree.objective.forward import ForwardPass
-from hessianfree.objective.memory.budget import Budget, Plan, examples
-from hessianfree.objective.memory.costs import Demand, Work
+from hessianfree.objective.memory.budget import Budget, MemoryPlan, examples
+from hessianfree.objective.memory.costs import MemoryRequirement, Work
 from hessianfree.support.cache import RecentlyUsed
 
 #: For a batch that is so far within the free memory that nothing is counted.
-UNPLANNED = Plan()
+UNPLANNED = MemoryPlan()
 
 # An epoch has a whole and a remaining batch; two data sets have three sizes of chunk.
 _OBJECTIVES, _PASSES = 2, 4
@@ -33,7 +33,7 @@ class Holdings:
     Attributes
     ----------
     budget : Budget
-    plan : Plan
+    plan : MemoryPlan
         The latest that was followed.
     """
 
@@ -54,7 +54,7 @@ class Holdings:
 
     def objective(
         self,
-        plan: Plan,
+        plan: MemoryPlan,
         data: Source,
         kind: Hashable,
         build: Callable[[], BatchObjective | Chunked],
@@ -113,7 +113,7 @@ class Holdings:
         for objective in self._objectives.values():
             objective.unload()
 
-    def _follow(self, plan: Plan, data: Source, is_new: bool) -> None:
+    def _follow(self, plan: MemoryPlan, data: Source, is_new: bool) -> None:
         """Free whatever a plan counts on."""
         if plan is self.plan and not is_new and data in self._uploaded:
             return
@@ -124,7 +124,7 @@ class Holdings:
         if isinstance(data, Dataset) and not plan.streams:
             self._uploaded.add(data)
 
-        is_alike = _lasting(plan.demand) == _lasting(self.plan.demand or plan.demand)
+        is_alike = _lasting(plan.requirement) == _lasting(self.plan.requirement or plan.requirement)
         self.plan = plan
         if not is_alike or self._spare_bytes() < plan.own * is_new:
             self._drop_passes()
@@ -154,6 +154,6 @@ class Holdings:
         gc.collect()  # recordings and their owners refer to each other
 
 
-def _lasting(demand: Demand | None) -> Hashable:
+def _lasting(requirement: MemoryRequirement | None) -> Hashable:
     """What an optimizer keeps from one batch to the next depends on this."""
-    return demand and (demand.vectors, demand.preconditioner, demand.precision)
+    return requirement and (requirement.vectors, requirement.preconditioner, requirement.precision)

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
-from hessianfree.objective import Objective
+from hessianfree.objective import AnyObjective
 from hessianfree.objective.standardized import Ridge
 
 
-class Point(NamedTuple):
+class Point(NamedTuple, Generic[AnyObjective]):
     """Where an update starts: what a preconditioner may be fitted to."""
 
     #: On the examples that curvature products use.
-    objective: Objective
+    objective: AnyObjective
     precision: Precision
     free: Array | None
     #: How many updates came before; the seed of any sampling.
@@ -29,7 +29,7 @@ class Point(NamedTuple):
     worth: float = 1.0
 
 
-class Preconditioner(ABC):
+class Preconditioner(ABC, Generic[AnyObjective]):
     """A symmetric positive approximation of ``(G + shift I)⁻¹``, for vectors of one size."""
 
     #: Whether it is the inverse itself. Then `fit` is dear, and further solves with it are cheap.
@@ -40,14 +40,14 @@ class Preconditioner(ABC):
         self.size = size
 
     @abstractmethod
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[AnyObjective], shift: float) -> None:
         """Get ready for an update."""
 
     @abstractmethod
     def apply(self, residual: Array, out: Array) -> None:
         """Multiply a vector."""
 
-    def dry_run(self, objective: Objective, precision: Precision, residuals: int) -> object:
+    def dry_run(self, objective: AnyObjective, precision: Precision, residuals: int) -> object:
         """On a backend that only counts, allocate what `fit` would; return what keeps it."""
         self.fit(Point(objective, precision, None, 0), 1.0)
         return self
@@ -59,7 +59,7 @@ class Preconditioner(ABC):
     def damp(self, shift: float) -> None:  # noqa: B027
         """Follow a change of the shift within an update."""
 
-    def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:  # noqa: B027
+    def look_ahead(self, point: Point[AnyObjective], shift: float, succeeded: bool) -> None:  # noqa: B027
         """Learn from an update that has just ended, before the weights move."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,21 +1,29 @@
-"""The recipe of Martens (2010), for CG with a weak preconditioner or none."""
+"""The strategy of Martens (2010), for CG with a weak preconditioner or none."""
 
 import math
+from typing import Any
 
+from hessianfree.optimizers.preconditioners import Preconditioner
+from hessianfree.support import validation
 from hessianfree.backend import Array
-from hessianfree.optimizers import step_control
-from hessianfree.optimizers.cg import Iterate, LinearSystem
-from hessianfree.optimizers.recipes import base
-from hessianfree.optimizers.recipes.base import Outcome, Recipe, Task, UpdateReport
-
-_WARM_START = 0.95
+from hessianfree.optimizers import step_control, tuning
+from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.strategies import base
+from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
 
 
-class LongSolves(Recipe):
+class LongSolves(Strategy):
     """Solves from a shrunken copy of the last solution, and walks back through CG's iterates."""
 
-    #: The reach is wide, so that only damping that is far astray leaves Martens' rule.
-    schedule = step_control.Schedule(rise=1.5, fall=0.66, reach=1e4)
+    def __init__(
+        self,
+        solver: ConjugateGradient,
+        preconditioner: Preconditioner[Any] | None,
+        schedule: step_control.Schedule | None = None,
+    ) -> None:
+        super().__init__(solver, preconditioner)
+        self.damping_floor = tuning.STEP.long_floor
+        self._schedule = schedule or tuning.STEP.after_long_solve
 
     def update(self, task: Task) -> Outcome:
         backend, before = self.backend, base.objective_now(task)
@@ -33,7 +41,7 @@ class LongSolves(Recipe):
         slope = backend.inner(system.gradient, chosen.vector)
         length = backend.inner(chosen.vector, chosen.vector)
         curvature = self._curvature_along(task, system, chosen, slope, length)
-        damping = self.schedule.adapt(task.damping, ratio, curvature, backend.dtype)
+        damping = self._schedule.adapt(task.damping, ratio, curvature, backend.dtype)
 
         share = task.share
         if share < 1:
@@ -52,23 +60,31 @@ class LongSolves(Recipe):
     def _system(self, task: Task) -> LinearSystem:
         backend, point, gradient = self.backend, task.point, base.gradient_now(task)
         shift = task.damping + task.weight_decay
-        if self.preconditioner is not None:
-            self.preconditioner.fit(point, step_control.bounded(shift, backend.dtype))
+        self.fit(point, step_control.bounded(shift, backend.dtype))
         curvature = point.objective.curvature(point.precision)
         return LinearSystem(curvature, gradient, shift, point.free, self.preconditioner)
 
     def _solve(self, task: Task, system: LinearSystem) -> list[Iterate]:
         backend = self.backend
         start: Array = backend.vector(self.solver.size)
-        backend.combine(_WARM_START, task.last_solution, 0, start, start)
-        if task.solve is None:
-            iterates = self.solver.solve(system, start, task.iterations, task.tolerance)
+        backend.combine(tuning.STEP.warm_start, task.last_solution, 0, start, start)
+        if task.options.solve is None:
+            iterates = self.solver.solve(system, start, task.iterations, task.options.tolerance)
         else:
-            iterates = task.solve(system, start)
+            found = task.options.solve(backend.download(start), backend.download(system.gradient))
+            iterates = [self._users_iterate(system, *each) for each in found]
         backend.copy(iterates[-1].vector, task.last_solution)
         if not math.isfinite(backend.inner(task.last_solution, task.last_solution)):
             backend.fill(task.last_solution, 0)
         return iterates
+
+    def _users_iterate(self, system: LinearSystem, iteration: int, delta: Any) -> Iterate:
+        backend, size = self.backend, self.solver.size
+        values = validation.flat_vector("a solution of CG", delta, size, backend.dtype)
+        backend.upload(values, vector := backend.vector(size))
+        if system.free is not None:
+            backend.multiply(vector, system.free, vector)
+        return Iterate(iteration, vector, self.solver.model_value(system, vector))
 
     def _curvature_along(
         self, task: Task, system: LinearSystem, step: Iterate, slope: float, length: float

@@ -5,16 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hessianfree.optimizers import tuning
 from hessianfree.backend import Array, VectorBackend
 
-# The device must have this much work queued while the host looks, and queues more.
-_SECONDS_QUEUED = 2e-4
-_MOST_QUEUED = 16
-# So many iterations may be one recording. The device idles for some microseconds between two.
-_LONGEST_STRETCH = 8
 
-
-class Looks:
+class ConvergenceChecks:
     """Reads a flag some iterations late, so that the device never waits for the host.
 
     How many follows from their pace, which it remembers from solve to solve. No result depends on
@@ -27,14 +22,14 @@ class Looks:
         self.restart(queues=False)
 
     def restart(self, queues: bool) -> None:
-        """Start a solve. Unless its iterations can be queued, each is looked at straight away."""
+        """Start a solve. Unless its iterations can be queued, each is checked straight away."""
         self.queues = queues and self._backend.runs_ahead
         self._count, self._since = 0, 0.0
         self._pending: Callable[[], np.ndarray] | None = None
 
     def stretch(self, most: int) -> int:
         """How many iterations to queue at once: several only if each is over quickly."""
-        return min(most, self._interval, _LONGEST_STRETCH) if self.queues else 1
+        return min(most, self._interval, tuning.SOLVER.longest_graph) if self.queues else 1
 
     def finds_set(self, flag: Array, count: int) -> bool:
         """Count some iterations, and return whether ``flag[0]`` is known not to be 0."""
@@ -46,8 +41,8 @@ class Looks:
         is_set = self._pending is not None and bool(self._pending()[0])
         now = time.perf_counter()
         if self._pending and self._since:
-            fitting = self._count * _SECONDS_QUEUED / (now - self._since)
-            self._interval = min(1 + int(fitting), _MOST_QUEUED)
+            fitting = self._count * tuning.SOLVER.seconds_queued / (now - self._since)
+            self._interval = min(1 + int(fitting), tuning.SOLVER.most_queued)
         self._count, self._since = 0, now if self._pending else 0.0
         self._pending = self._backend.download_later(flag)
         return is_set

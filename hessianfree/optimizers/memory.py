@@ -1,10 +1,10 @@
 """The memory that an optimizer holds, so that a batch can be given the rest.
 
-Which vectors a recipe allocates depends on values, so they cannot be counted by a rehearsal.
+Which vectors a strategy allocates depends on values, so they cannot be counted by a dry run.
 """
 
 from hessianfree.backend import Backend, Precision
-from hessianfree.objective.memory.costs import Demand
+from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.standardized import Transform
 from hessianfree.optimizers import cg, kinks
@@ -17,16 +17,14 @@ _SHORT_SOLVES = 4
 # The gradient, the start, a trial, the update and the one before.
 _LONG_SOLVES = 5
 
-#: An update and the one before, with the rates or with the arguments of `calc_G`.
-OF_OTHER_OPTIMIZERS = Demand(4)
-#: That of a `HessianFree` which has made no choice.
-OF_SOLVER = Demand(_SOLVER)
+#: That of a stepper which has made no choice.
+OF_SOLVER = MemoryRequirement(_SOLVER)
 
 
-def of_choice(
+def required(
     choice: Choice, sizes: Sizes, precision: Precision, backend: Backend, solves_itself: bool
-) -> Demand:
-    """That of a `HessianFree`. If it `solves_itself`, a user's CG returns the snapshots again."""
+) -> MemoryRequirement:
+    """That of the Gauss-Newton stepper. If it `solves_itself`, a user's CG copies snapshots."""
     # On the host, the last solution's two copies count too.
     vectors = _SOLVER + (not sizes.is_full_batch) + 2 * backend.is_host
     # Steps along kinks have a gradient and a trial of their own.
@@ -37,7 +35,7 @@ def of_choice(
     else:
         snapshots = len(cg.snapshot_iterations(choice.iterations))
         vectors += _LONG_SOLVES + (1 + solves_itself) * snapshots + solves_itself
-    return Demand(
+    return MemoryRequirement(
         vectors,
         KINDS.get(choice.preconditioner or ""),
         precision,

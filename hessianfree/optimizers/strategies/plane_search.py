@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hessianfree.backend import Array, PlaneState
-from hessianfree.objective import Objective
+from hessianfree.objective import VectorObjective
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
-from hessianfree.optimizers.recipes.base import Task
+from hessianfree.optimizers.strategies.base import Task
 from hessianfree.support.cache import RecentlyUsed
 
 # What follows the plane's own scalars.
@@ -55,7 +55,7 @@ class PlaneSearch:
         # With and without a trial, for each of an epoch's two sizes of batch.
         self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
 
-    def step_on_trust(self, task: Task, system: LinearSystem, most_gain: float) -> None:
+    def step_unchecked(self, task: Task, system: LinearSystem, most_gain: float) -> None:
         """Replace the last step with the next, shortened if the model promises too much of it."""
         self._run(task, system, most_gain, tries=False)
 
@@ -98,7 +98,7 @@ class PlaneSearch:
 
     def _work(
         self,
-        objective: Objective,
+        objective: VectorObjective,
         system: LinearSystem,
         step: Array,
         iterations: int,

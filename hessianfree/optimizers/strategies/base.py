@@ -1,17 +1,20 @@
-"""What a recipe is given for an update, and what it gives back."""
+"""What a strategy is given for an update, and what it gives back."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from hessianfree.backend import Array, Precision, VectorBackend
-from hessianfree.objective import Objective
+from hessianfree.objective import VectorObjective
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers.base import LossNotFiniteError
-from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.options import Options
+from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Point, Preconditioner
+
+
+class LossNotFiniteError(OverflowError):
+    """The loss is not finite at the weights that an update starts from."""
 
 
 class UpdateReport(NamedTuple):
@@ -27,39 +30,39 @@ class UpdateReport(NamedTuple):
 class Task(NamedTuple):
     """The problem and the settings of one update."""
 
-    objective: Objective
-    point: Point
+    objective: VectorObjective
+    point: Point[Any]
     sizes: Sizes
     #: What the last update left to go on from. This one overwrites it.
     last_solution: Array
     damping: float
     weight_decay: float
-    #: The CG iterations that suit the preconditioner, and those that the user allows.
+    #: The CG iterations that suit the preconditioner.
     iterations: int
-    most_iterations: int
-    tolerance: float
-    #: A user's replacement for `ConjugateGradient.solve`, given a system and a start.
-    solve: Callable[[LinearSystem, Array], list[Iterate]] | None
+    options: Options
     #: The share of the best step to take.
     share: float = 1.0
 
 
 class Outcome(NamedTuple):
-    """An update, and what was learnt from making it."""
+    """An update, and what making it has shown."""
 
     update: Array
     damping: float
-    #: None, like the rest, if the update was made on trust.
+    #: None, like the rest, if the update was unchecked.
     report: UpdateReport | None = None
     ratio: float | None = None
     #: A system, a vector, and the value that the model was believed to have there.
     claim: tuple[LinearSystem, Array, float] | None = None
 
 
-class Recipe(ABC):
+class Strategy(ABC):
     """Makes updates on one backend, for weights of one size."""
 
-    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner | None) -> None:
+    #: On a very small batch, the least damping per norm of the typical gradient.
+    damping_floor: float
+
+    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None) -> None:
         self.backend = solver.backend
         self.solver = solver
         self.preconditioner = preconditioner
@@ -73,14 +76,24 @@ class Recipe(ABC):
     def update(self, task: Task) -> Outcome:
         """Compute an update, which is finite and lasts until the next."""
 
-    def learnt(self) -> dict[str, Any]:
+    def fit(self, point: Point[Any], shift: float) -> None:
+        """Get any preconditioner ready for an update."""
+        if self.preconditioner is not None:
+            self.preconditioner.fit(point, shift)
+
+    def look_ahead(self, point: Point[Any], shift: float, succeeded: bool) -> None:
+        """Let any preconditioner learn from an update that has just ended."""
+        if self.preconditioner is not None:
+            self.preconditioner.look_ahead(point, shift, succeeded)
+
+    def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {"preconditioner": self.preconditioner and self.preconditioner.state_dict()}
 
-    def recall(self, learnt: dict[str, Any]) -> None:
-        """Go on from what `learnt` returned, on any backend."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned, on any backend."""
         if self.preconditioner is not None:
-            self.preconditioner.load_state_dict(learnt["preconditioner"])
+            self.preconditioner.load_state_dict(state["preconditioner"])
 
 
 def weight_penalty(backend: VectorBackend, weights: Array, decay: float) -> float:

@@ -1,0 +1,7 @@
+"""The two ways of making a step from conjugate gradient."""
+
+from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
+from hessianfree.optimizers.strategies.long_solves import LongSolves
+from hessianfree.optimizers.strategies.short_solves import ShortSolves
+
+__all__ = ["LongSolves", "Outcome", "Strategy", "ShortSolves", "Task", "UpdateReport"]
