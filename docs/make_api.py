@@ -39,8 +39,6 @@ VALUES = {
 }
 #: Members that only other parts of the library call.
 INTERNAL = {
-    *("HessianFree.device_update", "HessianFree.describe_update", "HessianFree.weight_penalty"),
-    *("SGD.device_update", "SGD.describe_update", "SGD.weight_penalty"),
     *("SparseL1.chosen_layers", "SparseL2.chosen_layers", "StructuralDamping.chosen_layers"),
     *("ElementwiseKernel.launch", "ElementwiseKernel.run"),
     *("ReductionKernel.launch", "ReductionKernel.run"),

@@ -5,7 +5,8 @@ import operator
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, SupportsIndex
 
@@ -25,6 +26,7 @@ from hessianfree.nonlinearities import Nonlinearity, Plant
 from hessianfree.objective.data import Rows
 from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.optimizers.base import CachedBatch
 from hessianfree.processes import taking_part
 from hessianfree.saving import nets
 from hessianfree.saving.weight_files import read_weights
@@ -224,7 +226,7 @@ class FFNet:
         started = time.perf_counter()
         optimizer = optimizer or self.optimizer or HessianFree()
         with (
-            taking_part(self, comm) as crew,
+            taking_part(self, comm) as processes,
             self._learner.reserved(optimizer),
             columns_named(self._learner, inputs, targets),
         ):
@@ -233,16 +235,16 @@ class FFNet:
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
             check = partial(self._learner.format.for_testing, loss=self.loss, measure=measure)
-            test_data = crew.test_data(test, check)
+            test_data = processes.test_data(test, check)
             check = partial(
                 self._learner.checked_data, measure=measure if test_data is None else None
             )
-            data = crew.training_data(inputs, targets, check)
+            data = processes.training_data(inputs, targets, check)
             share_column_names(self._learner, data, test)
             identity = DataIdentity(data, test_data, measure)
-            file = crew.checkpoint(optimizer, checkpoint, identity)
+            file = processes.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
-            return crew.train(
+            return processes.train(
                 learner=self._learner,
                 optimizer=self.optimizer,
                 data=data,
@@ -254,7 +256,7 @@ class FFNet:
                 restore_best=test_data is not None if restore_best is None else bool(restore_best),
                 checkpoint=file,
                 identity=identity,
-                outputs=crew.outputs(print_period, plotting, file_output),
+                outputs=processes.outputs(print_period, plotting, file_output),
                 started=started,
             )
 
@@ -665,6 +667,12 @@ class FFNet:
 
     def _drawn_blocks(self, shapes: Sequence[tuple[int, int]], **options: Any) -> np.ndarray:
         return np.asarray(self.init_weights(shapes, **options), self.dtype)
+
+    @contextmanager
+    def __cached_batch__(self) -> Iterator[CachedBatch]:
+        """Hand the batch to an optimizer that is called by hand, while other threads wait."""
+        with self._learner.turn():
+            yield self._learner
 
     def __copy__(self) -> Self:
         twin, learner = object.__new__(type(self)), self._learner

@@ -23,7 +23,7 @@ import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Backend, NumpyBackend, Precision
 from hessianfree.processes.buffers import is_cuda_aware
-from hessianfree.processes.team import Team
+from hessianfree.processes.process_group import ProcessGroup
 
 WIDTHS = 128, 256, 256, 10
 AUTOENCODER = 784, 1000, 500, 250, 30, 250, 500, 1000, 784
@@ -83,9 +83,9 @@ def product_seconds(net: Any, x: Any, y: Any, precision: Precision, repeats: int
     return _seconds(lambda: (multiply(), backend.download(out[:1])), repeats)
 
 
-def exchange_seconds(team: Team, backend: Backend, size: int) -> float:
+def exchange_seconds(group: ProcessGroup, backend: Backend, size: int) -> float:
     """Of a sum of so many bytes over the processes."""
-    return _seconds(partial(team.add_up, backend, backend.vector(size // 4)), repeats=9)
+    return _seconds(partial(group.all_reduce, backend, backend.vector(size // 4)), repeats=9)
 
 
 def _seconds(work: Callable[[], object], repeats: int) -> float:
@@ -99,14 +99,14 @@ def measure_on_the_cpu(comm: Any, rows: int) -> dict[str, Any]:
     x, y = (np.array_split(each, comm.size)[comm.rank] for each in (x, y))
     shared = comm if comm.size > 1 else None
     history = net.run_epochs(x, y, max_epochs=UPDATES, print_period=None, comm=shared)
-    team, backend = Team(comm), NumpyBackend(np.float32)
+    group, backend = ProcessGroup(comm), NumpyBackend(np.float32)
     comm.Barrier()
     return {
         "update": float(np.mean([b - a for a, b in pairwise(history.seconds)])),
         "error": history.train_error[-1],
         "weights": net.W.size,
         "row": max(comm.allgather(product_seconds(net, x, y, Precision.FULL, 1) / len(x))),
-        "exchanges": [exchange_seconds(team, backend, size) for size in EXCHANGED_BYTES],
+        "exchanges": [exchange_seconds(group, backend, size) for size in EXCHANGED_BYTES],
     }
 
 
@@ -122,7 +122,7 @@ def measure_on_the_gpu(comm: Any, rows: int) -> dict[str, Any]:
         "weights": net.W.size,
         "row": row,
         "fixed": max(fixed, 0),
-        "staging": exchange_seconds(Team(comm), net._learner.backend, net.W.nbytes),
+        "staging": exchange_seconds(ProcessGroup(comm), net._learner.backend, net.W.nbytes),
         "is CUDA-aware": is_aware,
     }
 

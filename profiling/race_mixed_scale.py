@@ -19,10 +19,11 @@ from torch.nn import functional
 
 import hessianfree as hf
 from hessianfree import nn, pytorch
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Precision, VectorBackend
 from hessianfree.demos import noisy_images
-from hessianfree.optimizers.base import DeviceOptimizer
+from hessianfree.optimizers.base import BuiltInOptimizer
 from hessianfree.optimizers.precision import available
+from hessianfree.optimizers.stepper import NetStepper, Stepper, StepPlan, Traits
 from hessianfree.support import pictures
 
 OURS, IN_TORCH, ON_OURS = "HessianFree", "Adam in PyTorch", "Adam on our kernels"
@@ -32,20 +33,29 @@ TRAIN_IMAGES, TEST_IMAGES, LOOKS = 256, 32, 12
 Snapshots = list[tuple[float, np.ndarray]]
 
 
-class Adam(DeviceOptimizer):
+class OwnStepper(BuiltInOptimizer):
+    """An optimizer for any stepper, whose updates stay on the device."""
+
+    def __init__(self, stepper: NetStepper) -> None:
+        super().__init__(plotting=False)
+        self._given = stepper
+
+    @property
+    def _stepper(self) -> NetStepper:
+        return self._given
+
+
+class Adam(Stepper[Any, StepPlan]):
     """Like `descent.Trainer`: its decays, and a rate that follows a cosine over `seconds`."""
 
-    _guards_itself = True  # so that nothing waits for the device
-
     def __init__(self, rate: float, seconds: float) -> None:
-        super().__init__(plotting=False)
         self._rate, self._seconds, self._steps = rate, seconds, 0
         self._started = time.perf_counter()
 
-    def _prepare_update(self, sizes: Any, backend: Backend) -> Precision:
-        return available(Precision.BF16, backend)
+    def plan(self, sizes: Any, backend: VectorBackend) -> StepPlan:
+        return StepPlan(available(Precision.BF16, backend))
 
-    def device_update(self, objective: Any, free: Array | None) -> Array:
+    def step(self, plan: StepPlan, objective: Any, free: Array | None) -> Array:
         backend, gradient = objective.backend, objective.gradient()
         if not self._steps:
             self._vectors = [backend.vector(gradient.shape[0]) for _ in range(3)]
@@ -61,8 +71,8 @@ class Adam(DeviceOptimizer):
         backend.combine(-rate * unbiased, step, 0, step, step)
         return step
 
-    def describe_update(self) -> str:
-        return f"step {self._steps}"
+    def traits(self) -> Traits:
+        return Traits(guards_itself=True)  # so that nothing waits for the device
 
 
 class Race:
@@ -135,7 +145,7 @@ class Race:
             if "torch" in peers:
                 rows.append(self.judged(IN_TORCH, f"rate {rate}", self.in_torch(rate, seconds)))
             if "ours" in peers:
-                snapshots = self.ours(Adam(rate, seconds), seconds, 1)
+                snapshots = self.ours(OwnStepper(Adam(rate, seconds)), seconds, 1)
                 rows.append(self.judged(ON_OURS, f"rate {rate}", snapshots))
         return rows
 

@@ -1,5 +1,6 @@
 """GPU tests run on a GPU if there is one, and otherwise on the emulator."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -32,6 +33,11 @@ def need(available, reason):
     """Skip for a missing tool, except where everything has to run."""
     if not available:
         (pytest.fail if os.environ.get("HESSIANFREE_NO_SKIPS") else pytest.skip)(reason)
+
+
+def tune(monkeypatch, module, name, **fields):
+    """Replace some fields of one of a `tuning` module's dataclasses."""
+    monkeypatch.setattr(module, name, dataclasses.replace(getattr(module, name), **fields))
 
 
 def pytest_report_header():

@@ -20,8 +20,9 @@ import hessianfree as hf
 from hessianfree import nn
 from hessianfree.cuda.driver import bounded, device, libraries
 from hessianfree.objective.memory import budget
-from hessianfree.processes import buffers, taking_part, team
+from hessianfree.processes import buffers, process_group, taking_part
 from hessianfree.saving import checkpoints
+from hessianfree.training.learner import BY_HAND
 from tests import emulator
 from tests.cases import cart
 
@@ -141,11 +142,13 @@ def also_with_an_empty_shard_a_test_and_other_optimizers():
 @check("agreement")
 def a_curvature_batch_is_a_mean_over_so_many_rows():
     net, v = hf.FFNet([1, 1], layers="linear", dtype=np.float64), np.array([0.0, 1])
-    with taking_part(net, WORLD) as crew:
-        feed = crew.training_data(*shard((np.ones(100), np.ones(100))), net._learner.checked_data)
-        feed.select(np.arange(100), False)
+    with taking_part(net, WORLD) as processes:
+        feed = processes.training_data(
+            *shard((np.ones(100), np.ones(100))), net._learner.checked_data
+        )
+        feed.select(np.arange(100), False, BY_HAND)
         for count in 1, 7, 60, 99:
-            part, product = feed.objective().part(count, seed=count), np.zeros(2)
+            part, product = feed.objective(BY_HAND).part(count, seed=count), np.zeros(2)
             part.curvature(hf.backend.Precision.FULL).apply(v, product)
             assert part.count == count and product == pytest.approx([1, 1])
 
@@ -153,11 +156,11 @@ def a_curvature_batch_is_a_mean_over_so_many_rows():
 @check("agreement")
 def the_product_is_the_mean_over_all_rows():
     net, x = hf.FFNet([1, 3], layers="linear", dtype=np.float64), np.array([1.0, 2, 3])
-    with taking_part(net, WORLD) as crew:
-        feed = crew.training_data(*shard((x, np.zeros((3, 3)))), net._learner.checked_data)
-        feed.select(np.arange(3), False)
+    with taking_part(net, WORLD) as processes:
+        feed = processes.training_data(*shard((x, np.zeros((3, 3)))), net._learner.checked_data)
+        feed.select(np.arange(3), False, BY_HAND)
         v, product = np.eye(6)[0], np.zeros(6)
-        feed.objective().curvature(hf.backend.Precision.FULL).apply(v, product)
+        feed.objective(BY_HAND).curvature(hf.backend.Precision.FULL).apply(v, product)
     assert product[0] == pytest.approx(14 / 3)
 
 
@@ -680,12 +683,15 @@ def long_messages_arrive(backend):
             return super().bcast(value, root)
 
     values = np.arange(250.0).reshape(10, 25)
-    with pytest.MonkeyPatch.context() as patch, contextlib.closing(team.Team(Short(WORLD))) as all_:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.closing(process_group.ProcessGroup(Short(WORLD))) as all_,
+    ):
         patch.setattr(buffers, "PIECE", 100)
-        patch.setattr(team, "PIECE", 100)
+        patch.setattr(process_group, "PIECE", 100)
         array = backend.to_device(values * (RANK == 0))
         all_.spread(backend, array)
-        all_.add_up(backend, array)
+        all_.all_reduce(backend, array)
         np.testing.assert_array_equal(backend.download(array), SIZE * values)
         for length in range(150, 250):  # one of these pickles fills its last piece
             assert all_.tell("x" * length * LAST, root=SIZE - 1) == "x" * length

@@ -9,8 +9,9 @@ from sklearn.datasets import load_diabetes
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.saving import checkpoints
-from hessianfree.training import batches
+from hessianfree.training import tuning
 from tests.cases import cart
+from tests.conftest import tune
 
 X, Y = ((each - each.mean(0)) / each.std(0) for each in load_diabetes(return_X_y=True))
 ROWS, TEST = (X[:60], Y[:60]), (X[300:], Y[300:])
@@ -71,7 +72,7 @@ def test_the_best_by_the_training_error_is_in_the_checkpoint_too():
 @pytest.mark.parametrize("minibatch_size", [None, 25, "auto"])
 @pytest.mark.parametrize("cut", [{"epochs": 6}, {"max_time": 0}])
 def test_a_resumed_run_is_the_unbroken_one(minibatch_size, cut, monkeypatch):
-    monkeypatch.setattr(batches, "_FIRST", 20)
+    tune(monkeypatch, tuning, "LOOP", first_rows=20)
     options = {"minibatch_size": minibatch_size, "checkpoint": "run.npz"}
     for _ in range(5):
         net, _ = train(**options, **cut)

@@ -17,9 +17,10 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.optimizers import SGD, HessianFree
+from hessianfree.optimizers.gauss_newton import GaussNewtonStepper
 from hessianfree.saving import checkpoints
-from hessianfree.training import batches
-from tests.conftest import SEARCH_PATH
+from hessianfree.training import tuning
+from tests.conftest import SEARCH_PATH, tune
 
 ROOT = Path(__file__).parents[1]
 X = np.random.default_rng(0).uniform(-1, 1, (900, 2))
@@ -45,8 +46,8 @@ SETUPS = {
 
 @pytest.fixture(autouse=True)
 def _auto_batches_that_grow_soon(monkeypatch):
-    monkeypatch.setattr(batches, "_FIRST", 150)
-    monkeypatch.setattr(batches, "_DOUBLING", 25)
+    tune(monkeypatch, tuning, "LOOP", first_rows=150)
+    tune(monkeypatch, tuning, "LOOP", doubling=25)
 
 
 def train(setup="kronecker", epochs=10, seed=0, width=6, use_gpu=False, **options):
@@ -189,15 +190,15 @@ def ctrl_c_is_heard():
 
 @pytest.mark.parametrize("at_update", [1, 4, 6])
 def test_ctrl_c_leaves_a_checkpoint_and_its_weights(at_update, ctrl_c_is_heard, monkeypatch):
-    nets, update = [], HessianFree.device_update
+    nets, update = [], GaussNewtonStepper.step
 
     def interrupted(self, *arguments):
-        nets.append(self.net)
+        nets.append(self._readout.net)
         if len(nets) == at_update:
             signal.raise_signal(signal.SIGINT)
         return update(self, *arguments)
 
-    monkeypatch.setattr(HessianFree, "device_update", interrupted)
+    monkeypatch.setattr(GaussNewtonStepper, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and len(nets) == at_update

@@ -17,7 +17,7 @@ from hessianfree.demos import autoencoders
 from hessianfree.objective.batch import Moment
 from hessianfree.objective.chunked import Layout
 from hessianfree.objective.memory import budget
-from hessianfree.objective.memory.budget import Budget, Plan
+from hessianfree.objective.memory.budget import Budget, MemoryPlan
 from hessianfree.support import host_memory
 from tests.cases import cart
 
@@ -128,7 +128,7 @@ def laid_out(size, slots=1, streams=True):
     """Whatever they would need, batches are worked in such chunks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Budget, "is_ample", lambda *_: False)
-        patch.setattr(Budget, "plan", lambda *_: Plan(Layout(size, slots), streams))
+        patch.setattr(Budget, "plan", lambda *_: MemoryPlan(Layout(size, slots), streams))
         yield
 
 

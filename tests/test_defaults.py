@@ -13,7 +13,8 @@ from hessianfree import nn
 from hessianfree.demos import datasets
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import HessianFree
-from hessianfree.training import batches
+from hessianfree.training import batches, tuning
+from tests.conftest import tune
 
 QUIET = {"print_period": None, "target_err": 0}
 every_preconditioner = pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_sequences_with_few_targets_start_with_larger_batches(remembers, targets
 
 @pytest.fixture
 def small_auto_batches(monkeypatch):
-    monkeypatch.setattr(batches, "_FIRST", 20)
+    tune(monkeypatch, tuning, "LOOP", first_rows=20)
 
 
 @pytest.mark.usefixtures("small_auto_batches")

@@ -16,6 +16,7 @@ from hessianfree.demos import datasets
 from hessianfree.nn.model import Site
 from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch
+from hessianfree.training.learner import Request
 from tests import recurrent_oracle as oracle
 from tests.test_demos import is_picture
 from tests.test_preconditioners import SHIFT, applied, as_matrix, fitted, unit
@@ -211,8 +212,7 @@ def test_every_precision_equals_the_loops(width, count, steps, cell, thread_orde
         net.cache_minibatch(*data(net, [steps] * count))
     expected = product(cpu, Precision.FULL)
     for precision in gpu._learner.backend.precisions():
-        gpu._learner.precision = precision  # of the forward sweep
-        outputs = gpu._learner.objective().forward.output(1)
+        outputs = gpu._learner.objective(Request(precision)).forward.output(1)
         assert error(outputs, cpu.activations[1]) < TOLERANCE[precision]
         assert error(product(gpu, precision), expected) < TOLERANCE[precision]
 
@@ -224,8 +224,7 @@ def test_reduced_precision_throughout(name, cell, precision, on_gpu):
     exact, (net, *_) = cached(name, cell)[0], cached(name, cell, dtype=np.float32, use_gpu=on_gpu)
     if precision not in net._learner.backend.precisions():
         precision = Precision.FULL
-    net._learner.precision = precision
-    objective = net._learner.objective()
+    objective = net._learner.objective(Request(precision))
     assert objective._precision is precision
     with np.errstate(all="ignore"):
         product(net, precision, np.inf)  # an overflow must leave nothing behind

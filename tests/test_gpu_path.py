@@ -16,9 +16,9 @@ import pytest
 import hessianfree as hf
 from hessianfree.backend import Precision
 from hessianfree.cuda.backend import GpuBackend
-from hessianfree.optimizers import looks, precision
+from hessianfree.optimizers import tuning
 from tests.cases import CASES
-from tests.conftest import SEARCH_PATH
+from tests.conftest import SEARCH_PATH, tune
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((24, 5)), RNG.random((24, 2))
@@ -53,7 +53,7 @@ def counting_solver(machine):
 
 
 def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine, monkeypatch):
-    monkeypatch.setattr(looks, "_SECONDS_QUEUED", 0)
+    tune(monkeypatch, tuning, "SOLVER", seconds_queued=0)
     solve = counting_solver(machine)
     solve(40), solve(40)
     # No snapshot is due from iteration 30 to 36. Each look is at the iteration before.
@@ -66,7 +66,7 @@ def test_a_cg_iteration_is_one_graph_launch_and_nothing_else(machine, monkeypatc
 
 def test_results_do_not_depend_on_when_the_host_looks(gpu, monkeypatch):
     def trained(seconds):
-        monkeypatch.setattr(looks, "_SECONDS_QUEUED", seconds)
+        tune(monkeypatch, tuning, "SOLVER", seconds_queued=seconds)
         net = new_net()
         train(net, 3, hf.opt.HessianFree(CG_iter=40, preconditioner=None))
         assert net.optimizer.last_update.iterations < 30
@@ -76,7 +76,7 @@ def test_results_do_not_depend_on_when_the_host_looks(gpu, monkeypatch):
 
 
 def test_quick_iterations_share_a_launch(machine, monkeypatch):
-    monkeypatch.setattr(looks, "_SECONDS_QUEUED", 1e6)
+    tune(monkeypatch, tuning, "SOLVER", seconds_queued=1e6)
     solve = counting_solver(machine)
     solve(37), solve(37), solve(37)
     assert (solve(37) - solve(30))["graph launches"] == 1
@@ -276,7 +276,7 @@ def test_GPU_calc_G_returns_what_it_is_given(gpu):
 def small_products_count(gpu, monkeypatch):
     if Precision.BF16 not in GpuBackend(np.float32).precisions():
         pytest.skip("this card has only full precision")
-    monkeypatch.setattr(precision, "_WORTHWHILE_FLOPS", 0)
+    tune(monkeypatch, tuning, "SOLVER", rounding_flops=0)
 
 
 def test_auto_precision_starts_fast_and_ends_precise(small_products_count):

@@ -12,6 +12,7 @@ import hessianfree as hf
 from hessianfree import nn
 from hessianfree.cuda.driver import libraries, memory
 from hessianfree.cuda.driver.device import current_device
+from hessianfree.optimizers.sgd import GradientDescent
 from tests.conftest import EMULATED
 
 X = np.random.default_rng(0).integers(0, 4, (24, 3)).astype(np.float32)
@@ -136,7 +137,7 @@ def test_nets_in_turn_do_not_disturb_each_other(use_gpu):
 def test_a_run_lets_another_thread_use_the_gpu_before_its_epoch_ends(gpu, monkeypatch):
     other, net, updates = new_net(1), new_net(), []
     thread = threading.Thread(target=lambda: updates.append(other.predict(X)))
-    update = hf.opt.SGD.device_update
+    update = GradientDescent.step
 
     def noted(*arguments):
         if not updates:
@@ -145,7 +146,7 @@ def test_a_run_lets_another_thread_use_the_gpu_before_its_epoch_ends(gpu, monkey
         updates.append(None)
         return update(*arguments)
 
-    monkeypatch.setattr(hf.opt.SGD, "device_update", noted)
+    monkeypatch.setattr(GradientDescent, "step", noted)
     net.run_epochs(X, Y, hf.opt.SGD(0.01), 1, 1, **QUIET)
     thread.join()
     assert updates[0] is None and updates[-1] is None and len(updates) == 25

@@ -79,9 +79,9 @@ def test_the_model_of_scaling(monkeypatch):
 
 def test_the_count_of_timed_exchanges_does_not_depend_on_the_clock(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "profiling")
-    team = Mock()
-    importlib.import_module("process_scaling").exchange_seconds(team, Mock(), 4)
-    assert team.add_up.call_count == 2 + 9
+    group = Mock()
+    importlib.import_module("process_scaling").exchange_seconds(group, Mock(), 4)
+    assert group.all_reduce.call_count == 2 + 9
 
 
 def test_the_local_rank_counts_only_with_mpi4py(monkeypatch):

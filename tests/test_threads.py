@@ -11,6 +11,8 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
+from hessianfree.optimizers.base import stepper_of
+from hessianfree.optimizers.gauss_newton import GaussNewtonStepper
 
 X = np.random.default_rng(0).uniform(-1, 1, (24, 2))
 Y = X[:, 0] * X[:, 1]
@@ -113,16 +115,16 @@ def test_readers_see_whole_weights_and_leave_the_run_alone(preconditioner, use_g
         optimizer = hf.opt.HessianFree(3, preconditioner=preconditioner)
         return net.run_epochs(X, Y, optimizer, 3 if use_gpu else 10, 6, **QUIET).train_error
 
-    def noted(optimizer, *arguments):
-        if optimizer.net is alone:
+    def noted(stepper, *arguments):
+        if stepper is stepper_of(alone.optimizer):
             visited.append(alone.W.copy())
         else:
             is_under_way.set()
-        return update(optimizer, *arguments)
+        return update(stepper, *arguments)
 
     alone, net = (new_net(nn.Dropout(0.1), use_gpu=use_gpu) for _ in range(2))
-    visited, update, is_under_way = [], hf.opt.HessianFree.device_update, threading.Event()
-    monkeypatch.setattr(hf.opt.HessianFree, "device_update", noted)
+    visited, update, is_under_way = [], GaussNewtonStepper.step, threading.Event()
+    monkeypatch.setattr(GaussNewtonStepper, "step", noted)
     errors = train(alone)
     outputs = [alone.forward(X, weights)[-1] for weights in [*visited, alone.W]]
 

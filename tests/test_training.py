@@ -111,10 +111,14 @@ def test_best_weights_survive_a_nan_first_error(use_gpu):
 
 def test_an_interrupt_leaves_the_latest_weights(use_gpu):
     class Interrupted(hf.opt.SGD):
-        def device_update(self, objective, free):
+        @property
+        def plotting(self):  # which each step reads, on the fast path
             if self.net.epoch == 2:
                 raise KeyboardInterrupt
-            return super().device_update(objective, free)
+
+        @plotting.setter
+        def plotting(self, value):
+            pass
 
     net = hf.FFNet([3, 4, 2], rng=0, use_gpu=use_gpu)
     view = net.W[:]

@@ -9,7 +9,8 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.loss_funcs import Formula, LossFunction, SquaredError, output_loss
-from hessianfree.optimizers import HessianFree, precision
+from hessianfree.optimizers import HessianFree, tuning
+from tests.conftest import tune
 
 QUIET = {"print_period": None}
 X = np.linspace(-3, 3, 200)[:, None]
@@ -184,7 +185,7 @@ def test_chunks_and_minibatches(use_gpu):
 
 
 def test_rounding_is_kept_from_inputs_that_are_far_from_zero(gpu, monkeypatch):
-    monkeypatch.setattr(precision, "_WORTHWHILE_FLOPS", 0)
+    tune(monkeypatch, tuning, "SOLVER", rounding_flops=0)
     for x, expected in [(X * 1e3, "bf16"), (X + 100, "full")]:
         net = sine_net(use_gpu=True)
         history = net.run_epochs(x, Y * 1e4, HessianFree(preconditioner="kronecker"), 6, **QUIET)

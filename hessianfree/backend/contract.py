@@ -8,7 +8,6 @@ ones, which is the test oracle of a backend that replaces it.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np

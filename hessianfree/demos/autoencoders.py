@@ -10,6 +10,7 @@ from hessianfree.demos import datasets
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, SquaredError
 from hessianfree.optimizers import HessianFree
+from hessianfree.optimizers.base import stepper_of
 from hessianfree.support import pictures
 from hessianfree.training import History
 
@@ -90,7 +91,8 @@ def autoencoder(
         result.test_error.append(float(np.square(net.predict(test) - test).sum() / len(test)))
         epochs = len(result.seconds)
         if epochs % 10 == 0:
-            print(f"epoch {epochs:3}  {_summary(result)}  {net.optimizer.describe_update()}")
+            update = stepper_of(net.optimizer).summary().words
+            print(f"epoch {epochs:3}  {_summary(result)}  {update}")
 
     net.run_epochs(
         train,

@@ -214,7 +214,7 @@ class BatchObjective:
     def pieces(self) -> Iterator["BatchObjective"]:
         yield self
 
-    def add_up(self, array: Array) -> None:
+    def all_reduce(self, array: Array) -> None:
         pass
 
     def part(self, count: int, seed: int, scale: float | None = None) -> "BatchObjective":

@@ -95,7 +95,7 @@ class Objective(VectorObjective, Protocol):
     def pieces(self) -> Iterator[Piece]:
         """The parts of the batch that this process has. Each lasts until the next."""
 
-    def add_up(self, array: Array) -> None:
+    def all_reduce(self, array: Array) -> None:
         """Replace what this process has summed over its pieces with the sum over all processes."""
 
     def part(self, count: int, seed: int) -> "Objective":

@@ -28,9 +28,6 @@ class Client(Protocol):
     def epoch_sizes(self) -> Sizes | None:
         """Those of the epoch that is running."""
 
-    def settled_demand(self) -> Hashable | None:
-        """During an epoch in which no user's code runs, what its requirements may differ by."""
-
     def requirement(self, sizes: Sizes) -> MemoryRequirement:
         """What training on such a problem holds."""
 
@@ -83,11 +80,14 @@ class Engine:
         truncation: Truncation | None,
         moment: Moment,
         precision: Precision,
+        settled: Hashable | None,
     ) -> BatchObjective | Chunked:
-        """The objective on a batch. It is valid until the next call."""
+        """The objective on a batch. It is valid until the next call.
+
+        In an epoch where no user's code runs, `settled` is all that its requirements may differ by.
+        """
         criterion, extent = self._criterion(loss), rows.extent
         is_part = moment.scale is not None
-        settled = self._client.settled_demand()
         occasion = settled, id(rows.data), extent, precision, is_part
         if settled is None or (plan := self._plans_of_epoch.get(occasion)) is None:
             plan = self._plan_for(
@@ -107,9 +107,9 @@ class Engine:
         objective.move_to(rows, criterion, moment)
         return objective
 
-    def sizes(self, data: Source, loss: LossFunction, batch: int, foreign: bool) -> Sizes:
+    def sizes(self, data: Source, loss: LossFunction, batch: int) -> Sizes:
         """The sizes of training on `data`."""
-        return Sizes.of(self.model, self._criterion(loss), data, batch, foreign)
+        return Sizes.of(self.model, self._criterion(loss), data, batch)
 
     def planned(
         self,
@@ -147,7 +147,7 @@ class Engine:
         if self.holdings.budget.is_ample(count * (data.steps or 1), to_upload):
             return UNPLANNED
         sizes = sizes or self._client.epoch_sizes
-        sizes = sizes or Sizes.of(self.model, criterion, data, count, False)
+        sizes = sizes or Sizes.of(self.model, criterion, data, count)
         whole, split = map(self._client.requirement, (sizes, sizes._replace(is_split=True)))
         if is_part:
             whole = split = split.in_a_process(len(data) / sizes.examples)

@@ -57,7 +57,7 @@ class Gram:
                 self._choose_space(objective, len(residuals) * root.count)
                 self._backend.fill(self.matrix, 0)
             self._add(piece, root, residuals)
-        objective.add_up(self.matrix)
+        objective.all_reduce(self.matrix)
         if addend is not None:
             self._add_by_columns(partial(_on_columns, addend))
         if self.in_weight_space and free is not None:

@@ -161,8 +161,8 @@ class Standardized:
     def pieces(self) -> Iterator[Piece]:
         return (_StandardPiece(piece, self._transform) for piece in self._objective.pieces())
 
-    def add_up(self, array: Array) -> None:
-        self._objective.add_up(array)
+    def all_reduce(self, array: Array) -> None:
+        self._objective.all_reduce(array)
 
     def part(self, count: int, seed: int) -> Objective:
         return Standardized(self._objective.part(count, seed), self._transform, self._decay)

@@ -39,7 +39,7 @@ class Summed(ABC):
     def part(self, count: int, seed: int) -> Objective:
         """As for any `Objective`."""
 
-    def add_up(self, array: Array) -> None:  # noqa: B027
+    def all_reduce(self, array: Array) -> None:  # noqa: B027
         """As for any `Objective`."""
 
     def forget(self) -> None:
@@ -118,4 +118,4 @@ class Summed(ABC):
             write(term, spare if index else out)
             if index:
                 self.backend.combine(1, out, 1, spare, out)
-        self.add_up(out)
+        self.all_reduce(out)

@@ -16,7 +16,7 @@ from hessianfree.backend import Array, Backend, VectorBackend
 from hessianfree.objective import Objective
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers.stepper import NetStepper, StepPlan, Stepper, Summary, Traits
+from hessianfree.optimizers.stepper import NetStepper, Stepper, StepPlan, Summary, Traits
 from hessianfree.support.overrides import built_in, is_overridden
 
 

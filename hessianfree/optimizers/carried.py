@@ -12,7 +12,8 @@ class Carried:
         self.size: int = values.shape[0]
         self._backend = backend
         # While there are values on the host, they are the ones that count.
-        self._host, self._device = (values, None) if backend is None else (None, values)
+        self._host: np.ndarray | None = None if backend else values
+        self._device: Array = values if backend else None
 
     def on(self, backend: VectorBackend) -> Array:
         """The vector to read and write. It stays the same array on one backend."""

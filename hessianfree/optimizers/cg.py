@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.optimizers import tuning
 from hessianfree.backend import Array, CGState, CGStop, CGVectors, VectorBackend
 from hessianfree.objective import Curvature
+from hessianfree.optimizers import tuning
 from hessianfree.optimizers.convergence import ConvergenceChecks
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.support.cache import RecentlyUsed

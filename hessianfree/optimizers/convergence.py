@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hessianfree.optimizers import tuning
 from hessianfree.backend import Array, VectorBackend
+from hessianfree.optimizers import tuning
 
 
 class ConvergenceChecks:

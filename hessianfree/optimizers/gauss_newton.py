@@ -15,9 +15,9 @@ from hessianfree.optimizers import memory
 from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.choice import Choice, Method
-from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.coordinates import GivenCoordinates
 from hessianfree.optimizers.kinks import Kinks
+from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.precision import AutoPrecision, available, parse_precision
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.safeguards import Safeguards

@@ -2,7 +2,7 @@
 
 import weakref
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -64,9 +64,15 @@ class HessianFree(BuiltInOptimizer):
         iterations and precision.
     """
 
-    _SETTINGS: ClassVar[tuple[str, ...]]
-    _SETTINGS = ("CG_iter", "preconditioner", "curvature_batch", "weight_decay", "CG_tol")
-    _SETTINGS += ("precision", "plotting")
+    _SETTINGS = (
+        "CG_iter",
+        "preconditioner",
+        "curvature_batch",
+        "weight_decay",
+        "CG_tol",
+        "precision",
+        "plotting",
+    )
     _USUAL = "net", "plots", "damping", "last_choice", "last_update", "_stepper"
 
     def __init__(

@@ -13,14 +13,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from hessianfree.optimizers.carried import Carried
-from hessianfree.optimizers import tuning
 from hessianfree.backend import Array, VectorBackend
 from hessianfree.objective import Curvature
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers import tuning
+from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.cg import LinearSystem
-from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport, base
 from hessianfree.optimizers.step_control import bounded
+from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport, base
 
 
 def vectors_for(sizes: Sizes) -> int:
@@ -49,8 +49,9 @@ class Kinks:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         """The inverse of `state_dict`."""
-        vectors = state.get("vectors")
-        return cls(**state | {"vectors": None if vectors is None else Carried(vectors)})
+        kinks = cls(**state)
+        kinks.vectors = None if kinks.vectors is None else Carried(state["vectors"])
+        return kinks
 
     def state_dict(self) -> dict[str, Any]:
         """Its fields, with any vectors on the host."""
@@ -139,7 +140,9 @@ class Kinks:
         return surplus, normals.reshape(count, size)
 
 
-def _stiffened(backend: VectorBackend, curvature: Curvature, normals: Array, v: Array, out: Array) -> None:
+def _stiffened(
+    backend: VectorBackend, curvature: Curvature, normals: Array, v: Array, out: Array
+) -> None:
     """``out = (G + normalsᵀ normals) v``."""
     count, size = normals.shape
     shares = backend.vector(count).reshape(count, 1)

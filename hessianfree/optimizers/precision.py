@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hessianfree.optimizers import tuning
-from hessianfree.backend import VectorBackend, Precision
+from hessianfree.backend import Precision, VectorBackend
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers import tuning
 from hessianfree.optimizers.step_control import POOR_RATIO
 
 
@@ -56,7 +56,9 @@ class AutoPrecision:
     @property
     def needs_exact_loss(self) -> bool:
         """Whether the fit is so precise that rounding in the forward pass would show."""
-        return self._loss is not None and self._loss < tuning.SOLVER.forward_reach * (self._first_loss or 0)
+        return self._loss is not None and self._loss < tuning.SOLVER.forward_reach * (
+            self._first_loss or 0
+        )
 
     def choose(self, sizes: Sizes, backend: VectorBackend) -> Precision:
         """The precision for the next solve."""

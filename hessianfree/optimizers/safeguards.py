@@ -7,10 +7,10 @@ whose best step can ruin the fit of all the other rows.
 import math
 from dataclasses import dataclass
 
-from hessianfree.optimizers import tuning
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers.strategies import Outcome, Strategy, Task
+from hessianfree.optimizers import tuning
 from hessianfree.optimizers.step_control import GOOD_RATIO, bounded
+from hessianfree.optimizers.strategies import Outcome, Strategy, Task
 
 
 @dataclass

@@ -6,7 +6,7 @@ from hessianfree.backend import Array, VectorBackend
 from hessianfree.objective import VectorObjective
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.base import BuiltInOptimizer
-from hessianfree.optimizers.stepper import NetStepper, StepPlan, Stepper, Summary
+from hessianfree.optimizers.stepper import NetStepper, Stepper, StepPlan, Summary
 from hessianfree.support import validation
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +36,8 @@ def reduction_ratio(before: float, after: float, predicted: float, dtype: np.dty
     return (after - before) / predicted
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True)
+class Schedule:
     """The Levenberg-Marquardt rule: the factors on the damping after a poor and a good step."""
 
     rise: float

@@ -11,10 +11,9 @@ import numpy as np
 
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.driver.libraries import cuda
-from hessianfree.optimizers import HessianFree
-from hessianfree.optimizers.base import stays_on_device
-from hessianfree.optimizers.state import go_on_from, learnt_by, settings_of
-from hessianfree.processes.team import Team
+from hessianfree.optimizers.base import stepper_of
+from hessianfree.optimizers.state import settings_of
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.saving import nets
 from hessianfree.support.overrides import is_overridden
 
@@ -25,10 +24,8 @@ _BATCH_METHODS = "cache_minibatch", "error", "calc_grad", "calc_G", "GPU_calc_G"
 def require_summable(net: Any, optimizer: Any) -> None:
     """Refuse a user's code that would work on one process's batch as if it were the whole."""
     replaced = [(net, name) for name in _BATCH_METHODS if is_overridden(net, name)]
-    if not stays_on_device(optimizer):
-        replaced.append((optimizer, "compute_update"))
-    if isinstance(optimizer, HessianFree) and is_overridden(optimizer, "conjugate_gradient"):
-        replaced.append((optimizer, "conjugate_gradient"))
+    if method := stepper_of(optimizer).traits().replaced_method:
+        replaced.append((optimizer, method))
     if replaced:
         owner, name = replaced[0]
         raise TypeError(
@@ -38,7 +35,9 @@ def require_summable(net: Any, optimizer: Any) -> None:
         )
 
 
-def require_alike(team: Team, net: Any, optimizer: Any, arguments: Mapping[str, Any]) -> None:
+def require_alike(
+    group: ProcessGroup, net: Any, optimizer: Any, arguments: Mapping[str, Any]
+) -> None:
     """Refuse nets, optimizers or other arguments that differ between the processes."""
     learner, content = net._learner, nets.describe(net)[0]
     settings = {
@@ -52,7 +51,7 @@ def require_alike(team: Team, net: Any, optimizer: Any, arguments: Mapping[str, 
         **settings_of(optimizer),
         **arguments,
     }
-    first, *others = team.gather({name: _in_words(value) for name, value in settings.items()})
+    first, *others = group.gather({name: _in_words(value) for name, value in settings.items()})
     for rank, other in enumerate(others, 1):
         for name in first | other:
             if first.get(name) != other.get(name):
@@ -63,21 +62,22 @@ def require_alike(team: Team, net: Any, optimizer: Any, arguments: Mapping[str, 
                 )
 
 
-def share_what_was_learnt(team: Team, optimizer: Any) -> None:
+def share_state(group: ProcessGroup, optimizer: Any) -> None:
     """Let every optimizer go on from where rank 0's stands."""
-    learnt = learnt_by(optimizer)
-    if learnt is not None and team.differ(zlib.crc32(pickle.dumps(learnt))):
-        go_on_from(optimizer, team.tell(learnt))
+    stepper = stepper_of(optimizer)
+    state = stepper.state_dict()
+    if state is not None and group.differ(zlib.crc32(pickle.dumps(state))):
+        stepper.load_state_dict(group.tell(state))
 
 
-def warn_of_idle_gpus(team: Team, backend: object) -> None:
+def warn_of_idle_gpus(group: ProcessGroup, backend: object) -> None:
     """Warn if processes share a GPU on a machine that has one to spare."""
     if not isinstance(backend, GpuBackend):
         return
     host, visible = socket.gethostname(), cuda().driver.Device.count()
     card = backend.device.context.get_device().pci_bus_id() if visible > 1 else None
-    cards = [each for machine, each in team.gather((host, card)) if machine == host]
-    if any(team.gather(len(set(cards)) < min(len(cards), visible))) and team.rank == 0:
+    cards = [each for machine, each in group.gather((host, card)) if machine == host]
+    if any(group.gather(len(set(cards)) < min(len(cards), visible))) and group.rank == 0:
         warnings.warn(
             "some processes share a GPU while another is idle: import mpi4py before the first net "
             "is built, or give each process its own CUDA_VISIBLE_DEVICES",

@@ -12,9 +12,9 @@ from hessianfree.objective.criterion import read_loss
 from hessianfree.objective.data import Dataset, Source
 from hessianfree.objective.sizes import Sizes
 from hessianfree.processes.objective import PLENTY, SharedObjective
-from hessianfree.processes.team import Team
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.training.feed import Feed, cut
-from hessianfree.training.learner import Learner
+from hessianfree.training.learner import Learner, Request
 
 _STAND_IN = np.arange(1)
 
@@ -22,17 +22,19 @@ _STAND_IN = np.arange(1)
 class SharedFeed(Feed):
     """The rows of all processes, numbered in the order of the ranks. All get the same results."""
 
-    def __init__(self, team: Team, learner: Learner, shard: Source, counts: np.ndarray) -> None:
+    def __init__(
+        self, group: ProcessGroup, learner: Learner, shard: Source, counts: np.ndarray
+    ) -> None:
         super().__init__(learner, shard)
-        self._team = team
+        self._group = group
         self._counts = counts
         self._objective: SharedObjective | None = None
 
     def __len__(self) -> int:
         return int(self._counts.sum())
 
-    def sizes(self, batch: int) -> Sizes:
-        each = self._team.gather(super().sizes(self._share_of(batch)))
+    def sizes(self, batch: int, loss: LossFunction | None = None) -> Sizes:
+        each = self._group.gather(super().sizes(self._share_of(batch), loss))
         if len(steps := sorted({sizes.steps for sizes in each})) > 1:
             raise ValueError(f"the plants of all processes must have as many steps, not {steps}")
         return each[0]._replace(
@@ -47,7 +49,7 @@ class SharedFeed(Feed):
         """Every batch takes the same share of each process's rows, so that none has to wait."""
         self._count_plants()
         sizes, order = plan(len(self)), None
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             order = self._learner.rng.permutation(len(self))
         if len(sizes) == 1:
             return [np.arange(len(self))]
@@ -55,22 +57,22 @@ class SharedFeed(Feed):
             by_rank = order[np.argsort(self._ranks_of(order), kind="stable")]
             turns = np.concatenate([(np.arange(count) + 0.5) / count for count in self._counts])
             order = by_rank[np.argsort(turns, kind="stable")]
-        batches = cut(self._team.tell(order), sizes)  # type: ignore[arg-type]
-        if sizes[0] >= PLENTY * self._team.size:  # like follows like, and keeps its buffers
+        batches = cut(self._group.tell(order), sizes)  # type: ignore[arg-type]
+        if sizes[0] >= PLENTY * self._group.size:  # like follows like, and keeps its buffers
             batches.sort(key=lambda batch: (-len(batch), *self._counts_of(batch)))
         return batches
 
-    def select(self, indices: np.ndarray, is_order_seen: bool) -> None:
+    def select(self, indices: np.ndarray, is_order_seen: bool, request: Request) -> None:
         if self._objective is None or self._objective.backend is not self._learner.backend:
-            self._objective = SharedObjective(self._team, self._learner)
+            self._objective = SharedObjective(self._group, self._learner)
         is_all = len(indices) == len(self)
         own = np.arange(len(self._data)) if is_all else self._own(indices)
         rows = self._rows(own if len(own) else _STAND_IN, is_order_seen)
-        self._objective.select(rows, self._counts if is_all else self._counts_of(indices))
+        self._objective.select(rows, self._counts if is_all else self._counts_of(indices), request)
 
-    def objective(self) -> Objective:
+    def objective(self, request: Request) -> Objective:
         assert self._objective is not None
-        return self._objective.refreshed()
+        return self._objective.refreshed(request)
 
     def scores(
         self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
@@ -80,11 +82,11 @@ class SharedFeed(Feed):
         shares = (self._counts / len(self)).tolist()
         return [
             read_loss(sum(share * mean for share, mean in zip(shares, means, strict=True)))
-            for means in zip(*self._team.gather(own), strict=True)
+            for means in zip(*self._group.gather(own), strict=True)
         ]
 
     def gather(self, value: Any) -> list[Any]:
-        return self._team.gather(value)
+        return self._group.gather(value)
 
     def fingerprint(self, method: str) -> list[int]:
         """That of the shards joined end to end, in one process."""
@@ -92,7 +94,7 @@ class SharedFeed(Feed):
         return super().fingerprint(method)
 
     def _has_rows(self) -> bool:
-        return bool(self._counts[self._team.rank])
+        return bool(self._counts[self._group.rank])
 
     def _examples(self, indices: np.ndarray) -> Dataset:
         own = self._own(indices)
@@ -102,19 +104,19 @@ class SharedFeed(Feed):
         assert isinstance(self._data, Dataset)
         own = self._own(indices)
         shard = self._data.rows(own if len(own) else _STAND_IN).subset()
-        return SharedFeed(self._team, self._learner, shard, self._counts_of(indices))
+        return SharedFeed(self._group, self._learner, shard, self._counts_of(indices))
 
     def _count_plants(self) -> None:
         if not isinstance(self._data, Dataset):  # a curriculum may change their batches
-            self._counts = np.array(self._team.gather(len(self._data)))
+            self._counts = np.array(self._group.gather(len(self._data)))
 
     def _ranks_of(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(np.cumsum(self._counts), indices, side="right")
 
     def _counts_of(self, indices: np.ndarray) -> np.ndarray:
-        return np.bincount(self._ranks_of(indices), minlength=self._team.size)
+        return np.bincount(self._ranks_of(indices), minlength=self._group.size)
 
     def _own(self, indices: np.ndarray) -> np.ndarray:
         """Those of the rows that this process has, by its own numbers."""
-        shifted = indices - self._counts[: self._team.rank].sum()
-        return shifted[(shifted >= 0) & (shifted < self._counts[self._team.rank])]
+        shifted = indices - self._counts[: self._group.rank].sum()
+        return shifted[(shifted >= 0) & (shifted < self._counts[self._group.rank])]

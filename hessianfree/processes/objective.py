@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -15,9 +14,9 @@ from hessianfree.objective.contract import Piece
 from hessianfree.objective.data import Rollout, Rows
 from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.summed import Summed
-from hessianfree.processes.team import Team
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.support.cache import RecentlyUsed
-from hessianfree.training.learner import Learner
+from hessianfree.training.learner import Learner, Request
 
 #: With so many rows for each process, one more or fewer is of no statistical account.
 PLENTY = 16
@@ -29,9 +28,9 @@ class SharedObjective(Summed):
     A process that has none takes part with a stand-in, whose loss counts for nothing.
     """
 
-    def __init__(self, team: Team, learner: Learner) -> None:
+    def __init__(self, group: ProcessGroup, learner: Learner) -> None:
         super().__init__(learner.backend, learner.device_weights())
-        self._team, self._learner = team, learner
+        self._group, self._learner = group, learner
         self._term: Callable[[], Any]  # weak, because the engine may want its memory back
         self._counts: np.ndarray
         self._part: SharedObjective | None = None
@@ -39,35 +38,33 @@ class SharedObjective(Summed):
         self._products: MutableMapping[Objective, RecentlyUsed[Callable[[], None]]]
         self._products = weakref.WeakKeyDictionary()
 
-    def select(self, rows: Rows | Rollout, counts: np.ndarray) -> None:
+    def select(self, rows: Rows | Rollout, counts: np.ndarray, request: Request) -> None:
         """Make `rows` the learner's batch, and this process's share of one with these counts."""
         self._count_rows(counts)
-        with self._as_a_share():
-            self._learner.select(rows)
+        self._learner.select(rows, self._as_a_share(request))
 
-    def refreshed(self) -> Self:
+    def refreshed(self, request: Request) -> Self:
         """Itself, for use until the learner is next asked for an objective."""
-        with self._as_a_share():
-            self._term = weakref.ref(self._learner.own_objective())
+        self._term = weakref.ref(self._learner.own_objective(self._as_a_share(request)))
         return self
 
     def terms(self) -> Iterator[Objective]:
         yield self._term()
 
     def pieces(self) -> Iterator[Piece]:
-        return (_Placed(piece, (self._team.rank, *piece.place)) for piece in super().pieces())
+        return (_Placed(piece, (self._group.rank, *piece.place)) for piece in super().pieces())
 
-    def add_up(self, array: Array) -> None:
-        self._team.add_up(self.backend, array)
+    def all_reduce(self, array: Array) -> None:
+        self._group.all_reduce(self.backend, array)
 
     def part(self, count: int, seed: int) -> Objective:
         if count >= self.count:
             return self
         # Each process gives its proportion. Sizes that stay the same keep their buffers.
-        rank, size = self._team.rank, self._team.size
+        rank, size = self._group.rank, self._group.size
         rounding = 0 if count >= PLENTY * size else np.random.default_rng(seed).integers(self.count)
         counts = np.diff((np.cumsum(self._counts) * count + rounding) // self.count, prepend=0)
-        part = self._part = self._part or SharedObjective(self._team, self._learner)
+        part = self._part = self._part or SharedObjective(self._group, self._learner)
         part._count_rows(counts)
         own = max(int(counts[rank]), 1)
         part._term = weakref.ref(self._term().part(own, seed * size + rank, part._scale))
@@ -82,21 +79,15 @@ class SharedObjective(Summed):
             key = curvature, id(v), id(out)
             multiply = products.get(key, partial(self.backend.record, multiply))
         multiply()
-        self.add_up(out)
+        self.all_reduce(out)
 
     def _count_rows(self, counts: np.ndarray) -> None:
         self._counts, self.count = counts, int(counts.sum())
-        self._scale = 1 / self.count if counts[self._team.rank] else 0.0
+        self._scale = 1 / self.count if counts[self._group.rank] else 0.0
         self.forget()
 
-    @contextmanager
-    def _as_a_share(self) -> Iterator[None]:
-        learner = self._learner
-        try:
-            learner.scale, learner.rank = self._scale, self._team.rank
-            yield
-        finally:
-            learner.scale, learner.rank = None, 0
+    def _as_a_share(self, request: Request) -> Request:
+        return request._replace(scale=self._scale, rank=self._group.rank)
 
 
 class _Placed(NamedTuple):

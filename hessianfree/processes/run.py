@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.optimizers import HessianFree
+from hessianfree.optimizers.base import stepper_of
 from hessianfree.processes import agreement
 from hessianfree.processes.feed import SharedFeed
-from hessianfree.processes.team import Team
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.training.history import History
 from hessianfree.training.loop import Checkpoint, Run
@@ -22,24 +22,24 @@ class SharedRun(Run):
 
     data: SharedFeed
     test: SharedFeed | None
-    team: Team
+    group: ProcessGroup
     net: Any
 
     def __post_init__(self) -> None:
         self._require_alike()
         super().__post_init__()
-        self._has_callback = self.team.any(self.callback is not None)
+        self._has_callback = self.group.any(self.callback is not None)
 
     def train(self) -> History:
-        agreement.warn_of_idle_gpus(self.team, self.learner.backend)
-        agreement.share_what_was_learnt(self.team, self.optimizer)
+        agreement.warn_of_idle_gpus(self.group, self.learner.backend)
+        agreement.share_state(self.group, self.optimizer)
         self._spread_weights()
         try:
-            with self.team.together():
+            with self.group.together():
                 history = super().train()
         except BaseException:
-            with suppress(Exception), self.team.together():  # its GPU may be what failed
-                self._spread_weights(self.team.culprit)
+            with suppress(Exception), self.group.together():  # its GPU may be what failed
+                self._spread_weights(self.group.culprit)
             raise
         self._spread_weights()
         return history
@@ -51,7 +51,7 @@ class SharedRun(Run):
             "test_err": self.test_err and type(self.test_err).__name__,
             "restore_best": bool(self.restore_best),
         }
-        agreement.require_alike(self.team, self.net, self.optimizer, arguments)
+        agreement.require_alike(self.group, self.net, self.optimizer, arguments)
 
     def _start(self) -> None:
         super()._start()
@@ -59,21 +59,21 @@ class SharedRun(Run):
 
     def _spread_weights(self, root: int = 0) -> None:
         backend, weights = self.learner.backend, self.learner.device_weights()
-        self.team.spread(backend, weights, root)
+        self.group.spread(backend, weights, root)
         self.learner.weights.assign(backend, weights)
 
     @contextmanager
     def _interrupts(self) -> Iterator[Callable[[], bool]]:
         with deferred_interrupt(True) as is_pressed:
-            yield lambda: self.team.any(is_pressed())
-            if self.team.any(is_pressed()):
+            yield lambda: self.group.any(is_pressed())
+            if self.group.any(is_pressed()):
                 raise KeyboardInterrupt
 
     def _after_update(self) -> None:
         # Processes that round alike make the same update. Others are put right here as soon as it
         # shows, and in any case at the end of the epoch.
         update = self._updater.last_update
-        if self.team.differ(self.learner.backend.inner(update, update)):
+        if self.group.differ(self.learner.backend.inner(update, update)):
             self._spread_weights()
         super()._after_update()
 
@@ -84,31 +84,32 @@ class SharedRun(Run):
     def _called_off(self) -> bool:
         if not self._has_callback:
             return False
-        learner, team = self.learner, self.team
+        learner, group = self.learner, self.group
         version, called_off, is_interrupted = learner.weights.version, False, False
-        team.any(False)  # a callback may wait for the others' callbacks, so all must get there
+        group.any(False)  # a callback may wait for the others' callbacks, so all must get there
         try:
             called_off = super()._called_off()
         except KeyboardInterrupt:
             is_interrupted = True
         self._require_alike()
-        if isinstance(self.optimizer, HessianFree):
-            self.optimizer.damping = team.tell(self.optimizer.damping)
+        optimizer: Any = self.optimizer
+        if stepper_of(optimizer).traits().is_damped:
+            optimizer.damping = group.tell(optimizer.damping)
         learner.device_weights()  # finds its edits
-        if team.any(learner.weights.version != version):
+        if group.any(learner.weights.version != version):
             self._spread_weights()
-        if team.any(is_interrupted):
+        if group.any(is_interrupted):
             raise KeyboardInterrupt
-        return team.any(called_off)
+        return group.any(called_off)
 
     def _is_out_of_time(self) -> bool:
-        return self.team.any(super()._is_out_of_time())
+        return self.group.any(super()._is_out_of_time())
 
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
-        return self.team.tell(super()._stop_reason(called_off, out_of_time))
+        return self.group.tell(super()._stop_reason(called_off, out_of_time))
 
     def _restore(self, state: dict[str, Any]) -> None:
-        if self.team.rank:  # rank 0 alone shuffles
+        if self.group.rank:  # rank 0 alone shuffles
             state = state | {"learner": state["learner"] | {"random": None}}
         super()._restore(state)
 
@@ -116,11 +117,11 @@ class SharedRun(Run):
 class SharedCheckpoint:
     """A `Checkpoint` whose file only rank 0 has, so no other process need be able to see it."""
 
-    def __init__(self, team: Team, file: Checkpoint | None) -> None:
-        self._team, self._file = team, file
+    def __init__(self, group: ProcessGroup, file: Checkpoint | None) -> None:
+        self._group, self._file = group, file
 
     def origin(self) -> tuple[str, list[Any]] | None:
-        return self._team.tell(None if self._file is None else self._file.origin())
+        return self._group.tell(None if self._file is None else self._file.origin())
 
     def resume(self, restore: Callable[[dict[str, Any]], None]) -> None:
         found = []
@@ -131,7 +132,7 @@ class SharedCheckpoint:
 
         if self._file is not None:
             self._file.resume(restore_and_keep)
-        for state in self._team.tell(found):
+        for state in self._group.tell(found):
             if self._file is None:
                 restore(state)
 

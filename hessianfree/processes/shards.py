@@ -6,7 +6,7 @@ import numpy as np
 
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.data import Dataset, PlantSource, Source
-from hessianfree.processes.team import Team
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.support.stored import Padded, Stored
 
 
@@ -21,14 +21,14 @@ def has_no_rows(*arrays: Any) -> bool:
     return all(values is None or is_empty(values) for values in arrays)
 
 
-def aligned(team: Team, shard: Source | None) -> tuple[Source, np.ndarray] | None:
+def aligned(group: ProcessGroup, shard: Source | None) -> tuple[Source, np.ndarray] | None:
     """Return this process's rows and the count in each process; None if no process has any.
 
     Sequences are padded to the longest in any process, as they would be in one. A process without
     rows gets one of another's as a stand-in, which is not counted.
     """
     own = 0 if shard is None else len(shard), shard and shard.steps, isinstance(shard, PlantSource)
-    counts, steps, are_plants = zip(*team.gather(own), strict=True)
+    counts, steps, are_plants = zip(*group.gather(own), strict=True)
     if not any(counts):
         return None
     if any(are_plants) and not all(are_plants):
@@ -38,7 +38,7 @@ def aligned(team: Team, shard: Source | None) -> tuple[Source, np.ndarray] | Non
         )
     if not all(counts):
         first = shard.rows(np.arange(1)).examples if isinstance(shard, Dataset) else None
-        stand_in = team.tell(first, root=int(np.flatnonzero(counts)[0]))
+        stand_in = group.tell(first, root=int(np.flatnonzero(counts)[0]))
         shard = shard or stand_in
     assert shard is not None
     longest = max(each or 0 for each in steps)

@@ -4,13 +4,9 @@ import math
 from typing import Any
 
 from hessianfree.backend import Array, Precision
+from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
-
-# The average reaches back over about the last 1 / _RECENCY of the updates.
-_RECENCY = 20
-# It is compared with the latest weights on so many rows, whenever it has been renewed.
-_SAMPLE_ROWS = 4096
 
 
 class WeightAverage:
@@ -20,7 +16,7 @@ class WeightAverage:
         self._learner = learner
         self._data = data
         self._sample: Feed | None = None
-        self._sample_rows = math.ceil(_SAMPLE_ROWS / data.sizes(len(data)).worth)
+        self._sample_rows = math.ceil(tuning.LOOP.compared_rows / data.sizes(len(data)).worth)
         self._mean: Array = None
         self._latest: Array = None
         self._count = self._compared_at = 0
@@ -32,7 +28,7 @@ class WeightAverage:
         backend, weights = self._learner.backend, self._learner.device_weights()
         if not self._count:
             self._mean, self._latest = (backend.vector(weights.shape[0]) for _ in range(2))
-        share = _RECENCY / (_RECENCY + self._count)
+        share = tuning.LOOP.recency / (tuning.LOOP.recency + self._count)
         # A difference, so that weights that have not moved stay exactly as they are.
         backend.combine(1, weights, -1, self._mean, self._latest)
         backend.combine(1, self._mean, share, self._latest, self._mean)
@@ -42,7 +38,7 @@ class WeightAverage:
         """Make the average the weights, if it has the lower loss on a sample of the rows."""
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
-        if _RECENCY * (self._count - self._compared_at) >= self._count:
+        if tuning.LOOP.recency * (self._count - self._compared_at) >= self._count:
             mean, latest = (self._loss_of(x, precision) for x in (self._mean, self._latest))
             self._stands_in, self._compared_at = bool(mean < latest), self._count
         learner.weights.assign(backend, self._mean if self._stands_in else self._latest)

@@ -4,15 +4,7 @@ import math
 
 from hessianfree.objective.sizes import Sizes
 from hessianfree.support import validation
-
-# "auto" starts with this many rows, and doubles them after this many updates, then after twice as
-# many, and so on: as the fit improves, the gradient sinks into the sampling noise.
-_FIRST, _DOUBLING = 2500, 350
-# It stops before a batch's activations exceed this many values.
-_MOST_VALUES = 2**27
-# Noisy steps make recurrent weights grow until the dynamics are chaotic, and nothing is learnt
-# after that. So sequences start with this many targets, in at most this share of all the rows.
-_FIRST_RECURRENT_TARGETS, _MOST_SHARE = 10_000, 0.25
+from hessianfree.training import tuning
 
 
 class BatchSchedule:
@@ -37,7 +29,7 @@ class BatchSchedule:
         self._fixed = 0
         if not self._grows:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
-        self._largest = max(1, _MOST_VALUES // (sizes.units * sizes.steps))
+        self._largest = max(1, tuning.LOOP.most_values // (sizes.units * sizes.steps))
         self._first = _first_size(sizes)
         self.updates = 0
         self.size = 0
@@ -46,7 +38,7 @@ class BatchSchedule:
     def counts(self, rows: int) -> list[int]:
         """The sizes of the next epoch's batches."""
         if self._grows:
-            wanted = self._first * 2 ** int(math.log2(1 + self.updates / _DOUBLING))
+            wanted = self._first * 2 ** int(math.log2(1 + self.updates / tuning.LOOP.doubling))
             number = _even_split(rows, min(wanted, self._largest))
             return [rows // number + (index < rows % number) for index in range(number)]
         size = self._fixed or rows
@@ -61,10 +53,10 @@ class BatchSchedule:
 
 
 def _first_size(sizes: Sizes) -> int:
-    rows = _FIRST / sizes.worth
+    rows = tuning.LOOP.first_rows / sizes.worth
     if sizes.remembers:
-        with_enough_targets = _FIRST_RECURRENT_TARGETS / max(sizes.targets, 1)
-        rows = max(rows, min(with_enough_targets, _MOST_SHARE * sizes.examples))
+        with_enough_targets = tuning.LOOP.first_recurrent_targets / max(sizes.targets, 1)
+        rows = max(rows, min(with_enough_targets, tuning.LOOP.most_share * sizes.examples))
     return math.ceil(rows)
 
 

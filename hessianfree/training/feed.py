@@ -12,12 +12,8 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.sizes import Sizes
-from hessianfree.training import fingerprints
-from hessianfree.training.learner import Learner
-
-# An excerpt has at most so many examples, and about so many values unless that leaves too few.
-# Results depend on it, so it does not follow the memory limit.
-_EXCERPT_ROWS, _EXCERPT_VALUES, _LEAST_EXCERPT_ROWS = 512, 2**16, 16
+from hessianfree.training import fingerprints, tuning
+from hessianfree.training.learner import Learner, Request, Scaled
 
 
 class Feed:
@@ -41,25 +37,26 @@ class Feed:
         """The length of the longest sequence, or of a plant's rollout now."""
         return self._data.steps
 
-    def sizes(self, batch: int) -> Sizes:
+    def sizes(self, batch: int, loss: LossFunction | None = None) -> Sizes:
         """The sizes of training on batches of so many examples."""
-        return self._learner.sizes_of(self._data, batch)
+        return self._learner.sizes_of(self._data, batch, loss)
 
-    def planned(self, batch: int) -> Sizes:
+    def planned(self, batch: int, scaled: Scaled) -> Sizes:
         """Like `sizes`, with a plan for the memory, whose limit may be refused."""
-        return self._learner.planned(self.sizes(batch), self._data, self._share_of(batch))
+        sizes = self.sizes(batch, scaled.loss)._replace(coordinates=scaled.coordinates)
+        return self._learner.planned(sizes, self._data, self._share_of(batch), scaled.loss)
 
     def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
         """The rows of each batch of an epoch. ``plan(examples)`` gives their counts."""
         return cut(self._learner.rng.permutation(len(self)), plan(len(self)))
 
-    def select(self, indices: np.ndarray, is_order_seen: bool) -> None:
+    def select(self, indices: np.ndarray, is_order_seen: bool, request: Request) -> None:
         """Make some rows the current batch."""
-        self._learner.select(self._rows(indices, is_order_seen))
+        self._learner.select(self._rows(indices, is_order_seen), request)
 
-    def objective(self) -> Objective:
+    def objective(self, request: Request) -> Objective:
         """The objective on the current batch."""
-        return self._learner.objective()
+        return self._learner.objective(request)
 
     def scores(
         self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
@@ -80,7 +77,9 @@ class Feed:
         if not isinstance(data, Dataset):
             return None
         values_each = max(array.size for array in data.arrays) / len(data)
-        count = int(np.clip(_EXCERPT_VALUES / values_each, _LEAST_EXCERPT_ROWS, _EXCERPT_ROWS))
+        tuned = tuning.DATA
+        fitting = tuned.excerpt_values / values_each
+        count = int(np.clip(fitting, tuned.least_excerpt_rows, tuned.excerpt_rows))
         chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
         return self._examples(np.sort(chosen))
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,11 @@ from hessianfree.objective.data import Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.formats import DataFormat
-from hessianfree.objective.memory.costs import Demand
-from hessianfree.objective.sizes import Sizes
+from hessianfree.objective.memory.costs import MemoryRequirement
+from hessianfree.objective.sizes import Capabilities, Sizes
 from hessianfree.objective.truncation import Truncation
-from hessianfree.optimizers import Optimizer, driving
+from hessianfree.optimizers import Optimizer
+from hessianfree.optimizers.base import stepper_of
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import is_overridden
 from hessianfree.support.turns import gpu_turn
@@ -46,8 +47,39 @@ from hessianfree.training.replaced_methods import (
 # that last for a moment.
 _OWN_VECTORS = 6
 # What a copy lacks, because it belongs to the threads or to the run that is under way.
-_NOT_COPIED = {"_lock", "epoch_sizes", "precision", "is_undisturbed", "scale", "rank"}
-_NOT_COPIED |= {"coordinates", "scaled_loss", "_adapter"}
+_NOT_COPIED = {"_lock", "_running", "_adapter"}
+
+
+class Request(NamedTuple):
+    """What an update asks of its objective."""
+
+    precision: Precision = Precision.FULL
+    #: That of the curvature products, if an update has been planned.
+    product_precision: Precision | None = None
+    #: If the batch is one process's part of a larger one: the factor on its summed loss, and the
+    #: rank of that process, which has masks of its own.
+    scale: float | None = None
+    rank: int = 0
+
+
+#: That of work on a batch outside an update.
+BY_HAND = Request()
+
+
+class Scaled(NamedTuple):
+    """What the optimizer steps in, and on, if the data is in unusual units."""
+
+    coordinates: Coordinates | None = None
+    loss: LossFunction | None = None
+
+
+class Epoch(NamedTuple):
+    """What holds all through an epoch, also for a user's code that calls the net meanwhile."""
+
+    sizes: Sizes | None = None
+    scaled_loss: LossFunction | None = None
+    #: Whether no code of a user's can change the net, so that there is no need to look.
+    is_undisturbed: bool = False
 
 
 class Learner:
@@ -59,14 +91,6 @@ class Learner:
 
     loss: LossFunction
     weights: Mirror
-    #: During an epoch, its data and batch size, and the precision of its current gradient.
-    epoch_sizes: Sizes | None = None
-    precision = Precision.FULL
-    #: During an epoch on data in unusual units, what the optimizer steps in, and on.
-    coordinates: Coordinates | None = None
-    scaled_loss: LossFunction | None = None
-    #: Whether no code of a user's can change the net now, so that there is no need to look.
-    is_undisturbed = False
     #: How many examples a batch that was cached by hand was chosen among.
     drawn_from = 0
     #: How many masks dropout has drawn.
@@ -77,10 +101,7 @@ class Learner:
     has_default_start = False
     #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
     set_aside: dict[str, Any] | None = None
-    #: While the batch is one process's part of a larger one: the factor on its summed loss, and the
-    #: rank of that process, which has masks of its own.
-    scale: float | None = None
-    rank = 0
+    _running = Epoch()
     _adapter: ReplacedMethods | None = None
 
     def __init__(self, net: Any, model: Model, dtype: np.dtype, rng: Rng, use_gpu: bool) -> None:
@@ -177,7 +198,7 @@ class Learner:
     def let_go(self) -> None:
         """Free what can be built again, some of which may be half built."""
         self._device.engine = None
-        driving.let_go(self.optimizer())
+        stepper_of(self.optimizer()).release(keep_state=False)
 
     def _vacate(self) -> None:
         """Give back what the last limit allowed, so that it does not lie beside the new one's."""
@@ -189,27 +210,36 @@ class Learner:
             self.best_weights.host()
         gc.collect()
 
-    def demand(self, sizes: Sizes) -> Demand:
+    def requirement(self, sizes: Sizes) -> MemoryRequirement:
         """What training on such a problem holds, beside its objective."""
         backend, optimizer = self._device.backend, self.optimizer()
         if optimizer is not self._device.optimizer:
-            driving.release(self._device.optimizer)
+            stepper_of(self._device.optimizer).release()
             self._device.optimizer = optimizer
         if self.epoch_sizes is None:
-            examples, foreign = max(sizes.examples, self.drawn_from), self.has_replaced_methods()
-            sizes = sizes._replace(examples=examples, foreign=sizes.foreign or foreign)
-        found = driving.demand_of(optimizer, sizes, backend)
+            sizes = self._as_allowed(sizes._replace(examples=max(sizes.examples, self.drawn_from)))
+        found = stepper_of(optimizer).memory(sizes, backend)
         # A mask; an average of the weights, with the latest; and on the host, the user's copies.
         more = (self.mask is not None) + 2 * (not sizes.is_full_batch) + 2 * backend.is_host
         return found._replace(vectors=found.vectors + _OWN_VECTORS + more)
 
-    def settled_demand(self) -> Hashable | None:
-        """During an epoch in which no user's code runs, what its demands may differ by."""
-        return driving.product_precision(self.optimizer()) if self.is_undisturbed else None
+    @property
+    def epoch_sizes(self) -> Sizes | None:
+        """Those of the epoch that is running."""
+        return self._running.sizes
+
+    @contextmanager
+    def running(self, epoch: Epoch) -> Iterator[None]:
+        """Be in an epoch, inside."""
+        try:
+            self._running = epoch
+            yield
+        finally:
+            self._running = Epoch()
 
     def release(self) -> None:
         """Free the optimizer's device memory, without a change to its next update."""
-        driving.release(self.optimizer())
+        stepper_of(self.optimizer()).release()
 
     def place_weights(self) -> None:
         """Put the weights on the device now, so that a missing GPU is reported at once."""
@@ -244,7 +274,7 @@ class Learner:
     def engine(self) -> Engine:
         """The engine for the nonlinearities as they are now."""
         weights, device = self.device_weights(), self._device
-        if self.is_undisturbed and device.engine is not None:
+        if self._running.is_undisturbed and device.engine is not None:
             return device.engine
         self.current_model()
         if not isinstance(self.activations, list):
@@ -263,20 +293,20 @@ class Learner:
         """That of the `engine`."""
         return self.engine().evaluator
 
-    def select(self, rows: Rows | Rollout) -> None:
+    def select(self, rows: Rows | Rollout, request: Request) -> None:
         """Make `rows` the batch of the next update."""
         if adapter := self.adapter("cache_minibatch"):
             adapter.cache_minibatch(rows)
         else:
-            self.cache(rows)
+            self.cache(rows, request)
 
-    def cache(self, rows: Rows | Rollout) -> None:
+    def cache(self, rows: Rows | Rollout, request: Request = BY_HAND) -> None:
         """Make `rows` the current batch. A plant makes it now, with the current weights."""
         self.require_own_batch()
         self.shown = {}
         self.draws += self.model.drops
         self.rows = rows if isinstance(rows, Rows) else None  # a user's forward may look at it
-        self.rows = self._objective_on(rows).rows
+        self.rows = self._objective_on(rows, request).rows
 
     @contextmanager
     def training(self, optimizer: Optimizer) -> Iterator[None]:
@@ -290,18 +320,20 @@ class Learner:
             if self._device.engine is not None:
                 self._device.engine.holdings.unload()
 
-    def own_objective(self) -> BatchObjective | Chunked:
+    def own_objective(self, request: Request = BY_HAND) -> BatchObjective | Chunked:
         """The library's objective on the current batch."""
         self.require_own_batch()
         if self.rows is None:
             raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
-        return self._objective_on(self.rows)
+        return self._objective_on(self.rows, request)
 
-    def _objective_on(self, rows: Rows | Rollout) -> BatchObjective | Chunked:
+    def _objective_on(self, rows: Rows | Rollout, request: Request) -> BatchObjective | Chunked:
         truncation = Truncation.parse(self.truncation)
         engine = self.engine()  # first, because it finds edits of the weights
-        moment = Moment(self.weights.version, self.draws + (self.rank << 40), self.scale)
-        return engine.objective(rows, self.batch_loss(), truncation, moment, self.precision)
+        moment = Moment(self.weights.version, self.draws + (request.rank << 40), request.scale)
+        loss = self._running.scaled_loss or self.loss
+        settled = request.product_precision if self._running.is_undisturbed else None
+        return engine.objective(rows, loss, truncation, moment, request.precision, settled)
 
     def sizes(self) -> Sizes:
         """The sizes of the epoch that is running, or else of the current batch."""
@@ -312,16 +344,20 @@ class Learner:
         sizes = self.sizes_of(data, count)
         return self.planned(sizes._replace(examples=max(len(data), self.drawn_from)), data, count)
 
-    def sizes_of(self, data: Source, batch: int) -> Sizes:
+    def sizes_of(self, data: Source, batch: int, loss: LossFunction | None = None) -> Sizes:
         """The sizes of training on `data`."""
-        return self.engine().sizes(data, self.batch_loss(), batch, self.has_replaced_methods())
+        return self._as_allowed(self.engine().sizes(data, loss or self.loss, batch))
 
-    def planned(self, sizes: Sizes, data: Source, count: int) -> Sizes:
+    def _as_allowed(self, sizes: Sizes) -> Sizes:
+        return sizes._replace(can=Capabilities.none()) if self.has_replaced_methods() else sizes
+
+    def planned(
+        self, sizes: Sizes, data: Source, count: int, loss: LossFunction | None = None
+    ) -> Sizes:
         """What `sizes_of` has just given, split if `count` of these examples need chunks."""
         engine, truncation = self._device.engine, Truncation.parse(self.truncation)
         assert engine is not None
-        sizes = sizes._replace(coordinates=self.coordinates)
-        return engine.planned(sizes, data, count, self.batch_loss(), truncation)
+        return engine.planned(sizes, data, count, loss or self.loss, truncation)
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
@@ -379,7 +415,7 @@ class Learner:
 
     def adapter(self, *names: str) -> ReplacedMethods | None:
         """The way to the net's methods, if a user has replaced any of these by now."""
-        if self.is_undisturbed or not is_overridden(self.net, *names):
+        if self._running.is_undisturbed or not is_overridden(self.net, *names):
             return None
         self._adapter = self._adapter or ReplacedMethods(self.net)
         return self._adapter
@@ -390,7 +426,7 @@ class Learner:
 
     def calls_user_code(self, optimizer: Optimizer) -> bool:
         """Whether an update runs a user's code that can see the net."""
-        return self.has_replaced_methods() or driving.calls_user_code(optimizer)
+        return self.has_replaced_methods() or stepper_of(optimizer).traits().calls_user_code
 
     def sees_data_as_given(self) -> bool:
         """Whether no user's method can rescale the data on its way into the layers."""
@@ -400,15 +436,11 @@ class Learner:
         """Whether anything but the optimizer looks at the batch's loss during an update."""
         return self.net.debug or self.calls_user_code(optimizer)
 
-    def batch_loss(self) -> LossFunction:
-        """The loss on the current batch."""
-        return self.scaled_loss or self.loss
-
-    def objective(self) -> Objective:
+    def objective(self, request: Request = BY_HAND) -> Objective:
         """The objective to train on."""
         refuse_ignored_replacement(self.net)
         adapter = self.adapter(*HONOURED)
-        return (adapter and adapter.objective()) or self.own_objective()
+        return (adapter and adapter.objective()) or self.own_objective(request)
 
     def scores(
         self,
@@ -431,7 +463,7 @@ class Learner:
         with self.lock.taken():
             state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
             weights = copy.copy(self.weights)  # now, for a run may start before they are pickled
-            fresh = {"rows": None, "shown": {}, "_device": self._new_device()}
+            fresh: dict[str, Any] = {"rows": None, "shown": {}, "_device": self._new_device()}
             return state | fresh | {"weights": weights}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Learner":

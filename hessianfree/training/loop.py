@@ -11,9 +11,9 @@ import numpy as np
 
 from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction
-from hessianfree.optimizers import HessianFree
-from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.state import OptimizerMemory
+from hessianfree.optimizers.strategies.base import weight_penalty
 from hessianfree.support import validation
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.training.averaging import WeightAverage
@@ -170,7 +170,7 @@ class Run:
         averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
         self._score()
         self._epochs += 1
-        choice = optimizer.last_choice if isinstance(optimizer, HessianFree) else None
+        choice = stepper_of(optimizer).summary().choice
         history.minibatch_size.append(schedule.size)
         history.averaged.append(averaged)
         history.preconditioner.append(choice.preconditioner if choice else None)
@@ -184,9 +184,8 @@ class Run:
         train_error, test_error = self._errors(self._updater.precision)
         self._best.offer(test_error, self._epochs)
 
-        penalty = 0.0
-        if isinstance(self.optimizer, DeviceOptimizer):
-            penalty = self.optimizer.weight_penalty(learner.backend, learner.device_weights())
+        decay = stepper_of(self.optimizer).traits().weight_decay
+        penalty = weight_penalty(learner.backend, learner.device_weights(), decay)
         self._objectives.append(train_error + penalty)
         self._test_errors.append(test_error)
         history.train_error.append(train_error)

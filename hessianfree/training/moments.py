@@ -8,19 +8,8 @@ import numpy as np
 from hessianfree.backend import Penalty
 from hessianfree.nn.coordinates import Units
 from hessianfree.objective.data import Dataset
+from hessianfree.training import tuning
 
-# A column with a smaller spread is never left as it is.
-_LEAST_SPREAD = 1 / 8
-# Targets are brought to this spread. Larger ones need larger weights than a net starts with.
-_TARGET_SPREAD = 0.5
-# A spread is the standard deviation, or more if that leaves a value beyond so many of it.
-_REACH = 4
-# A column that has one value in this share of the rows says little of its scale.
-_RARELY_VARIES = 0.9
-# A few rows may lie close together by chance. The bound on their spread fails this seldom.
-_CHANCE = 1e-3
-# Targets share a scale, unless their sizes leave a gap of this factor.
-_GAP = 8
 # So many values are measured at a time, which bounds the memory.
 _BLOCK_VALUES = 2**13
 
@@ -54,12 +43,14 @@ class Moments(NamedTuple):
         blocks = np.array_split(rows, min(rows.size // _BLOCK_VALUES + 1, rows.shape[1]), axis=1)
         count, mean, deviation, reach, modal = np.hstack([*map(_measured, blocks)])
         deviation[deviation <= np.finfo(rows.dtype).eps * abs(mean)] = 0  # only rounding
-        spread = np.where(deviation > 0, np.maximum(deviation, reach / _REACH), abs(mean))
-        varies_rarely = (modal >= _RARELY_VARIES * count) | (deviation == 0)
+        spread = np.where(
+            deviation > 0, np.maximum(deviation, reach / tuning.DATA.reach), abs(mean)
+        )
+        varies_rarely = (modal >= tuning.DATA.rarely_varies * count) | (deviation == 0)
         # Such as a pixel at the border: magnified, it would swamp the others where it does vary.
         usual = min(1, spread.max()) or 1
         spread = np.where(varies_rarely, np.maximum(spread, usual), spread)
-        doubt = _CHANCE ** (-1 / np.maximum(count - 1, 1))
+        doubt = tuning.DATA.chance ** (-1 / np.maximum(count - 1, 1))
         return cls(mean, deviation, spread, doubt, varies_rarely)
 
     def as_inputs(self, ordinary: Ordinary) -> Units:
@@ -72,12 +63,14 @@ class Moments(NamedTuple):
         """Likewise, but columns of a like size have one scale, and so keep their proportions."""
         order = np.argsort(-self.spread)
         spreads = self.spread[order]
-        is_first = np.append(True, spreads[:-1] > _GAP * (spreads * self.doubt[order])[1:])
+        is_first = np.append(
+            True, spreads[:-1] > tuning.DATA.gap * (spreads * self.doubt[order])[1:]
+        )
         shared = np.empty_like(spreads)
         shared[order] = spreads[is_first][np.cumsum(is_first) - 1]
         is_left = self._is_within(shared, ordinary.targets)
         is_central = is_left & self._is_central(shared, ordinary.offset)
-        scale = np.where(is_left, 1, shared / _TARGET_SPREAD)
+        scale = np.where(is_left, 1, shared / tuning.DATA.target_spread)
         return Units(np.where(is_central, 0, self.mean), scale)
 
     def cost_of_missing(self, penalties: Sequence[Penalty], by: np.ndarray | float) -> np.ndarray:
@@ -94,7 +87,7 @@ class Moments(NamedTuple):
             return np.where((below > on) & (above > on) & np.isfinite(cost), cost, np.nan)
 
     def _is_within(self, spread: np.ndarray, most: float) -> np.ndarray:
-        return (spread * self.doubt >= _LEAST_SPREAD) & (spread <= most)
+        return (spread * self.doubt >= tuning.DATA.least_spread) & (spread <= most)
 
     def _is_central(self, spread: np.ndarray, most: float) -> np.ndarray:
         return abs(self.mean) <= np.maximum(1, most * np.clip(1, spread, spread * self.doubt))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array
-from hessianfree.optimizers.base import DeviceOptimizer, Optimizer
+from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.support import validation
 from hessianfree.support.files import atomic_write, require_folder
 from hessianfree.training import progress
@@ -57,7 +57,7 @@ class Outputs:
         """Print and plot whatever is due."""
         epoch = len(history.seconds) - 1
         if self._display is not None:
-            update = optimizer.describe_update() if isinstance(optimizer, DeviceOptimizer) else ""
+            update = stepper_of(optimizer).summary().words
             self._display.report(history, update, self.reports(epoch))
         if self._plots is not None:
             norms = (

@@ -20,14 +20,11 @@ from hessianfree.nonlinearities.stateful import memoryless_part
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.truncation import Truncation, require_targets_in_windows, windows
+from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
 
-# Noise may put this share of the targets' variance beyond the range of the outputs.
-_TOLERATED_SHARE = 0.05
-# More columns than this are taken to share a unit, as pixels do, and some may hold only noise.
-_MOST_SEPARATE_COLUMNS = 32
 _ROUNDING = 1e-5
 
 
@@ -131,9 +128,9 @@ def _require_within_reach(model: Model, data: Feed) -> None:
     misses = rows - outputs.nearest(rows)
     errors = np.square(misses).sum(axis=0, where=abs(misses) > rounding) / counts
     variances = np.nansum(np.square(rows - np.nansum(rows, axis=0) / counts), axis=0) / counts
-    if outputs.sums_to_one or len(variances) > _MOST_SEPARATE_COLUMNS:
+    if outputs.sums_to_one or len(variances) > tuning.DATA.most_separate_columns:
         variances = variances.max()
-    if (is_beyond := errors > _TOLERATED_SHARE * variances).any():
+    if (is_beyond := errors > tuning.DATA.tolerated_share * variances).any():
         column = is_beyond.argmax()
         which = f"in column {column} " if len(errors) > 1 else ""
         raise ValueError(

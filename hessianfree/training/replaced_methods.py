@@ -112,7 +112,7 @@ class _Objective:
     def pieces(self) -> Iterator[Piece]:
         return self._learner.own_objective().pieces()
 
-    def add_up(self, array: Array) -> None:
+    def all_reduce(self, array: Array) -> None:
         pass
 
     def part(self, count: int, seed: int) -> Objective:

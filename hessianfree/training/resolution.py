@@ -6,11 +6,10 @@ import numpy as np
 
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.formats import DataFormat, take_rows
+from hessianfree.training import tuning
 from hessianfree.training.fingerprints import sampled_rows
 from hessianfree.training.moments import Moments, rows_of
 
-# A column's spread must be so many roundings of its mean, or the net's sums would blur it.
-_LEAST_ROUNDINGS = 500
 # Squares of spreads must leave room for errors that are a millionth of them.
 _SPREADS = {np.dtype(np.float32): (1e-12, 1e15), np.dtype(np.float64): (1e-100, 1e100)}
 
@@ -18,7 +17,7 @@ _SPREADS = {np.dtype(np.float32): (1e-12, 1e15), np.dtype(np.float64): (1e-100, 
 def require_resolved(name: str, moments: Moments, dtype: np.dtype) -> None:
     """Refuse a column that is too far from 0 for its spread, or of an extreme size."""
     rounding, (least, most) = np.finfo(dtype).eps * abs(moments.mean), _SPREADS[dtype]
-    is_blurred = moments.spread * moments.doubt < _LEAST_ROUNDINGS * rounding
+    is_blurred = moments.spread * moments.doubt < tuning.DATA.least_roundings * rounding
     is_lost = (is_blurred | (moments.spread < least) | (moments.spread > most)) & (
         moments.deviation > 0
     )

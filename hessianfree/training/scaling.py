@@ -1,8 +1,6 @@
 """How the start and the steps of a run follow the units of its data."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -10,10 +8,11 @@ import numpy as np
 from hessianfree.loss_funcs import penalties
 from hessianfree.nn.coordinates import Coordinates, Units, in_units, output_blocks
 from hessianfree.objective.criterion import Criterion, ScaledLoss
-from hessianfree.optimizers import Optimizer, driving
+from hessianfree.optimizers import Optimizer
+from hessianfree.optimizers.base import stepper_of
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.training.feed import Feed
-from hessianfree.training.learner import Learner
+from hessianfree.training.learner import Learner, Scaled
 from hessianfree.training.mask import free_of
 from hessianfree.training.moments import NARROW, WIDE
 from hessianfree.training.survey import Survey
@@ -38,26 +37,20 @@ class Scaling:
             weights, (inputs, targets, _) = learner.weights.host(), found
             weights[...] = in_units(learner.model, weights, inputs, targets, self._free())
 
-    @contextmanager
-    def applied(self, optimizer: Optimizer) -> Iterator[None]:
-        """Give the learner the coordinates and the loss to train in, inside."""
-        learner = self._learner
-        try:
-            if found := self._unusual_units(optimizer):
-                learner.coordinates, learner.scaled_loss = self._choose(optimizer, *found)
-            yield
-        finally:
-            learner.coordinates = learner.scaled_loss = None
+    def of_epoch(self, optimizer: Optimizer) -> Scaled:
+        """The coordinates and the loss to train in."""
+        found = self._unusual_units(optimizer)
+        return self._choose(optimizer, *found) if found else Scaled()
 
     def _unusual_units(self, optimizer: Optimizer) -> tuple[Units, Units, float] | None:
         """Those of the inputs and the outputs, and the size of the loss in them."""
-        learner = self._learner
+        learner, traits = self._learner, stepper_of(optimizer).traits()
         is_known = self._survey.inputs is not None and learner.sees_data_as_given()
-        if not is_known or not driving.takes_coordinates(optimizer):
+        if not is_known or not traits.takes_coordinates:
             return None
         # A start, a decay or plain CG is meant for ``W`` itself, as far as that can serve.
-        is_plain = optimizer.preconditioner is None or learner.has_replaced_methods()
-        is_narrow = learner.has_default_start and not (optimizer.weight_decay or is_plain)
+        is_plain = not traits.is_preconditioned or learner.has_replaced_methods()
+        is_narrow = learner.has_default_start and not (traits.weight_decay or is_plain)
         key = is_narrow, learner.current_model(), id(learner.loss)  # a callback may change them
         inputs, targets, cost = self._units.get(key, lambda: self._measured(is_narrow))
         return None if inputs.are_standard and targets.are_standard else (inputs, targets, cost)
@@ -75,9 +68,7 @@ class Scaling:
                     return inputs, targets, 2 * cost
         return inputs, Units.standard(model.shapes[-1].width), 1.0
 
-    def _choose(
-        self, optimizer: Optimizer, inputs: Units, targets: Units, cost: float
-    ) -> tuple[Coordinates | None, ScaledLoss | None]:
+    def _choose(self, optimizer: Optimizer, inputs: Units, targets: Units, cost: float) -> Scaled:
         learner, model = self._learner, self._learner.model
         scale, loss = np.full_like(targets.scale, targets.scale.max()), None
         if (targets.scale == 1).all():
@@ -91,11 +82,12 @@ class Scaling:
         key = cost, loss is None, *(x.tobytes() for x in (*inputs, scale, np.packbits(free)))
         build = partial(Coordinates, model, inputs, scale, cost, loss is not None, free)
         coordinates = self._coordinates.get(key, build)
-        return (None, None) if coordinates.are_plain else (coordinates, loss)
+        return Scaled() if coordinates.are_plain else Scaled(coordinates, loss)
 
     def _is_plain_least_squares(self, optimizer: Optimizer) -> bool:
         criterion = Criterion.of(self._learner.loss, self._learner.model)
-        is_alone = len(criterion.without_damping) == 1 and not getattr(optimizer, "weight_decay", 0)
+        decay = stepper_of(optimizer).traits().weight_decay
+        is_alone = len(criterion.without_damping) == 1 and not decay
         return is_alone and criterion.penalties_on_targets == [penalties.SQUARED]
 
     def _free(self) -> np.ndarray:

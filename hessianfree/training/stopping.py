@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree.support import validation
-
-#: The default `target_err`, as a share of the size of the loss.
-TARGET_SHARE = 1e-6
-_OVERFITTING_GRACE = 11
-_OVERFITTING_SPAN = 9
-_STALL_SPAN = 20
-_STALL_ROUNDINGS = 4
+from hessianfree.training import tuning
 
 
 class Limits:
@@ -74,20 +68,21 @@ class Limits:
 
     def _is_on_target(self, errors: Sequence[float], auto: Callable[[], float | None]) -> bool:
         if (target := auto() if self._target is None else self._target) is None:
-            return 0 <= errors[-1] <= TARGET_SHARE * errors[0]
+            return 0 <= errors[-1] <= tuning.LOOP.target_share * errors[0]
         return errors[-1] < target
 
 
 def is_overfitting(test_errors: Sequence[float]) -> bool:
     """From the twelfth epoch on, whether the test error is above that of nine epochs before."""
-    if len(test_errors) <= _OVERFITTING_GRACE:
+    if len(test_errors) <= tuning.LOOP.overfitting_grace:
         return False
-    return test_errors[-1] > test_errors[-1 - _OVERFITTING_SPAN]
+    return test_errors[-1] > test_errors[-1 - tuning.LOOP.overfitting_span]
 
 
 def has_stalled(objectives: Sequence[float], dtype: np.dtype) -> bool:
     """Whether the training objective has moved by no more than rounding for many epochs."""
-    if len(objectives) <= _STALL_SPAN:
+    if len(objectives) <= tuning.LOOP.stall_span:
         return False
-    recent = objectives[-1 - _STALL_SPAN :]
-    return max(recent) - min(recent) <= _STALL_ROUNDINGS * np.finfo(dtype).eps * abs(recent[-1])
+    recent = objectives[-1 - tuning.LOOP.stall_span :]
+    rounding = tuning.LOOP.stall_roundings * np.finfo(dtype).eps
+    return max(recent) - min(recent) <= rounding * abs(recent[-1])

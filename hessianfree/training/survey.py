@@ -7,11 +7,10 @@ import numpy as np
 from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.host_loss import summed_loss
-from hessianfree.training import resolution
+from hessianfree.training import resolution, tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 from hessianfree.training.moments import Moments, rows_of
-from hessianfree.training.stopping import TARGET_SHARE
 
 _UNITLESS = {
     penalties.NEGATIVE_LOG,
@@ -20,8 +19,6 @@ _UNITLESS = {
     penalties.NEGATIVE_LOG_OF_LOGIT,
     penalties.BERNOULLI_OF_LOGIT,
 }
-# A loss must rise already at this share of the targets' spread from them.
-_NEARBY = 1 / 8
 
 
 class Survey:
@@ -58,14 +55,16 @@ class Survey:
         if criterion.calls_user_loss or not criterion.reads_targets:
             return None
         if set(found) <= _UNITLESS:
-            return TARGET_SHARE
+            return tuning.LOOP.target_share
         if targets is None or any(p.value(targets.mean, targets.mean).any() for p in found):
             return None
         varies = ~targets.varies_rarely
         costs = targets.cost_of_missing(found, np.where(varies, targets.deviation, targets.spread))
         least = costs[varies].min() if varies.any() else costs.min()
         rows_per_example = self._target_count / len(costs) / len(self._excerpt)
-        return None if math.isnan(least) else TARGET_SHARE * 2 * least * rows_per_example
+        return (
+            None if math.isnan(least) else tuning.LOOP.target_share * 2 * least * rows_per_example
+        )
 
     def cost_of_missing(self, loss: LossFunction, by: float) -> float:
         """The loss of one output that is so far from its target.
@@ -78,7 +77,7 @@ class Survey:
             self._cost_to_user(loss, miss)
             if criterion.calls_user_loss
             else self.targets.cost_of_missing(criterion.penalties_on_targets, miss).mean()
-            for miss in (_NEARBY * spread, spread)
+            for miss in (tuning.DATA.nearby * spread, spread)
         )
         return math.nan if math.isnan(near) else float(far * (by / spread) ** 2)
 

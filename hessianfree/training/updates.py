@@ -2,18 +2,23 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.mirror import Snapshot
-from hessianfree.optimizers import driving
-from hessianfree.optimizers.base import LossNotFiniteError, Optimizer, stays_on_device
+from hessianfree.objective.data import Dataset
+from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.base import Optimizer, stepper_of
+from hessianfree.optimizers.stepper import NetStepper, Traits
+from hessianfree.optimizers.strategies.base import LossNotFiniteError
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
-from hessianfree.training.learner import Learner
+from hessianfree.training.learner import Epoch, Learner, Request, Scaled
 from hessianfree.training.preflight import require_trainable
 from hessianfree.training.scaling import Scaling
 from hessianfree.training.survey import Survey
@@ -43,7 +48,7 @@ class Updater:
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
         # A limit that is too low is refused before anything has changed.
-        data.planned(self.schedule.counts(len(data))[0])
+        data.planned(self.schedule.counts(len(data))[0], Scaled())
         self.remaining: deque[np.ndarray] = deque()
         self._learner = learner
         self._data = data
@@ -56,24 +61,18 @@ class Updater:
         """
         if not self.remaining:
             self.remaining.extend(self._data.deal(self.schedule.next_epoch))
-        with self.scaling.applied(optimizer):
-            yield from self._remaining_updates(optimizer, printing)
-
-    def _remaining_updates(self, optimizer: Optimizer, printing: bool) -> Iterator[float]:
         learner, total = self._learner, len(self._data)
         seen = total - sum(map(len, self.remaining))
-        learner.epoch_sizes = sizes = self._data.planned(self.schedule.size)
-        learner.is_undisturbed = not (sizes.foreign or learner.calls_user_code(optimizer))
-        try:
+        stepper = stepper_of(optimizer, partial(self._ask_user, optimizer, printing))
+        traits = stepper.traits()._replace(calls_user_code=learner.calls_user_code(optimizer))
+        scaled = self.scaling.of_epoch(optimizer)
+        sizes = self._data.planned(self.schedule.size, scaled)
+        is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
+        with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):
             while self.remaining:
-                self.precision = driving.prepare_update(optimizer, sizes, learner.backend)
-                learner.precision = self.precision
-                self._update(self.remaining[0], optimizer, printing)
+                self._update(stepper, traits, sizes, self.remaining[0])
                 seen += len(self.remaining.popleft())
                 yield seen / total
-        finally:
-            learner.epoch_sizes, learner.precision = None, Precision.FULL
-            learner.is_undisturbed = False
 
     def state(self) -> dict[str, Any]:
         """Where the batches stand."""
@@ -107,32 +106,36 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
-    def _update(self, indices: np.ndarray, optimizer: Optimizer, printing: bool) -> None:
-        learner = self._learner
-        # Checks wait for the device, so after the first an optimizer's own have to do.
-        is_guarded = driving.guards_itself(optimizer)
+    def _update(self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray) -> None:
+        learner, data = self._learner, self._data
+        plan = stepper.plan(sizes, learner.backend)
+        self.precision = plan.gradient_precision
+        request = Request(plan.gradient_precision, plan.product_precision)
+        # Checks wait for the device, so after the first a stepper's own have to do.
+        is_checked = not (traits.guards_itself and self._last_good)
         try:
-            self._data.select(indices, is_order_seen=learner.calls_user_code(optimizer))
-            loss = None if is_guarded and self._last_good else self._data.objective().value()
+            data.select(rows, traits.calls_user_code, request)
+            loss = data.objective(request).value() if is_checked else None
         except OverflowError:
             loss = math.inf
         if loss is not None:
             self.require_finite(loss)
         learner.inspect_batch()
+        # Overflow is looked for in the results, but a user's own arithmetic keeps its warnings.
+        is_users = traits.replaced_method == "compute_update"
         try:
-            self.last_update = self._ask(optimizer, printing)
+            with nullcontext() if is_users else np.errstate(all="ignore"):
+                update = stepper.step(plan, data.objective(request), learner.free_weights())
         except LossNotFiniteError:
             self.require_finite(math.inf)
-        if not is_guarded:
+        self.last_update = update
+        if not traits.guards_itself:
             self._check_last_update()
         with np.errstate(all="ignore"):
-            learner.weights.add(learner.backend, self.last_update)
+            learner.weights.add(learner.backend, update)
 
-    def _ask(self, optimizer: Optimizer, printing: bool) -> Array:
+    def _ask_user(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner
-        if stays_on_device(optimizer):
-            with np.errstate(all="ignore"):  # overflow is looked for in the results
-                return optimizer.device_update(self._data.objective(), learner.free_weights())
         name = f"the result of {type(optimizer).__name__}.compute_update"
         with learner.lock.passed_on():
             result = optimizer.compute_update(printing)

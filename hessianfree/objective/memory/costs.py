@@ -168,7 +168,12 @@ class TrainingCosts(Costs):
     """The buffers are those of an objective, with all that an optimizer derives from it."""
 
     def __init__(
-        self, backend: Backend, model: Model, work: Work, requirement: MemoryRequirement, is_split: bool
+        self,
+        backend: Backend,
+        model: Model,
+        work: Work,
+        requirement: MemoryRequirement,
+        is_split: bool,
     ) -> None:
         super().__init__(backend, model, work)
         self.requirement, self._is_split = requirement, is_split

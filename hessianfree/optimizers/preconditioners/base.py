@@ -56,15 +56,15 @@ class Preconditioner(ABC, Generic[AnyObjective]):
         """What a recording of `apply` freezes; None if there can be none."""
         return self
 
-    def damp(self, shift: float) -> None:  # noqa: B027
+    def damp(self, shift: float) -> None:
         """Follow a change of the shift within an update."""
 
-    def look_ahead(self, point: Point[AnyObjective], shift: float, succeeded: bool) -> None:  # noqa: B027
+    def look_ahead(self, point: Point[AnyObjective], shift: float, succeeded: bool) -> None:
         """Learn from an update that has just ended, before the weights move."""
 
     def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned, on any backend."""

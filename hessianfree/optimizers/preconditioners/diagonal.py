@@ -46,7 +46,7 @@ class Diagonal(Preconditioner):
         backend.fill(self._scales, 0)
         for piece in objective.pieces():
             piece.sweep_slopes(add_squares)
-        objective.add_up(self._scales)
+        objective.all_reduce(self._scales)
         # The slopes are those of a mean, so their squares have been divided by the count twice.
         backend.combine(objective.count, self._scales, 0, self._scales, self._scales)
         if sum(block.stop - block.start for block in tapped) < self.size:

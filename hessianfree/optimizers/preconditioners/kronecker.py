@@ -143,7 +143,7 @@ class Kronecker(Preconditioner):
             self._samplers.get((root, kept), partial(self._new_sampler, root, kept))()
         for layer in self._layers.values():
             for factor in layer.factors:
-                objective.add_up(factor.sum)
+                objective.all_reduce(factor.sum)
         self._weight = decay * self._weight + 1
 
     def _new_sampler(self, root: CurvatureRoot, kept: float) -> Callable[[], None]:

@@ -4,4 +4,4 @@ from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, Upda
 from hessianfree.optimizers.strategies.long_solves import LongSolves
 from hessianfree.optimizers.strategies.short_solves import ShortSolves
 
-__all__ = ["LongSolves", "Outcome", "Strategy", "ShortSolves", "Task", "UpdateReport"]
+__all__ = ["LongSolves", "Outcome", "ShortSolves", "Strategy", "Task", "UpdateReport"]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from hessianfree.backend import Array, Precision, VectorBackend
 from hessianfree.objective import VectorObjective
 from hessianfree.objective.sizes import Sizes
-from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
+from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.preconditioners import Point, Preconditioner
 
 
@@ -62,7 +62,9 @@ class Strategy(ABC):
     #: On a very small batch, the least damping per norm of the typical gradient.
     damping_floor: float
 
-    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None) -> None:
+    def __init__(
+        self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None
+    ) -> None:
         self.backend = solver.backend
         self.solver = solver
         self.preconditioner = preconditioner

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from hessianfree.optimizers.preconditioners import Preconditioner
-from hessianfree.support import validation
 from hessianfree.backend import Array
 from hessianfree.optimizers import step_control, tuning
 from hessianfree.optimizers.cg import ConjugateGradient, Iterate, LinearSystem
+from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import base
 from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
+from hessianfree.support import validation
 
 
 class LongSolves(Strategy):

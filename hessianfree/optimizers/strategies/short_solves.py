@@ -7,16 +7,18 @@ from hessianfree.backend import Array
 from hessianfree.optimizers import step_control, tuning
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Preconditioner
+from hessianfree.optimizers.step_control import Schedule
 from hessianfree.optimizers.strategies import base
 from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
 from hessianfree.optimizers.strategies.plane_search import PlaneSearch, Trial
-from hessianfree.optimizers.step_control import Schedule
 
 
 class ShortSolves(Strategy):
     """Steps to the minimum in the plane of CG's result and the last step, which is momentum."""
 
-    def __init__(self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None) -> None:
+    def __init__(
+        self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None
+    ) -> None:
         super().__init__(solver, preconditioner)
         self.damping_floor = tuning.STEP.short_floor
         self._is_exact = preconditioner is not None and preconditioner.is_exact

@@ -7,8 +7,8 @@ from typing import Any
 from hessianfree.objective.data import Source
 from hessianfree.processes import shards
 from hessianfree.processes.feed import SharedFeed
+from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.processes.run import SharedCheckpoint, SharedRun
-from hessianfree.processes.team import Team
 from hessianfree.saving.checkpoints import CheckpointFile
 from hessianfree.training.feed import Feed
 from hessianfree.training.history import History
@@ -55,9 +55,9 @@ class Alone:
 class Together(Alone):
     """Each process has a shard of the data, and rank 0 has the files and the screen."""
 
-    def __init__(self, net: Any, team: Team) -> None:
+    def __init__(self, net: Any, group: ProcessGroup) -> None:
         super().__init__(net)
-        self._team = team
+        self._group = group
 
     def training_data(self, inputs: Any, targets: Any, check: Callable[..., Source]) -> Feed:
         feed = self._feed(None if shards.has_no_rows(inputs, targets) else check(inputs, targets))
@@ -73,31 +73,31 @@ class Together(Alone):
         return feed
 
     def outputs(self, print_period: Any, plotting: bool, file_output: Any) -> Outputs:
-        if self._team.rank:
+        if self._group.rank:
             return Outputs(None, False, None)
         return super().outputs(print_period, plotting, file_output)
 
     def train(self, **parts: Any) -> History:
-        return SharedRun(**parts, team=self._team, net=self._net).train()
+        return SharedRun(**parts, group=self._group, net=self._net).train()
 
     def _file(self, optimizer: Any, path: Any) -> Checkpoint | None:
-        file = super()._file(optimizer, None if self._team.rank else path)
-        if self._team.any(file is not None):
-            return SharedCheckpoint(self._team, file)
+        file = super()._file(optimizer, None if self._group.rank else path)
+        if self._group.any(file is not None):
+            return SharedCheckpoint(self._group, file)
         if path is not None:
             raise ValueError("only rank 0 writes a checkpoint, so it must be given one too")
         return None
 
     def _feed(self, shard: Source | None) -> Feed | None:
-        found = shards.aligned(self._team, shard)
-        return None if found is None else SharedFeed(self._team, self._net._learner, *found)
+        found = shards.aligned(self._group, shard)
+        return None if found is None else SharedFeed(self._group, self._net._learner, *found)
 
 
 @contextmanager
 def taking_part(net: Any, comm: Any) -> Iterator[Alone]:
-    """Yield the crew of a call. With `comm`, an error inside is raised in all its processes."""
+    """Yield who makes a call. With `comm`, an error inside is raised in all its processes."""
     if comm is None:
         yield Alone(net)
         return
-    with closing(Team(comm)) as team, team.together():
-        yield Together(net, team)
+    with closing(ProcessGroup(comm)) as group, group.together():
+        yield Together(net, group)

@@ -23,14 +23,14 @@ Value = TypeVar("Value")
 
 
 class _Purpose(IntEnum):
-    END, COMPARE, GATHER, TELL, ADD_UP, SPREAD, FAILURE = range(7)
+    END, COMPARE, GATHER, TELL, ALL_REDUCE, SPREAD, FAILURE = range(7)
 
 
 class _FailedElsewhere(BaseException):
     """Unwinds a process whose partner has failed. No handler of ordinary errors stops it."""
 
 
-class Team:
+class ProcessGroup:
     """The processes of a communicator. All must make the same calls, inside `together`.
 
     Attributes
@@ -99,10 +99,10 @@ class Team:
         self._exchange(_Purpose.TELL, send)
         return pickle.loads(b"".join(found))
 
-    def add_up(self, backend: Backend, array: Array) -> None:
+    def all_reduce(self, backend: Backend, array: Array) -> None:
         """Replace an array with its sum over the processes, which is the same in all to the bit."""
         in_place = self._mpi.IN_PLACE
-        self._send(_Purpose.ADD_UP, backend, array, lambda x: self._comm.Allreduce(in_place, x))
+        self._send(_Purpose.ALL_REDUCE, backend, array, lambda x: self._comm.Allreduce(in_place, x))
 
     def spread(self, backend: Backend, array: Array, root: int = 0) -> None:
         """Replace an array with that of one process."""
