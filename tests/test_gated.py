@@ -79,10 +79,10 @@ def masks_of(net, count):
     return [{index: mask[:, i] for index, mask in by_layer.items()} for i in range(count)]
 
 
-def product(net, precision, scale=1.0):
+def product(net, precision, scale=1.0, forward=Precision.FULL):
     backend, out = net._learner.backend, net._learner.backend.vector(net.W.size)
     v = backend.to_device(scale * direction(net))
-    net._learner.objective().curvature(precision).apply(v, out)
+    net._learner.objective(Request(forward)).curvature(precision).apply(v, out)
     return backend.download(out) / scale
 
 
@@ -214,7 +214,7 @@ def test_every_precision_equals_the_loops(width, count, steps, cell, thread_orde
     for precision in gpu._learner.backend.precisions():
         outputs = gpu._learner.objective(Request(precision)).forward.output(1)
         assert error(outputs, cpu.activations[1]) < TOLERANCE[precision]
-        assert error(product(gpu, precision), expected) < TOLERANCE[precision]
+        assert error(product(gpu, precision, forward=precision), expected) < TOLERANCE[precision]
 
 
 @every_cell
@@ -227,8 +227,9 @@ def test_reduced_precision_throughout(name, cell, precision, on_gpu):
     objective = net._learner.objective(Request(precision))
     assert objective._precision is precision
     with np.errstate(all="ignore"):
-        product(net, precision, np.inf)  # an overflow must leave nothing behind
-    assert error(product(net, precision), product(exact, Precision.FULL)) < TOLERANCE[precision]
+        product(net, precision, np.inf, precision)  # an overflow must leave nothing behind
+    found = product(net, precision, forward=precision)
+    assert error(found, product(exact, Precision.FULL)) < TOLERANCE[precision]
     gradient = objective.backend.download(objective.gradient())
     assert error(objective.value(), exact.error()) < TOLERANCE[precision]
     assert error(gradient, exact.calc_grad()) < TOLERANCE[precision]
@@ -330,7 +331,7 @@ def test_preconditioners(name, cell):
     v = direction(net)
     solved = applied(fitted(net, preconditioners.Exact), net.calc_G(v, SHIFT))
     np.testing.assert_allclose(unit(solved), unit(v), atol=1e-8)
-    for kind in preconditioners.Kronecker, preconditioners.Diagonal:
+    for kind in preconditioners.Kronecker, preconditioners.FisherDiagonal:
         preconditioner = fitted(net, kind)
         matrix = as_matrix(preconditioner)
         np.testing.assert_allclose(matrix, matrix.T, atol=1e-9)

@@ -102,6 +102,10 @@ class VectorBackend(ABC):
         """``out = a * b``, or ``+=``."""
 
     @abstractmethod
+    def power(self, x: Array, shift: float, exponent: float, out: Array) -> None:
+        """``out = (x + shift) ** exponent``, or 0 where the base is not positive."""
+
+    @abstractmethod
     def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``. `out` is neither input."""
 

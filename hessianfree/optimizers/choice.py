@@ -17,7 +17,7 @@ from hessianfree.optimizers.preconditioners import Preconditioner, exact
 from hessianfree.optimizers.strategies import LongSolves, ShortSolves, Strategy
 
 KINDS: dict[str, Callable[[Backend, int], Preconditioner[Objective]]] = {
-    "diagonal": preconditioners.Diagonal,
+    "diagonal": preconditioners.FisherDiagonal,
     "kronecker": preconditioners.Kronecker,
     "exact": preconditioners.Exact,
 }

@@ -6,7 +6,8 @@ from typing import Generic, NamedTuple
 from hessianfree.backend import Array
 from hessianfree.objective import AnyObjective, Objective
 from hessianfree.objective.sizes import Sizes
-from hessianfree.objective.standardized import Ridge, Standardized, Transform
+from hessianfree.objective.standardized import Ridge, Standardized
+from hessianfree.objective.transform import Transform
 
 
 class Frame(NamedTuple, Generic[AnyObjective]):

@@ -6,7 +6,7 @@ Which vectors a strategy allocates depends on values, so they cannot be counted 
 from hessianfree.backend import Backend, Precision
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
-from hessianfree.objective.standardized import Transform
+from hessianfree.objective.transform import Transform
 from hessianfree.optimizers import cg, kinks
 from hessianfree.optimizers.choice import KINDS, Choice
 

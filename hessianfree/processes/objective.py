@@ -3,16 +3,14 @@
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from hessianfree.backend import Array, Precision
-from hessianfree.nn.taps import Tap
-from hessianfree.objective import Curvature, Objective
+from hessianfree.objective import Objective
 from hessianfree.objective.contract import Piece
 from hessianfree.objective.data import Rollout, Rows
-from hessianfree.objective.root import CurvatureRoot
 from hessianfree.objective.summed import Summed
 from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.support.cache import RecentlyUsed
@@ -52,7 +50,8 @@ class SharedObjective(Summed):
         yield self._term()
 
     def pieces(self) -> Iterator[Piece]:
-        return (_Placed(piece, (self._group.rank, *piece.place)) for piece in super().pieces())
+        rank = self._group.rank
+        return (piece._replace(place=(rank, *piece.place)) for piece in super().pieces())
 
     def all_reduce(self, array: Array) -> None:
         self._group.all_reduce(self.backend, array)
@@ -88,19 +87,3 @@ class SharedObjective(Summed):
 
     def _as_a_share(self, request: Request) -> Request:
         return request._replace(scale=self._scale, rank=self._group.rank)
-
-
-class _Placed(NamedTuple):
-    """A piece, with its place among those of all processes."""
-
-    piece: Piece
-    place: tuple[int, ...]
-
-    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
-        self.piece.sweep_slopes(visit)
-
-    def curvature(self, precision: Precision) -> Curvature:
-        return self.piece.curvature(precision)
-
-    def root(self, precision: Precision) -> CurvatureRoot:
-        return self.piece.root(precision)

@@ -15,12 +15,12 @@ from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
 from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.stepper import Stepper
 from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
+from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
-from hessianfree.pytorch.gram import Gram, sampled_diagonal
+from hessianfree.pytorch.gram import TorchGram, sampled_diagonal
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.objective import TorchObjective
-from hessianfree.pytorch.preconditioners import Diagonal, Exact
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Settings, choose, require_known_keys, sizes_of, trainable
@@ -171,14 +171,14 @@ def _method_and_units(
         return Method(choice, LongSolves, lambda _: None), torch.ones_like(problem.weights)
 
     is_inert = linear.inert(state.updates)
-    gram = Gram.of(linear) if choice.preconditioner == "exact" else None
+    gram = TorchGram(linear) if choice.preconditioner == "exact" else None
     diagonal = sampled_diagonal(linear, state.updates) if gram is None else gram.diagonal
     state.sensitivity = scaling.sensitivities(diagonal * ~is_inert, state.sensitivity)
     problem.require_finite(diagonal, "curvature")
     units = scaling.units_for(state.sensitivity, problem) * ~is_inert
     if gram is not None:
         gram.rescale(units)
-        return Method(choice, ShortSolves, lambda on: Exact(on.backend, gram)), units
+        return Method(choice, ShortSolves, lambda on: GivenInverse(on.backend, linear.size, gram)), units
     strategy = partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None)
-    scaled = diagonal * units * units
-    return Method(choice, strategy, lambda on: Diagonal(on.backend, scaled)), units
+    scaled = (diagonal * units * units).clamp(min=0)
+    return Method(choice, strategy, lambda on: DiagonalPower(on.backend, scaled, scaled.clone())), units
