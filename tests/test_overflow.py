@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
-from hessianfree.training.learner import Request
 from hessianfree import nn
 from hessianfree.backend import Precision
 from hessianfree.cuda.backend import convolution
 from hessianfree.objective.summed import Summed
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Kronecker, Point
+from hessianfree.training.learner import Request
 
 IMAGES = nn.Input(2, 4, 3), nn.Conv(3, 3, "tanh", padding=1), nn.LRN(3), nn.Conv(3, 1)
 POOLED = *IMAGES, nn.MaxPool(2), nn.Dropout(0.2), nn.Conv(3, 2, padding=1), nn.AvgPool(2)

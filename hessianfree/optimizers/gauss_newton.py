@@ -1,7 +1,7 @@
 """The Gauss-Newton stepper: a strategy, a preconditioner and damping."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Generic, Protocol
 
@@ -44,7 +44,7 @@ class GaussNewtonState:
     kinks: Kinks = field(default_factory=Kinks)
     precision: AutoPrecision = field(default_factory=AutoPrecision)
     #: `Options.model` in the last update.
-    model: Hashable = None
+    model: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

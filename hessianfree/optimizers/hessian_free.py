@@ -16,6 +16,7 @@ from hessianfree.optimizers.choice import Choice, method_for
 from hessianfree.optimizers.coordinates import StandardCoordinates
 from hessianfree.optimizers.gauss_newton import GaussNewtonState, GaussNewtonStepper
 from hessianfree.optimizers.options import Options
+from hessianfree.optimizers.pickling import PlainPickles
 from hessianfree.optimizers.precision import available, parse_precision
 from hessianfree.optimizers.preconditioners.supplied import as_function
 from hessianfree.optimizers.strategies import UpdateReport
@@ -26,7 +27,7 @@ _NAMES = "auto", "diagonal", "kronecker", "exact"
 
 
 @built_in
-class HessianFree(BuiltInOptimizer):
+class HessianFree(BuiltInOptimizer, PlainPickles):
     """Takes damped Gauss-Newton steps, found by preconditioned conjugate gradient (CG).
 
     Parameters
@@ -207,9 +208,25 @@ class HessianFree(BuiltInOptimizer):
             self.plots["CG iterations"].append(report.iterations - 1)  # counted from 0
             self.plots["backtracked steps"].append(report.backtracked)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stepper": self._stepper.state_dict()}
+    def _private_names(self) -> set[str]:
+        return {"_stepper", "last_choice", "last_update"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state.items() if name != "_stepper"})
-        self._stepper.load_state_dict(state["_stepper"])
+    def _to_store(self) -> dict[str, Any]:
+        chosen, report, model = self.last_choice, self.last_update, self._stepper.state.model
+        return {
+            "learnt": self._stepper.state_dict(),
+            "last_net": model and (model() or False),  # False for one that no longer exists
+            "last_choice": chosen and chosen._asdict(),
+            "last_update": report and report._asdict() | {"precision": str(report.precision)},
+        }
+
+    def _open_stored(self, stored: dict[str, Any]) -> None:
+        vars(self).update(vars(HessianFree()) | vars(self))
+        self._stepper.load_state_dict(stored["learnt"] | {"damping": self.damping})
+        if (net := stored["last_net"]) is not None:
+            self._stepper.state.model = (lambda: None) if net is False else weakref.ref(net)
+        if chosen := stored["last_choice"]:
+            self.last_choice = Choice(**chosen)
+        if report := stored["last_update"]:
+            precision = Precision(report["precision"])
+            self.last_update = UpdateReport(**report | {"precision": precision})

@@ -1,6 +1,6 @@
 """What a user has asked of the Gauss-Newton stepper."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ class Options(NamedTuple):
     precision: str = "full"
     #: A user's replacement for CG. Given a start and a gradient, it returns numbered solutions.
     solve: Callable[[np.ndarray, np.ndarray], list[tuple[int, np.ndarray]]] | None = None
-    #: The same object for as long as the updates are for the same model.
-    model: Hashable = None
+    #: A weak reference to what the updates are for, which only tells one model from another.
+    model: Callable[[], object] | None = None
     #: Called with each `UpdateReport`.
     on_report: Callable[[Any], None] = lambda report: None

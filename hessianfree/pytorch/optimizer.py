@@ -13,9 +13,9 @@ from hessianfree.optimizers.choice import Choice, Method
 from hessianfree.optimizers.coordinates import GivenCoordinates
 from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
 from hessianfree.optimizers.options import Options
+from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.optimizers.stepper import Stepper
 from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
-from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.gram import TorchGram, sampled_diagonal
@@ -178,7 +178,11 @@ def _method_and_units(
     units = scaling.units_for(state.sensitivity, problem) * ~is_inert
     if gram is not None:
         gram.rescale(units)
-        return Method(choice, ShortSolves, lambda on: GivenInverse(on.backend, linear.size, gram)), units
+        return Method(
+            choice, ShortSolves, lambda on: GivenInverse(on.backend, linear.size, gram)
+        ), units
     strategy = partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None)
     scaled = (diagonal * units * units).clamp(min=0)
-    return Method(choice, strategy, lambda on: DiagonalPower(on.backend, scaled, scaled.clone())), units
+    return Method(
+        choice, strategy, lambda on: DiagonalPower(on.backend, scaled, scaled.clone())
+    ), units

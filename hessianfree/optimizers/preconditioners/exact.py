@@ -7,7 +7,7 @@ import numpy as np
 from hessianfree.backend import Array, Backend, Precision, VectorBackend
 from hessianfree.curvature.gram import SQUARES, Gram
 from hessianfree.curvature.inverse import DampedInverse, GramInverse
-from hessianfree.objective import Objective
+from hessianfree.objective import AnyObjective, Objective
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 
 #: The largest matrix that is factored has this many rows.
@@ -28,7 +28,7 @@ def require_room(
         )
 
 
-class GivenInverse(Preconditioner):
+class GivenInverse(Preconditioner[AnyObjective]):
     """That of a Gram matrix which has been formed already."""
 
     is_exact = True
@@ -37,7 +37,7 @@ class GivenInverse(Preconditioner):
         super().__init__(backend, size)
         self._inverse = inverse
 
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[AnyObjective], shift: float) -> None:
         self.damp(shift)
 
     def damp(self, shift: float) -> None:
@@ -47,7 +47,7 @@ class GivenInverse(Preconditioner):
         self._inverse.apply(residual, out)
 
 
-class Exact(GivenInverse):
+class Exact(GivenInverse[Objective]):
     """That of the Gram matrix of each update's objective."""
 
     _inverse: GramInverse
@@ -56,7 +56,7 @@ class Exact(GivenInverse):
         self._gram = Gram(backend, size)
         super().__init__(backend, size, GramInverse(self._gram))
 
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[Objective], shift: float) -> None:
         self._gram.form(point.objective, point.free, point.ridge.apply if point.ridge else None)
         self._inverse.follow_gram()
         self.damp(shift)

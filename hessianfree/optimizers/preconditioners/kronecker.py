@@ -12,7 +12,7 @@ from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 from hessianfree.support.cache import RecentlyUsed
 
 
-class Kronecker(Preconditioner):
+class Kronecker(Preconditioner[Objective]):
     """The damped inverse of running averages of the factors."""
 
     def __init__(self, backend: Backend, size: int, settings: KFACSettings | None = None) -> None:
@@ -28,14 +28,14 @@ class Kronecker(Preconditioner):
         factors = self._factors
         return self._inverses.get(id(factors.layers), lambda: KFACInverse(factors, self.size))
 
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[Objective], shift: float) -> None:
         if not self._factors.weight or (point.period == 1 and point.is_typical):
             self._sample(point)
             self._start_inverting(point, shift)
             self._inverse.finish()
         self._precision = Precision.FULL if point.precision is Precision.FULL else Precision.TF32
 
-    def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:
+    def look_ahead(self, point: Point[Objective], shift: float, succeeded: bool) -> None:
         self._updates += 1
         self._age += 1
         if point.period == 1:
@@ -83,13 +83,13 @@ class Kronecker(Preconditioner):
             for values, array in zip(state["arrays"], inverse.arrays(), strict=True):
                 self.backend.upload(values, array)
 
-    def _sample(self, point: Point) -> None:
+    def _sample(self, point: Point[Objective]) -> None:
         factors, settings = self._factors, self._factors.settings
         if factors.weight:
             self._inverse.finish()  # it reads the factors
         half_life = settings.half_life if point.period == 1 else settings.steady_half_life
         factors.sample(point.objective, point.precision, point.number, point.worth, half_life)
 
-    def _start_inverting(self, point: Point, shift: float) -> None:
+    def _start_inverting(self, point: Point[Objective], shift: float) -> None:
         self._inverse.start(point.objective, point.precision, point.with_ridge(shift))
         self._age = 0

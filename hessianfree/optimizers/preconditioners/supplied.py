@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, VectorBackend
+from hessianfree.objective import Objective
 from hessianfree.optimizers.preconditioners.base import Point, Preconditioner
 from hessianfree.support import validation
 
 
-class Supplied(Preconditioner):
+class Supplied(Preconditioner[Objective]):
     """An operator that works in NumPy, on the host."""
 
     def __init__(self, backend: VectorBackend, size: int, operator: Any) -> None:
@@ -25,7 +26,7 @@ class Supplied(Preconditioner):
         self.operator = operator
         self._multiply = as_function(operator)
 
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[Objective], shift: float) -> None:
         pass
 
     def apply(self, residual: Array, out: Array) -> None:
