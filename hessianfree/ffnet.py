@@ -244,7 +244,7 @@ class FFNet:
             identity = DataIdentity(data, test_data, measure)
             file = processes.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
-            return processes.train(
+            return processes.run(
                 learner=self._learner,
                 optimizer=self.optimizer,
                 data=data,
@@ -258,7 +258,7 @@ class FFNet:
                 identity=identity,
                 outputs=processes.outputs(print_period, plotting, file_output),
                 started=started,
-            )
+            ).train()
 
     @in_turn
     def predict(self, x: Any) -> np.ndarray:

@@ -25,7 +25,7 @@ class LinearSystem(NamedTuple):
     preconditioner: Preconditioner[Any] | None = None
 
     def recording_key(self) -> Hashable | None:
-        """What a recording of an iteration freezes; None if there can be none."""
+        """What a CUDA graph of an iteration freezes; None if there can be none."""
         own = self.preconditioner.recording_key() if self.preconditioner else ()
         if own is None or not self.curvature.recordable:
             return None
@@ -97,15 +97,18 @@ class ConjugateGradient:
 
     def solve_from_zero(self, system: LinearSystem, iterations: int) -> Array:
         """The solution after some iterations, once armed. It never waits for the device."""
-        backend = self.backend
+        backend, vectors = self.backend, self._vectors(system)
         backend.combine(-1, system.gradient, 0, system.gradient, self._residual)
         backend.fill(self._solution, 0)
-        _aim(backend, system, self._vectors(system), self._state)
+        _aim(backend, system, vectors, self._state)
         for remaining in reversed(range(iterations)):
             if backend.is_known_set(self._state[CGState.STOP :]):
                 break
-            work = _iterate if remaining else _advance
-            work(backend, system, self._vectors(system), self._state)
+            if remaining:
+                _iterate(backend, system, vectors, self._state)
+            else:  # no direction is needed after the last
+                system.curvature.apply(vectors.direction, vectors.product)
+                backend.cg_advance(vectors, self._state)
         return self._solution
 
     def curvature_along(self, system: LinearSystem, x: Array) -> float:
@@ -123,7 +126,7 @@ class ConjugateGradient:
         """Iterate from the solution as it stands, and return the scalars."""
         backend, checks = self.backend, self._checks
         self.arm(system.shift, tolerance)
-        backend.copy(system.gradient, self._direction)  # where a recording finds it
+        backend.copy(system.gradient, self._direction)  # where a replay finds it
         run = self._runner(system)
         checks.restart(queues=system.recording_key() is not None)
         # A device need not be waited for: if the start has overflowed, the first iteration breaks
@@ -158,8 +161,8 @@ class ConjugateGradient:
         )
 
     def _runner(self, system: LinearSystem) -> Callable[..., None]:
-        """A function that takes some steps on a system, as one recording if there can be one."""
-        system = system._replace(gradient=None)  # which a recording would only keep alive
+        """A function that takes some steps on a system, as one CUDA graph if there can be one."""
+        system = system._replace(gradient=None)  # which a graph would only keep alive
         take = partial(_take, (self.backend, system, self._vectors(system), self._state))
         if (key := system.recording_key()) is None:
             return take
@@ -223,21 +226,14 @@ def _aim(backend: VectorBackend, system: LinearSystem, vectors: CGVectors, state
     backend.dot(vectors.residual, vectors.direction, state[CGState.ALIGNMENT :][:1])
 
 
-def _advance(
-    backend: VectorBackend, system: LinearSystem, vectors: CGVectors, state: Array
-) -> None:
-    system.curvature.apply(vectors.direction, vectors.product)
-    backend.cg_advance(vectors, state)
-
-
 def _iterate(
     backend: VectorBackend, system: LinearSystem, vectors: CGVectors, state: Array
 ) -> None:
+    system.curvature.apply(vectors.direction, vectors.product)
     if system.preconditioner is None:
-        system.curvature.apply(vectors.direction, vectors.product)
         backend.cg_advance_and_turn(vectors, state)
         return
-    _advance(backend, system, vectors, state)
+    backend.cg_advance(vectors, state)
     preconditioned = _precondition(backend, system, vectors)
     backend.dot(vectors.residual, preconditioned, state[CGState.ALIGNMENT :][:1])
     backend.cg_turn(preconditioned, vectors.direction, state)

@@ -27,8 +27,13 @@ class Safeguards:
         if not self.has_started:
             self.is_undamped = task.damping < (tuned.plain_undamped if is_plain else tuned.undamped)
 
-        outcome = self._on_any_batch(strategy, task)
-        for _ in range(tuned.first_tries):
+        for tries_left in reversed(range(1 + tuned.first_tries)):
+            careful = self._for_its_batch(strategy, task)
+            outcome = strategy.update(careful)
+            if not careful.point.is_typical:
+                outcome = outcome._replace(damping=task.damping)
+            if not tries_left:
+                break
             is_good = outcome.ratio is None or outcome.ratio > GOOD_RATIO
             has_risen = outcome.damping > bounded(task.damping, strategy.backend.dtype)
             if self.is_undamped and (has_risen or not is_good):
@@ -38,15 +43,16 @@ class Safeguards:
             else:
                 break
             strategy.backend.fill(task.last_solution, 0)
-            outcome = self._on_any_batch(strategy, task := task._replace(damping=damping))
+            task = task._replace(damping=damping)
         self.has_started = True
         return outcome
 
-    def _on_any_batch(self, strategy: Strategy, task: Task) -> Outcome:
+    def _for_its_batch(self, strategy: Strategy, task: Task) -> Task:
+        """The task, with more damping and a shorter step if its batch is very small."""
         objective, sizes = task.objective, task.sizes
         share = _share_of_step(objective.count, sizes)
         if share == 1:
-            return strategy.update(task)
+            return task
         square = objective.backend.inner(gradient := objective.gradient(), gradient)
         is_remainder = _share_of_step(sizes.batch, sizes) == 1
         if not is_remainder and math.isfinite(square):
@@ -57,11 +63,10 @@ class Safeguards:
         share *= objective.count / sizes.batch
         careful = task._replace(damping=damping, share=share)
         if not is_remainder:
-            return strategy.update(careful)
+            return careful
         # An epoch's small last batch says nothing of what its others need, so it leaves no trace.
         objective.backend.fill(aside := strategy.spare_solution, 0)
-        careful = careful._replace(last_solution=aside, point=task.point._replace(is_typical=False))
-        return strategy.update(careful)._replace(damping=task.damping)
+        return careful._replace(last_solution=aside, point=task.point._replace(is_typical=False))
 
 
 def _share_of_step(count: int, sizes: Sizes) -> float:

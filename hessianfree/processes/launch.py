@@ -11,7 +11,6 @@ from hessianfree.processes.process_group import ProcessGroup
 from hessianfree.processes.run import SharedCheckpoint, SharedRun
 from hessianfree.saving.checkpoints import CheckpointFile
 from hessianfree.training.feed import Feed
-from hessianfree.training.history import History
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.loop import Checkpoint, Run
 from hessianfree.training.outputs import Outputs
@@ -44,9 +43,9 @@ class Alone:
         """What the run prints and writes."""
         return Outputs(print_period, plotting, file_output)
 
-    def train(self, **parts: Any) -> History:
-        """Run with these fields."""
-        return Run(**parts).train()
+    def run(self, **parts: Any) -> Run:
+        """The run with these fields."""
+        return Run(**parts)
 
     def _file(self, optimizer: Any, path: Any) -> Checkpoint | None:
         return None if path is None else CheckpointFile(self._net, optimizer, path)
@@ -77,8 +76,8 @@ class Together(Alone):
             return Outputs(None, False, None)
         return super().outputs(print_period, plotting, file_output)
 
-    def train(self, **parts: Any) -> History:
-        return SharedRun(**parts, group=self._group, net=self._net).train()
+    def run(self, **parts: Any) -> Run:
+        return SharedRun(**parts, group=self._group, net=self._net)
 
     def _file(self, optimizer: Any, path: Any) -> Checkpoint | None:
         file = super()._file(optimizer, None if self._group.rank else path)

@@ -16,7 +16,7 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
 class TorchBackend(VectorBackend):
     """Vectors on any device. The solvers' scalars stay on the host, which computes with them."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, is_scaled: bool) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, is_scaled: bool = False) -> None:
         super().__init__(NUMPY_TYPES[dtype])
         if is_scaled:  # the loss may be in any units, like the weights
             self.residual_floor = 0

@@ -1,6 +1,6 @@
 """The best step in the plane of a new direction and the last step (Martens and Grosse 2015).
 
-Everything from the gradient to the loss after the step is one recording. Its scalars stay on the
+Everything from the gradient to the loss after the step is one CUDA graph. Its scalars stay on the
 device, so the host need not wait for it.
 """
 
@@ -57,11 +57,11 @@ class PlaneSearch:
 
     def step_unchecked(self, task: Task, system: LinearSystem, most_gain: float) -> None:
         """Replace the last step with the next, shortened if the model promises too much of it."""
-        self._run(task, system, most_gain, tries=False)
+        self._armed(task, system, most_gain, tries=False)()
 
     def try_step(self, task: Task, system: LinearSystem) -> Trial:
         """Replace the last step with the task's share of the best; measure the loss after it."""
-        self._run(task, system, math.inf, tries=True)
+        self._armed(task, system, math.inf, tries=True)()
         numbers = self.backend.download(self._scalars).tolist()
         u, v = numbers[PlaneState.U_SHARE : _LOSS]
 
@@ -82,7 +82,10 @@ class PlaneSearch:
             squared_length=squared_length,
         )
 
-    def _run(self, task: Task, system: LinearSystem, most_gain: float, tries: bool) -> None:
+    def _armed(
+        self, task: Task, system: LinearSystem, most_gain: float, tries: bool
+    ) -> Callable[[], None]:
+        """Upload the scalars, and return `_work` or its replay."""
         settings = np.array([system.shift, task.share, most_gain])
         self.backend.upload(settings, self._scalars[: len(settings)])
         if task.iterations > 1:
@@ -91,10 +94,9 @@ class PlaneSearch:
         work = partial(self._work, task.objective, system, task.last_solution, *frozen)
         keys = task.objective.recording_key(), system.recording_key()
         if None in keys:
-            work()
-        else:
-            key = *keys, id(task.last_solution), *frozen
-            self._recordings.get(key, lambda: self.backend.record(work))()
+            return work
+        key = *keys, id(task.last_solution), *frozen
+        return self._recordings.get(key, lambda: self.backend.record(work))
 
     def _work(
         self,
