@@ -80,7 +80,7 @@ class Engine:
         truncation: Truncation | None,
         moment: Moment,
         precision: Precision,
-        settled: Hashable | None,
+        settled: Hashable | None = None,
     ) -> BatchObjective | Chunked:
         """The objective on a batch. It is valid until the next call.
 
