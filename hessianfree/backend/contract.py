@@ -8,7 +8,6 @@ ones, which is the test oracle of a backend that replaces it.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,10 +67,6 @@ class Backend(
 ):
     """The operations of one device, in one floating-point type."""
 
-    def precisions(self) -> tuple[Precision, ...]:
-        """The precisions that this backend has."""
-        return (Precision.FULL,)
-
     # Memory
 
     @abstractmethod
@@ -100,10 +95,6 @@ class Backend(
 
     def enter(self) -> None:
         """Make the device usable from the calling thread."""
-
-    def turn(self) -> AbstractContextManager[None]:
-        """Have the device to oneself inside, in any thread."""
-        return nullcontext()
 
     def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
         """Like `record`, but later work overlaps with a replay until `await_background`."""

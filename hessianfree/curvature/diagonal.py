@@ -46,7 +46,7 @@ class SquaredGradients:
         backend.fill(mean, 0)
         for piece in objective.pieces():
             piece.sweep_slopes(add_squares)
-        objective.add_up(mean)
+        objective.all_reduce(mean)
         # The gradients are those of a mean, so their squares have been divided by the count twice.
         backend.combine(objective.count, mean, 0, mean, mean)
         if not cover(tapped, size):

@@ -101,7 +101,7 @@ class KFACFactors:
             root.draw(seed, *piece.place)
             self.samplers.get((root, kept), partial(self._new_sampler, root, kept))()
         for factor in self.sums:
-            objective.add_up(factor)
+            objective.all_reduce(factor)
         self.weight = decay * self.weight + 1
 
     def _stack(self, size: int) -> Array:

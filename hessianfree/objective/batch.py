@@ -213,7 +213,7 @@ class BatchObjective:
     def pieces(self) -> Iterator[Piece]:
         yield Piece(self.place, self.curvature, self.sweep_slopes, self.derive)
 
-    def add_up(self, array: Array) -> None:
+    def all_reduce(self, array: Array) -> None:
         pass
 
     def part(self, count: int, seed: int, scale: float | None = None) -> "BatchObjective":

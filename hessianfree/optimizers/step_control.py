@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 #: Bounds on a step's gain as a share of the model's, beyond which the damping moves.
 POOR_RATIO, GOOD_RATIO = 0.25, 0.75
-_SUFFICIENT_DECREASE = 0.01
-_SHRINK = 0.8
-_LINE_SEARCH_TRIES = 60
 
 
 def backtrack(count: int, loss_of: Callable[[int], float]) -> tuple[int, float]:
@@ -39,7 +36,8 @@ def reduction_ratio(before: float, after: float, predicted: float, dtype: np.dty
     return (after - before) / predicted
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True)
+class Schedule:
     """The Levenberg-Marquardt rule: the factors on the damping after a poor and a good step."""
 
     rise: float
@@ -64,20 +62,25 @@ def bounded(damping: float, dtype: np.dtype) -> float:
     return min(max(damping, smallest), 1 / smallest)
 
 
-def line_search(
-    before: float, at_full_step: float, slope: float, loss_at: Callable[[float], float]
-) -> tuple[float, float]:
-    """Shorten a step until it meets Armijo's condition.
+@dataclass(frozen=True)
+class LineSearch:
+    """Shortens a step until it meets Armijo's condition."""
 
-    Returns
-    -------
-    rate, loss
-        The share of the step to take, which is 0 if none helps, and the loss there.
-    """
-    rate, loss = 1.0, at_full_step
-    for _ in range(_LINE_SEARCH_TRIES):
-        if loss <= before + rate * min(_SUFFICIENT_DECREASE * slope, 0):
-            return rate, loss
-        rate *= _SHRINK
-        loss = loss_at(rate)
-    return 0.0, before
+    sufficient_decrease: float = 0.01
+    shrink: float = 0.8
+    tries: int = 60
+
+    def __call__(
+        self, before: float, at_full_step: float, slope: float, loss_at: Callable[[float], float]
+    ) -> tuple[float, float]:
+        """The share of the step to take, which is 0 if none helps, and the loss there."""
+        rate, loss = 1.0, at_full_step
+        for _ in range(self.tries):
+            if loss <= before + rate * min(self.sufficient_decrease * slope, 0):
+                return rate, loss
+            rate *= self.shrink
+            loss = loss_at(rate)
+        return 0.0, before
+
+
+line_search = LineSearch()

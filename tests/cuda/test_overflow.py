@@ -10,6 +10,7 @@ from hessianfree.cuda.backend import convolution
 from hessianfree.objective.summed import Summed
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Kronecker, Point
+from hessianfree.training.learner import Request
 
 IMAGES = nn.Input(2, 4, 3), nn.Conv(3, 3, "tanh", padding=1), nn.LRN(3), nn.Conv(3, 1)
 POOLED = *IMAGES, nn.MaxPool(2), nn.Dropout(0.2), nn.Conv(3, 2, padding=1), nn.AvgPool(2)
@@ -49,7 +50,6 @@ def net(request, level, gpu, monkeypatch):
         monkeypatch.setattr(convolution, "MOST_CHANNELS", 0)
     layers, example = NETS[request.param]
     net = (hf.RNNet if len(example) == 2 else hf.FFNet)(layers, rng=0, use_gpu=True)
-    net._learner.precision = level
     if level not in net._learner.backend.precisions():
         pytest.skip("this card has only full precision")
     inputs = np.random.default_rng(0).standard_normal((3, *example))
@@ -62,7 +62,7 @@ def test_an_overflow_does_not_reach_the_next_update(net, level):
 
     def results_at(point):
         net.W = point.copy()
-        objective, product = learner.objective(), backend.vector(point.size)
+        objective, product = learner.objective(Request(level)), backend.vector(point.size)
         gradient = backend.download(objective.gradient())
         objective.curvature(level).apply(backend.to_device(weights), product)
         return objective.value(), gradient, backend.download(product)
@@ -75,7 +75,7 @@ def test_an_overflow_does_not_reach_the_next_update(net, level):
 
 @pytest.mark.parametrize("how", ["whole", "summed", "preconditioned"])
 def test_a_warm_start_that_overflows_does_not_spoil_the_solve(net, level, how):
-    backend, objective = net._learner.backend, net._learner.objective()
+    backend, objective = net._learner.backend, net._learner.objective(Request(level))
     objective = SumOfOne(objective) if how == "summed" else objective
     system = LinearSystem(objective.curvature(level), objective.gradient(), 1.0, None)
     if how == "preconditioned":

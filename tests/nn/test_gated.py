@@ -16,6 +16,7 @@ from hessianfree.demos import datasets
 from hessianfree.nn.model import Site
 from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch
+from hessianfree.training.learner import Request
 from tests.demos.test_demos import is_picture
 from tests.optimizers.test_preconditioners import SHIFT, applied, as_matrix, fitted, unit
 from tests.oracles import recurrent_oracle as oracle
@@ -78,10 +79,10 @@ def masks_of(net, count):
     return [{index: mask[:, i] for index, mask in by_layer.items()} for i in range(count)]
 
 
-def product(net, precision, scale=1.0):
+def product(net, precision, scale=1.0, forward=Precision.FULL):
     backend, out = net._learner.backend, net._learner.backend.vector(net.W.size)
     v = backend.to_device(scale * direction(net))
-    net._learner.objective().curvature(precision).apply(v, out)
+    net._learner.objective(Request(forward)).curvature(precision).apply(v, out)
     return backend.download(out) / scale
 
 
@@ -211,10 +212,9 @@ def test_every_precision_equals_the_loops(width, count, steps, cell, thread_orde
         net.cache_minibatch(*data(net, [steps] * count))
     expected = product(cpu, Precision.FULL)
     for precision in gpu._learner.backend.precisions():
-        gpu._learner.precision = precision  # of the forward sweep
-        outputs = gpu._learner.objective().forward.output(1)
+        outputs = gpu._learner.objective(Request(precision)).forward.output(1)
         assert error(outputs, cpu.activations[1]) < TOLERANCE[precision]
-        assert error(product(gpu, precision), expected) < TOLERANCE[precision]
+        assert error(product(gpu, precision, forward=precision), expected) < TOLERANCE[precision]
 
 
 @every_cell
@@ -224,12 +224,12 @@ def test_reduced_precision_throughout(name, cell, precision, on_gpu):
     exact, (net, *_) = cached(name, cell)[0], cached(name, cell, dtype=np.float32, use_gpu=on_gpu)
     if precision not in net._learner.backend.precisions():
         precision = Precision.FULL
-    net._learner.precision = precision
-    objective = net._learner.objective()
+    objective = net._learner.objective(Request(precision))
     assert objective._precision is precision
     with np.errstate(all="ignore"):
-        product(net, precision, np.inf)  # an overflow must leave nothing behind
-    assert error(product(net, precision), product(exact, Precision.FULL)) < TOLERANCE[precision]
+        product(net, precision, np.inf, precision)  # an overflow must leave nothing behind
+    found = product(net, precision, forward=precision)
+    assert error(found, product(exact, Precision.FULL)) < TOLERANCE[precision]
     gradient = objective.backend.download(objective.gradient())
     assert error(objective.value(), exact.error()) < TOLERANCE[precision]
     assert error(gradient, exact.calc_grad()) < TOLERANCE[precision]

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from hessianfree.backend import Array, Precision, VectorBackend
-from hessianfree.objective import Objective
+from hessianfree.objective import AnyObjective
 from hessianfree.objective.standardized import Ridge
 
 
-class Point(NamedTuple):
+class Point(NamedTuple, Generic[AnyObjective]):
     """Where an update starts: what a preconditioner may be fitted to."""
 
     #: On the examples that curvature products use.
-    objective: Objective
+    objective: AnyObjective
     precision: Precision
     free: Array | None
     #: How many updates came before; the seed of any sampling.
@@ -33,7 +33,7 @@ class Point(NamedTuple):
         return shift + self.ridge.typical if self.ridge else shift
 
 
-class Preconditioner(ABC):
+class Preconditioner(ABC, Generic[AnyObjective]):
     """A symmetric positive approximation of ``(G + shift I)⁻¹``, for vectors of one size."""
 
     #: Whether it is the inverse itself. Then `fit` is dear, and further solves with it are cheap.
@@ -44,14 +44,14 @@ class Preconditioner(ABC):
         self.size = size
 
     @abstractmethod
-    def fit(self, point: Point, shift: float) -> None:
+    def fit(self, point: Point[AnyObjective], shift: float) -> None:
         """Get ready for an update."""
 
     @abstractmethod
     def apply(self, residual: Array, out: Array) -> None:
         """Multiply a vector."""
 
-    def dry_run(self, objective: Objective, precision: Precision, residuals: int) -> object:
+    def dry_run(self, objective: AnyObjective, precision: Precision, residuals: int) -> object:
         """On a backend that only counts, allocate what `fit` would; return what keeps it."""
         self.fit(Point(objective, precision, None, 0), 1.0)
         return self
@@ -60,15 +60,15 @@ class Preconditioner(ABC):
         """What a CUDA graph of `apply` freezes; None if there can be none."""
         return self
 
-    def damp(self, shift: float) -> None:  # noqa: B027
+    def damp(self, shift: float) -> None:
         """Follow a change of the shift within an update."""
 
-    def look_ahead(self, point: Point, shift: float, succeeded: bool) -> None:  # noqa: B027
+    def look_ahead(self, point: Point[AnyObjective], shift: float, succeeded: bool) -> None:
         """Learn from an update that has just ended, before the weights move."""
 
     def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned, on any backend."""
