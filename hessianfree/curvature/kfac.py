@@ -17,7 +17,7 @@ from hessianfree.curvature.inverse import diagonal_blocks
 from hessianfree.curvature.root import CurvatureRoot
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
-from hessianfree.nn.taps import Tap
+from hessianfree.nn.taps import NestedTap, Tap
 from hessianfree.objective import Objective
 from hessianfree.support.cache import RecentlyUsed
 
@@ -89,7 +89,8 @@ class KFACFactors:
             root = CurvatureRoot.of(piece, precision)
             layout = [tap.blocks for tap in root.taps]
             if layout != list(self.layers):
-                self.allocate(layout, [i for i, tap in enumerate(root.taps) if tap.is_nested])
+                nested = [i for i, tap in enumerate(root.taps) if isinstance(tap, NestedTap)]
+                self.allocate(layout, nested)
             if index == 0:
                 decay = 0.5 ** (objective.count * root.steps * worth / half_life)
                 decay = min(max(decay, self.settings.least_decay), self.settings.most_decay)

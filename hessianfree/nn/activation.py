@@ -20,7 +20,7 @@ from hessianfree.nn.jacobians import (
 from hessianfree.nn.state import ALL, State
 from hessianfree.nonlinearities import Continuous, Linear, LogSoftmax, Nonlinearity, Softmax
 from hessianfree.nonlinearities.base import formula_of, is_plain
-from hessianfree.nonlinearities.stateful import memoryless_part
+from hessianfree.nonlinearities.stateful import is_plain_continuous, memoryless_part
 
 
 def runs_on_device(nonlinearity: Nonlinearity) -> bool:
@@ -49,7 +49,7 @@ def prepare(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:
         state.jacobian = LogSoftmaxJacobian(state.output)
     elif formula_of(base):
         state.jacobian = Diagonal(backend.matrix(*shape))
-    if isinstance(nonlinearity, Continuous) and base is not nonlinearity:
+    if is_plain_continuous(nonlinearity):
         _prepare_continuous(backend, nonlinearity, state)
 
 

@@ -8,7 +8,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.affine_products import DirectProducts, StackedProduct
 from hessianfree.nn.layer import Link, Wiring
 from hessianfree.nn.parameters import Block
-from hessianfree.nn.scratch import Scratch, Signal
+from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
 from hessianfree.nn.taps import Feed, Tap
 
@@ -104,18 +104,13 @@ class AffineSweeps:
             self._products.transpose(cotangent, out)
         for signal in self._skipping:
             for gate in _gates(cotangent, signal.array):
-                add_cotangent(self._scratch.backend, gate, signal)
+                if signal.claim():
+                    self._scratch.backend.combine(1, signal.array, 1, gate, signal.array)
+                else:
+                    self._scratch.backend.copy(gate, signal.array)
 
     def taps(self, cotangent: Array) -> list[Tap]:
         return [Tap(self.feeds, cotangent)]
-
-
-def add_cotangent(backend: Backend, cotangent: Array, signal: Signal) -> None:
-    """Make a contribution to a source's cotangent."""
-    if signal.claim():
-        backend.combine(1, signal.array, 1, cotangent, signal.array)
-    else:
-        backend.copy(cotangent, signal.array)
 
 
 def _skips_matrix(link: Link) -> bool:

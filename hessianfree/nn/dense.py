@@ -8,7 +8,7 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.nn.affine import AffineSweeps, affine
 from hessianfree.nn.directions import Directed
-from hessianfree.nn.layer import Fit, Signals, Sweeps, Wiring
+from hessianfree.nn.layer import Fit, Wiring
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
@@ -67,13 +67,8 @@ class Recurrent(Directed, Dense):
     ) -> None:
         super().__init__(size, activation, bidirectional, skip_input)
 
-    def forward_one_way(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
-        Dense.forward(self, backend, wiring, state, steps)
-
-    def linearize_one_way(
-        self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals
-    ) -> Sweeps:
-        return Dense.linearize(self, scratch, wiring, state, signals)
+    forward_one_way = Dense.forward
+    linearize_one_way = Dense.linearize
 
 
 class Input(Dense):

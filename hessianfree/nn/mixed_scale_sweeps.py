@@ -185,9 +185,8 @@ class StackSweeps:
         return [nest.tap for nest in self._nests]
 
     def _varying_before(self, group: Group) -> slice | None:
-        return (
-            slice(self._first_varying, group.known) if group.known > self._first_varying else None
-        )
+        first = self._first_varying
+        return slice(first, group.known) if group.known > first else None
 
     def _pass_on(self, cotangent: Array, source: Signal) -> None:
         backend = self._scratch.backend

@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn import activation
 from hessianfree.nn.layer import Fit, Layer, Link, Wiring
-from hessianfree.nn.parameters import Block, Connection, lay_out
+from hessianfree.nn.parameters import Block, lay_out
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.state import Examples, State
@@ -54,6 +53,12 @@ class Model:
         self.sources = [
             [pre for pre, post in self.links if post == index] for index in range(len(layers))
         ]
+        fits = self._fits()
+        #: Of each layer's output.
+        self.shapes = [fit.shape for fit in fits]
+        forms = {(a, b): fits[b].links[self.sources[b].index(a)] for a, b in self.links}
+        #: The blocks of each connection, the recurrent ones last.
+        self.parts = lay_out(forms | {(index, index): fits[index].loops for index, _ in self.loops})
         #: A connection's first block is under ``(pre, post)``, any others under ``(pre, post, k)``.
         self.blocks: dict[tuple[int, ...], Block] = {
             (*connection, k) if k else connection: block
@@ -63,8 +68,9 @@ class Model:
         if not self.blocks:
             raise ValueError(f"the net has no weights to train: {list(layers)!r}")
         self.size = max(block.stop for block in self.blocks.values())
+        self.drops = any(layer.drops for layer in layers)
+        self.looks_ahead = any(layer.looks_ahead for layer in layers)
 
-    @cached_property
     def _fits(self) -> list[Fit]:
         fits: list[Fit] = []
         for index, layer in enumerate(self.layers):
@@ -76,28 +82,6 @@ class Model:
             except ValueError as error:
                 raise ValueError(f"layer {index}, {layer!r}, {error}") from None
         return fits
-
-    @cached_property
-    def shapes(self) -> list[Shape]:
-        """Of each layer's output."""
-        return [fit.shape for fit in self._fits]
-
-    @cached_property
-    def parts(self) -> dict[Connection, tuple[Block, ...]]:
-        """The blocks of each connection, the recurrent ones last."""
-        fits = self._fits
-        links = {(a, b): fits[b].links[self.sources[b].index(a)] for a, b in self.links}
-        return lay_out(links | {(index, index): fits[index].loops for index, _ in self.loops})
-
-    @cached_property
-    def drops(self) -> bool:
-        """Whether any layer is random in training."""
-        return any(layer.drops for layer in self.layers)
-
-    @cached_property
-    def looks_ahead(self) -> bool:
-        """Whether any output depends on later steps."""
-        return any(layer.looks_ahead for layer in self.layers)
 
     @property
     def activations(self) -> list[Nonlinearity]:

@@ -71,8 +71,8 @@ class RecurrentStage:
         self._jacobian = jacobian_of(state).prepared(scratch)
         self._forward_matrix = self._backward_matrix = None
         if wiring.loop is not None:
-            matrices = scratch.both_ways(wiring.loop, wiring.weights)
-            self._forward_matrix, self._backward_matrix = matrices
+            self._forward_matrix = scratch.right_operand(wiring.loop, wiring.weights)
+            self._backward_matrix = scratch.right_operand(wiring.loop, wiring.weights, True)
 
         diagonals = self._jacobian.diagonals() if self._logits is None else None
         width, stateful = self._output.shape[1], bool(diagonals and diagonals.keep is not None)
@@ -123,12 +123,7 @@ class RecurrentStage:
 
     def _scan(self, bias: Array | None, matrix: Array | None, reverse: bool) -> None:
         assert self._diagonals is not None
-        self._scratch.backend.scan_linear(
-            self._output,
-            self._count,
-            bias,
-            matrix,
-            self._diagonals,
-            reverse,
-            self._scratch.precision,
+        backend, precision = self._scratch.backend, self._scratch.precision
+        backend.scan_linear(
+            self._output, self._count, bias, matrix, self._diagonals, reverse, precision
         )

@@ -92,10 +92,6 @@ class Scratch:
                 self.keep_current(work)
         return self._derived[key]
 
-    def both_ways(self, block: Block, weights: Array) -> tuple[Array, Array]:
-        """A connection's matrix and its transpose, as right operands."""
-        return self.right_operand(block, weights), self.right_operand(block, weights, True)
-
     def refresh(self) -> None:
         """Copy the fixed operands again, after a forward pass has changed them."""
         for work in self._upkeep:

@@ -41,11 +41,6 @@ class Tap(NamedTuple):
     standardization: tuple[Array, Array] | None = None
 
     @property
-    def is_nested(self) -> bool:
-        """Whether it is a `NestedTap`."""
-        return isinstance(self, NestedTap)
-
-    @property
     def blocks(self) -> tuple[Block, ...]:
         """The map's weights."""
         return tuple(feed.block for feed in self.feeds)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -57,7 +57,7 @@ class Continuous(Nonlinearity):
         return f"Continuous({self.base!r})"
 
 
-def is_plain_continuous(nonlinearity: Nonlinearity) -> bool:
+def is_plain_continuous(nonlinearity: Nonlinearity) -> TypeGuard[Continuous]:
     """Whether a backend can keep the state of `nonlinearity` itself."""
     return (
         isinstance(nonlinearity, Continuous)
@@ -68,9 +68,7 @@ def is_plain_continuous(nonlinearity: Nonlinearity) -> bool:
 
 def memoryless_part(nonlinearity: Nonlinearity) -> Nonlinearity:
     """The base of a `Continuous` whose state the backend keeps; any other nonlinearity itself."""
-    if isinstance(nonlinearity, Continuous) and is_plain_continuous(nonlinearity):
-        return nonlinearity.base
-    return nonlinearity
+    return nonlinearity.base if is_plain_continuous(nonlinearity) else nonlinearity
 
 
 def stack_stateful(*parts: np.ndarray) -> np.ndarray:
