@@ -17,7 +17,7 @@ from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
-from hessianfree.loss_funcs.output import check_output_layer
+from hessianfree.loss_funcs.pairing import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers, start
 from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise

@@ -33,18 +33,13 @@ def gauss_newton_d2_loss(
             gauss_newton_d2_loss(single, output_activation, activities, targets)
             for single in singles
         )
+    if is_overridden(loss, "d_loss", "d2_loss"):
+        return loss.d2_loss(activities, targets)
     p = activities[-1]
-    if _pairs(loss, CrossEntropy, output_activation, Softmax):
+    if isinstance(loss, CrossEntropy) and is_plain(output_activation, Softmax):
         curvature = rowwise.target_mass(targets) / off_zero(p)
-    elif _pairs(loss, BinaryCrossEntropy, output_activation, Logistic):
+    elif isinstance(loss, BinaryCrossEntropy) and is_plain(output_activation, Logistic):
         curvature = where_known(1 / off_zero(p * (1 - p)), targets)
     else:
         return loss.d2_loss(activities, targets)
     return [*[None] * (len(activities) - 1), curvature]
-
-
-def _pairs(
-    loss: LossFunction, loss_kind: type, activation: Nonlinearity, kind: type[Nonlinearity]
-) -> bool:
-    own_derivatives = isinstance(loss, loss_kind) and not is_overridden(loss, "d_loss", "d2_loss")
-    return own_derivatives and is_plain(activation, kind)

@@ -5,10 +5,7 @@ import numpy as np
 from hessianfree.backend import Penalty, rowwise
 from hessianfree.backend.rowwise import where_known
 from hessianfree.loss_funcs import penalties
-from hessianfree.loss_funcs.base import LossFunction, members, output_loss
-from hessianfree.nonlinearities import Linear, LogSoftmax, Nonlinearity, Softmax, Tanh
-from hessianfree.nonlinearities.base import Pointwise, is_plain
-from hessianfree.nonlinearities.stateful import memoryless_part
+from hessianfree.loss_funcs.base import LossFunction, output_loss
 from hessianfree.support.overrides import built_in
 
 
@@ -81,36 +78,3 @@ class ClassificationError(LossFunction):
     @output_loss
     def loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return rowwise.misclassified(output, targets)
-
-
-def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) -> None:
-    """Refuse a cross-entropy on an output layer whose values it cannot be computed from."""
-    kinds = {type(single) for single in members(loss)}
-    if kinds & {CrossEntropy, BinaryCrossEntropy} and type(activation) in (Linear, Tanh):
-        raise ValueError(
-            f"a cross-entropy as loss_type needs probabilities, which {activation!r} does not "
-            'give: make the output layer "softmax" or "logistic"'
-        )
-    last = memoryless_part(activation)
-    if kinds & {CrossEntropy, BinaryCrossEntropy} and is_plain(last, LogSoftmax):
-        raise ValueError(
-            f"a cross-entropy as loss_type needs probabilities, but {activation!r} gives their "
-            'logarithms: use NegativeLogLikelihood, or make the output layer "softmax"'
-        )
-    if NegativeLogLikelihood in kinds and (is_plain(last, Pointwise) or is_plain(last, Softmax)):
-        raise ValueError(
-            "NegativeLogLikelihood as loss_type needs the logarithms of probabilities, which "
-            f'{activation!r} does not give: make the output layer "log_softmax"'
-        )
-    if NegativeLogLikelihood in kinds and size == 1:
-        raise ValueError("NegativeLogLikelihood needs an output for each class, so at least 2")
-
-
-def check_targets(loss: LossFunction, targets: np.ndarray) -> None:
-    """Refuse targets for which the loss has no minimum."""
-    if any(type(single) is BinaryCrossEntropy for single in members(loss)):
-        for extreme in (np.fmin.reduce(targets, None), np.fmax.reduce(targets, None)):
-            if extreme < 0 or extreme > 1:
-                raise ValueError(
-                    f"targets must lie from 0 to 1 for BinaryCrossEntropy, not {extreme}"
-                )

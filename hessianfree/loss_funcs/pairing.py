@@ -9,9 +9,8 @@ from hessianfree.loss_funcs.output import (
     CrossEntropy,
     NegativeLogLikelihood,
     PointwiseLoss,
-    check_output_layer,
 )
-from hessianfree.nonlinearities import Nonlinearity
+from hessianfree.nonlinearities import Linear, LogSoftmax, Nonlinearity, Softmax, Tanh
 from hessianfree.nonlinearities.base import Pointwise, is_plain
 from hessianfree.nonlinearities.ranges import range_of
 from hessianfree.nonlinearities.stateful import memoryless_part
@@ -34,6 +33,39 @@ def wants_targets_as_outputs(loss: LossFunction) -> bool:
             if (values[0] < values[1:]).all():
                 return True
     return False
+
+
+def check_output_layer(loss: LossFunction, activation: Nonlinearity, size: int) -> None:
+    """Refuse a cross-entropy on an output layer whose values it cannot be computed from."""
+    kinds = {type(single) for single in members(loss)}
+    if kinds & {CrossEntropy, BinaryCrossEntropy} and type(activation) in (Linear, Tanh):
+        raise ValueError(
+            f"a cross-entropy as loss_type needs probabilities, which {activation!r} does not "
+            'give: make the output layer "softmax" or "logistic"'
+        )
+    last = memoryless_part(activation)
+    if kinds & {CrossEntropy, BinaryCrossEntropy} and is_plain(last, LogSoftmax):
+        raise ValueError(
+            f"a cross-entropy as loss_type needs probabilities, but {activation!r} gives their "
+            'logarithms: use NegativeLogLikelihood, or make the output layer "softmax"'
+        )
+    if NegativeLogLikelihood in kinds and (is_plain(last, Pointwise) or is_plain(last, Softmax)):
+        raise ValueError(
+            "NegativeLogLikelihood as loss_type needs the logarithms of probabilities, which "
+            f'{activation!r} does not give: make the output layer "log_softmax"'
+        )
+    if NegativeLogLikelihood in kinds and size == 1:
+        raise ValueError("NegativeLogLikelihood needs an output for each class, so at least 2")
+
+
+def check_targets(loss: LossFunction, targets: np.ndarray) -> None:
+    """Refuse targets for which the loss has no minimum."""
+    if any(type(single) is BinaryCrossEntropy for single in members(loss)):
+        for extreme in (np.fmin.reduce(targets, None), np.fmax.reduce(targets, None)):
+            if extreme < 0 or extreme > 1:
+                raise ValueError(
+                    f"targets must lie from 0 to 1 for BinaryCrossEntropy, not {extreme}"
+                )
 
 
 def require_suitable_output(loss: LossFunction, activation: Nonlinearity, size: int) -> None:

@@ -13,6 +13,7 @@ from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.loss_funcs.base import is_plain_loss, members
 from hessianfree.loss_funcs.hidden import SparsityLoss
 from hessianfree.loss_funcs.output import PointwiseLoss
+from hessianfree.loss_funcs.pairing import member
 from hessianfree.nn.model import Model, Site
 from hessianfree.nonlinearities import Logistic, Softmax
 from hessianfree.nonlinearities.base import is_plain
@@ -130,10 +131,7 @@ def read_loss(total: ArrayLike) -> float:
 
 def accepts_any_targets(loss: LossFunction) -> bool:
     """Whether no built-in loss reads the targets."""
-    readers = PointwiseLoss | loss_funcs.ClassificationError
-    return not any(
-        isinstance(single, readers) and is_plain_loss(single) for single in members(loss)
-    )
+    return member(loss, PointwiseLoss, loss_funcs.ClassificationError) is None
 
 
 def _terms(loss: LossFunction, model: Model) -> Iterator[Term]:

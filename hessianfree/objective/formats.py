@@ -9,7 +9,7 @@ import numpy as np
 
 from hessianfree.cuda.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import LossFunction
-from hessianfree.loss_funcs.output import check_targets
+from hessianfree.loss_funcs.pairing import check_targets
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
