@@ -1,6 +1,7 @@
 """Checks of ``d_loss`` against the loss that training measures, and of ``d2_loss`` against that."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -102,11 +103,9 @@ def _beyond_probabilities(
     *layers, targets = 2 * rng.standard_normal((len(point.layers) + 1, *point.layers[0].shape))
     for each in ([targets] if point.is_dense else []) + [point.targets]:
         wider = _Point(layers, each, "at outputs of either sign")
-        try:
+        with suppress(Fault):
             _require_finite_loss(loss, wider)
-        except Fault:
-            continue
-        return [wider]
+            return [wider]
     return []
 
 
@@ -194,13 +193,11 @@ def _missing_targets(loss: LossFunction, point: _Point, rng: np.random.Generator
         return []
     gapped = point._replace(targets=point.targets.copy())
     gapped.targets[1] = np.nan
-    try:
+    with suppress(Fault):
         _require_finite_loss(loss, gapped)
         right = all(each.verdict == "ok" for each in _Probe(loss, gapped, rng).slopes())
         if right and np.isfinite(np.stack(_per_layer(loss, "d2_loss", gapped))).all():
             return []
-    except Fault:
-        pass
     return [Finding("note", "NaN targets", "are not skipped, so every target has to be given")]
 
 
@@ -274,10 +271,8 @@ class _Probe:
             }
             if layer < len(self.first) - 1 or not self.point.is_dense:
                 return first_fit(expected, others) or region("output", y, misses)
-            t, logits = (
-                self.point.targets[entries],
-                "it is by the logits, but must be by the output",
-            )
+            t = self.point.targets[entries]
+            logits = "it is by the logits, but must be by the output"
             others |= {logits: found / (y * (1 - y)), f"{logits} of softmax": found / y - 1}
             return (
                 first_fit(expected, others)

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -9,14 +11,8 @@ import numpy as np
 
 from hessianfree.checking.differences import Accuracy, Expected, compare, first_fit, region, slope
 from hessianfree.checking.report import Finding
-from hessianfree.checking.trials import (
-    WIDTHS,
-    Fault,
-    call,
-    first_accepted,
-    numbers,
-    require_finite,
-)
+from hessianfree.checking.trials import WIDTHS, Fault, call, first_accepted, numbers
+from hessianfree.nn.activation import in_full
 from hessianfree.nonlinearities import Nonlinearity
 from hessianfree.support import validation
 
@@ -48,7 +44,9 @@ def choose_points(
 
     def attempt(x: np.ndarray) -> None:
         for output in _run(f, x, differentiate=False).outputs:
-            require_finite("activation", output)
+            if not np.isfinite(output).all():
+                index = np.argwhere(~np.isfinite(output))[0].tolist()
+                raise Fault("activation", f"returned {output[tuple(index)]} at {index}")
 
     def candidates() -> Iterator[np.ndarray]:
         for n in widths:
@@ -105,15 +103,10 @@ def _run(f: Nonlinearity, x: np.ndarray, differentiate: bool = True, init: Any =
 
 def _in_full(derivative: np.ndarray, shape: tuple[int, ...], stateful: bool) -> np.ndarray:
     """The derivative, broadcast as a net would."""
+    with suppress(ValueError):
+        return in_full(derivative, shape, stateful, "d_activation")
     last, found = (3,) if stateful else (), derivative.shape
     diagonals, matrices = (*shape, *last), (*shape, shape[1], *last)
-    if not stateful or found[-1:] == last:
-        try:
-            return np.broadcast_to(
-                derivative, matrices if len(found) == len(matrices) else diagonals
-            )
-        except ValueError:
-            pass
     if stateful and found in (shape, matrices[:-1]):
         hint = f"a missing last axis of three: {', '.join(_PARTS)}"
     elif stateful and found[:1] == last:
@@ -176,24 +169,22 @@ _CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+@dataclass
 class _Comparison:
     """Claims against differences. Their last axes are the example, the output and a moved unit."""
 
     _TRANSPOSED = "it is transposed; the axes are (batch, outputs, inputs)"
     _COUPLED = "outputs depend on other units' inputs, so it must return a matrix per example"
 
-    def __init__(
-        self,
-        f: Nonlinearity,
-        x: np.ndarray,
-        run: _Run,
-        units: np.ndarray,
-        accuracy: Accuracy,
-        scope: str,
-    ) -> None:
-        self.f, self.x, self.run, self.units = f, x, run, units
-        self.accuracy, self.scope = accuracy, scope
-        self.axes = np.eye(x.shape[-1])[:, units]
+    f: Nonlinearity
+    x: np.ndarray
+    run: _Run
+    units: np.ndarray
+    accuracy: Accuracy
+    scope: str
+
+    def __post_init__(self) -> None:
+        self.axes = np.eye(self.x.shape[-1])[:, self.units]
 
     def without_state(self) -> Finding:
         (x,), (a,), (claim,) = self.x, self.run.outputs, self.run.derivatives
@@ -212,12 +203,10 @@ class _Comparison:
                 ("it uses a where it needs x, the input", (x, x)),
                 ("x and a are swapped; it gets (x, a)", (a, x)),
             ]:
-                try:
+                with suppress(Fault):
                     other = call(self.f, "d_activation", *(each.copy() for each in arguments))
                     other = _in_full(numbers("", other), x.shape, False)
                     repairs[hint] = _times(other, self.axes)
-                except Fault:
-                    continue
             misses = np.asarray(expected.misses(found).any(axis=1))
             return (
                 self._arrangement(expected, claim)

@@ -81,13 +81,6 @@ def numbers(subject: str, result: Any) -> np.ndarray:
         raise Fault(subject, f"must return an array of real numbers: {error}") from None
 
 
-def require_finite(subject: str, values: np.ndarray) -> None:
-    """Raise a `Fault` that gives the first entry that is not finite."""
-    if not np.isfinite(values).all():
-        index = np.argwhere(~np.isfinite(values))[0].tolist()
-        raise Fault(subject, f"returned {values[tuple(index)]} at {index}")
-
-
 def first_accepted(
     candidates: Iterable[Candidate], attempt: Callable[[Candidate], object], advice: str
 ) -> Candidate:

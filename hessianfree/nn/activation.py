@@ -140,7 +140,7 @@ def _activate_on_host(
             raise ValueError(f"{name}.activation must return shape {x.shape}, not {np.shape(a)}")
         outputs.append(np.array(a))
         if state.differentiate:
-            derivative = _in_full(nonlinearity.d_activation(x, a), x.shape, stateful, origin)
+            derivative = in_full(nonlinearity.d_activation(x, a), x.shape, stateful, origin)
             derivatives.append(derivative.copy())
     backend.upload(np.concatenate(outputs), state.output[rows])
     if state.differentiate:
@@ -162,7 +162,7 @@ def store_jacobian(
 ) -> None:
     """Upload, for some rows, the derivative that the user's method `origin` computed."""
     count, size = state.output[rows].shape
-    values = _in_full(values, (count, size), stateful, origin)
+    values = in_full(values, (count, size), stateful, origin)
     full = values.ndim == 3 + stateful
     if state.jacobian is None:
         new = partial(_empty_jacobian, backend, state, full)
@@ -176,7 +176,7 @@ def store_jacobian(
         backend.upload(entries[..., index], part.entries[rows])
 
 
-def _in_full(derivative: Any, shape: tuple[int, ...], stateful: bool, origin: str) -> np.ndarray:
+def in_full(derivative: Any, shape: tuple[int, ...], stateful: bool, origin: str) -> np.ndarray:
     """A view of a user's derivative, broadcast to one of the two shapes that it may have."""
     last_axis = (3,) if stateful else ()
     diagonals, matrices = (*shape, *last_axis), (*shape, shape[1], *last_axis)
