@@ -237,7 +237,7 @@ def test_a_replaced_forward_is_refused():
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs)
 
-    with pytest.raises(ValueError, match="neither replace forward"):
+    with pytest.raises(ValueError, match="cannot replace forward"):
         Own([nn.Input(2), nn.Dropout(), nn.Dense(2)]).cache_minibatch(np.eye(2), np.eye(2))
 
 

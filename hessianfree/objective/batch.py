@@ -133,8 +133,7 @@ class BatchObjective:
 
     def value(self) -> float:
         if "value" not in self._current or self._criterion.calls_user_loss:
-            self.write_value(self._total)
-            self._value = read_loss(self.backend.download(self._total))
+            self._value = self.value_at(None)
             self._current.add("value")
         return self._value
 
@@ -148,17 +147,17 @@ class BatchObjective:
 
     def add_value(self, out: Array, weights: Array | None = None) -> None:
         """Like `write_value`, with ``+=``."""
-        backend, forward = self.backend, self.forward
-        if weights is not None:
-            try:
-                forward = self.pass_at(weights)
-            except OverflowError:
-                backend.upload(np.full(1, np.inf), out)
-                return
-        self._criterion.add_value(forward, self._scale, out)
+        try:
+            forward = self.pass_at(weights)
+        except OverflowError:
+            self.backend.upload(np.full(1, np.inf), out)
+        else:
+            self._criterion.add_value(forward, self._scale, out)
 
-    def pass_at(self, weights: Array) -> ForwardPass:
-        """A forward pass over the batch, with its masks, at other weights."""
+    def pass_at(self, weights: Array | None) -> ForwardPass:
+        """A forward pass over the batch, with its masks, at other weights or else its own."""
+        if weights is None:
+            return self.forward
         if self._trial is None:
             lent, size = self._lent, weights.shape[0]
             self._trial = self._new_pass(lent.trial_weights if lent else self.backend.vector(size))
@@ -168,7 +167,7 @@ class BatchObjective:
 
     def outputs(self, weights: Array | None = None) -> list[np.ndarray]:
         """Every layer's output, on the host."""
-        return (self.forward if weights is None else self.pass_at(weights)).outputs()
+        return self.pass_at(weights).outputs()
 
     def derivatives(self) -> list[np.ndarray]:
         """The derivative of every layer's nonlinearity, on the host."""

@@ -31,7 +31,7 @@ class Columns(NamedTuple):
 
     def names_after(self, values: Any) -> Names | None:
         """The names after training on `values`: the net's own, or else the first table's."""
-        found = (self._names_in(table) for table in _tables_in(values))
+        found = map(self._names_in, values if _holds_tables(values) else [values])
         given = next((names for names in found if names and len(names) == self.size), None)
         if given and self.names and _are_numbered(self.names) and set(given).isdisjoint(self.names):
             return given
@@ -93,10 +93,6 @@ def _holds_tables(values: Any) -> bool:
     if not (is_objects or isinstance(values, list | tuple)):
         return False
     return any(hasattr(x, "columns") or hasattr(x, "iloc") for x in set(map(type, values)))
-
-
-def _tables_in(values: Any) -> Sequence[Any]:
-    return values if _holds_tables(values) else [values]
 
 
 def _are_numbered(names: Names) -> bool:

@@ -93,9 +93,7 @@ class Dataset:
     @classmethod
     def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
         """The inputs, targets and lengths of data sets on the host, one after another."""
-        inputs, targets = (
-            [getattr(part, name) for part in parts] for name in ("inputs", "targets")
-        )
+        inputs, targets = [part.inputs for part in parts], [part.targets for part in parts]
         whole = cls(np.concatenate(inputs), None if targets[0] is None else np.concatenate(targets))
         if any(part.lengths is not None for part in parts):
             lengths = (np.full(len(x), x.steps) if x.lengths is None else x.lengths for x in parts)
@@ -198,14 +196,10 @@ class Rows:
 
     def subset(self) -> Dataset:
         """These examples as a data set: a copy, unless they are too many to copy."""
-        most = self.data.most_copied
-
-        def taken(array: Any) -> Any:
-            if not self._are_many:
-                return array[self.indices]
-            return Stored(Selection(array, self.indices), array.dtype, int(most))
-
-        return self._mapped(taken)
+        if not self._are_many:
+            return self._mapped(lambda array: array[self.indices])
+        most = int(self.data.most_copied)
+        return self._mapped(lambda array: Stored(Selection(array, self.indices), array.dtype, most))
 
     def sample(self, count: int, seed: int) -> "Rows":
         """So many of them, drawn at random."""
@@ -214,10 +208,9 @@ class Rows:
 
     def detached(self) -> "Rows":
         """The same batch, out of reach of edits of the data set unless it is too large to copy."""
+        if not self._are_many:
+            return self.subset().rows()
         data = self.data
-        # Users may hold the arrays of `examples`, and edit those.
-        if "examples" in vars(self) or not self._are_many:
-            return (vars(self).get("examples") or self.subset()).rows()
         same = Dataset(data.inputs, data.targets, data.lengths, data.weights)
         same.most_copied = data.most_copied
         return same.rows(self.indices)

@@ -132,8 +132,10 @@ class DataFormat(NamedTuple):
             )
         values = targets.targets if isinstance(targets, Weighted) else targets
         originals = self.matched(inputs, values, prefix)
-        data = self._bounded(self._dataset(*originals, any_targets, prefix))
+        data = self._dataset(*originals, any_targets, prefix)
         data.originals = originals
+        if self.memory_limit or any(isinstance(array, Stored) for array in data.arrays):
+            data.most_copied = self.most_copied
         if not isinstance(targets, Weighted):
             return data
         weights = validation.non_negative_each("sample_weight", targets.weights)
@@ -166,11 +168,6 @@ class DataFormat(NamedTuple):
 
     def _is_large(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) * self.dtype.itemsize > self.most_copied
-
-    def _bounded(self, data: Dataset) -> Dataset:
-        if self.memory_limit or any(isinstance(array, Stored) for array in data.arrays):
-            data.most_copied = self.most_copied
-        return data
 
     def _padded(self, sequences: Sequence[Any], width: int, value: float) -> Any:
         padded = Padded(sequences, (max(map(len, sequences)), width), self.dtype, value)
@@ -320,16 +317,12 @@ def chosen_rows(count: int, minibatch: Any) -> np.ndarray:
 
 def _require_finite(name: str, array: Any, allow_nan: bool = False) -> None:
     if isinstance(array, Stored):
-        array.require_finite(name, allow_nan)
-        return
-    try:
-        validation.require_finite(name, surveyed(array), allow_nan)
-    except ValueError:
-        if not isinstance(array, Resident):
-            raise
-    else:
-        return
-    validation.require_finite(name, np.asarray(array), allow_nan)  # to find the position
+        for rows, block in array.blocks():
+            validation.require_finite(name, block, allow_nan, first_row=rows.start)
+    elif not isinstance(array, Resident):
+        validation.require_finite(name, array, allow_nan)
+    elif (np.isinf(array.survey) if allow_nan else ~np.isfinite(array.survey)).any():
+        validation.require_finite(name, np.asarray(array), allow_nan)  # to find the position
 
 
 def _is_ragged(values: Any) -> bool:

@@ -207,8 +207,8 @@ def _require_plain_layers(model: Model) -> None:
     for index, (layer, shape) in enumerate(zip(model.layers, model.shapes, strict=True)):
         if layer.keeps_work or shape.image:
             raise ValueError(
-                f"the derivatives of layer {index}, {layer!r}, need the library's own sweep, so "
-                "the net can neither replace forward nor edit its activations"
+                f"the derivatives of layer {index}, {layer!r}, need the library's own pass, so "
+                "the net cannot replace forward"
             )
 
 

@@ -94,11 +94,6 @@ class Stored:
             rows = slice(start, min(start + step, len(self)))
             yield rows, (self if whole is None else whole)[rows]
 
-    def require_finite(self, name: str, allow_nan: bool) -> None:
-        """Raise an error that gives the position of the first entry that is not finite."""
-        for rows, block in self.blocks():
-            validation.require_finite(name, block, allow_nan, first_row=rows.start)
-
     @cached_property
     def survey(self) -> np.ndarray:
         """Two made-up examples, with the least and the greatest number in each place."""
