@@ -273,9 +273,8 @@ class FFNet:
         """
         data, evaluator = self._learner.format.unlabelled("x", x), self._learner.evaluator()
         if not is_overridden(self, "forward"):
-            chunks = [
-                each.output(-1) for each in evaluator.sweep(data, self._weights_on_device(None))
-            ]
+            passes = evaluator.sweep(data, self._weights_on_device(None))
+            chunks = [each.output(-1) for each in passes]
         else:
             parts = (
                 rows.examples.inputs if isinstance(rows, Rows) else x

@@ -134,10 +134,8 @@ class RNNet(FFNet):
             The two suit ``init_activations`` and ``init_state``, and together `step`.
         """
         start = self._start(init_activations, init_state)
-        data, weights = (
-            self._learner.format.unlabelled("inputs", inputs),
-            self._weights_on_device(None),
-        )
+        data = self._learner.format.unlabelled("inputs", inputs)
+        weights = self._weights_on_device(None)
         if is_overridden(self, "forward"):
             raise TypeError("a net that replaces forward has no final_state: use step")
         on_host = [each for each in self.layers if each.stateful and not is_plain_continuous(each)]
@@ -209,10 +207,13 @@ class RNNet(FFNet):
     def _start(self, activations: Any, memories: Any) -> SequenceState | None:
         if activations is None and memories is None:
             return None
-        return SequenceState(
-            self._per_layer("init_activations", activations),
-            self._per_layer("init_state", memories),
-        )
+        for name, values in ("init_activations", activations), ("init_state", memories):
+            if values is not None and len(values) != self.n_layers:
+                raise ValueError(
+                    f"{name} must have an array or None for each of {self.n_layers} layers"
+                )
+        blank = [None] * self.n_layers
+        return SequenceState(*(blank if each is None else each for each in (activations, memories)))
 
     def _final_state(
         self, forward: ForwardPass, data: Source, weights: Array, start: SequenceState | None
@@ -240,10 +241,3 @@ class RNNet(FFNet):
             raise ValueError("rec_layers= cannot be given beside layer objects: use nn.Recurrent")
         self.rec_layers = [index for index, layer in enumerate(layers) if layer.recurs]
         return Model(layers, blueprint.parse_conns(conns, len(layers)), sequential=True)
-
-    def _per_layer(self, name: str, values: Sequence[Any] | None) -> Sequence[Any]:
-        if values is not None and len(values) != self.n_layers:
-            raise ValueError(
-                f"{name} must have an array or None for each of {self.n_layers} layers"
-            )
-        return [None] * self.n_layers if values is None else values

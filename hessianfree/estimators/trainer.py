@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -69,7 +68,9 @@ class Trainer:
             target_err=self._negligible_loss,
             print_period=None,
             callback=has_settled,
-            **self._early_stopping(),
+            test=self.held_out and self.held_out.for_net(),
+            patience=self.patience if self.held_out else None,
+            restore_best=False,
         )
         self.damping = optimizer.damping
         self.epochs_left -= len(history.train_error)
@@ -92,8 +93,3 @@ class Trainer:
             return False
         rows = self.held_out.for_net()
         return self.net.error(weights, *rows) < self.net.error(None, *rows)
-
-    def _early_stopping(self) -> dict[str, Any]:
-        if self.held_out is None:
-            return {}
-        return {"test": self.held_out.for_net(), "patience": self.patience, "restore_best": False}

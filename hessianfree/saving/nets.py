@@ -113,10 +113,8 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     restore_columns_and_start(learner, content)
     learner.draws = validation.whole_number("draws", content["draws"], 0)
     if (aside := content["set_aside"]) is not None:
-        latest, (training, test) = (
-            learner.checked_vector("weights", aside["weights"]),
-            aside["data"],
-        )
+        latest = learner.checked_vector("weights", aside["weights"])
+        training, test = aside["data"]
         validation.require_finite("the weights that were set aside", latest)
         learner.set_aside = {"weights": latest, "for": aside["for"], "data": [training, test]}
     return net
