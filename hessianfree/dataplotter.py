@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from hessianfree.support import pickles, pictures
-from hessianfree.support.files import atomic_write
 
 _MOST_PLOTS = 100
 __all__ = ["read", "run", "run_thread"]
@@ -62,7 +61,7 @@ def run(filename: str | os.PathLike[str]) -> None:
     pictures.require()
     from matplotlib import pyplot
 
-    path, shown, unreadable = Path(filename), None, None
+    path, shown = Path(filename), None
     figure = pictures.new_figure(11, 7)
     has_window = pictures.can_show(figure)
     if not path.exists():
@@ -72,18 +71,10 @@ def run(filename: str | os.PathLike[str]) -> None:
     with suppress(KeyboardInterrupt):
         while pyplot.fignum_exists(figure.number):
             if path.exists() and (changed := path.stat().st_mtime_ns) != shown:
-                try:
-                    _draw(figure, read(path))
-                except ValueError:
-                    # 0.4.0 writes its file in place, so a look can catch half of it.
-                    if shown is None and unreadable == changed:
-                        raise
-                    unreadable = changed
-                else:
-                    shown = changed
-                    if not has_window:
-                        with atomic_write(path.with_suffix(".png")) as file:
-                            figure.savefig(file, format="png")
+                _draw(figure, read(path))
+                shown = changed
+                if not has_window:
+                    pictures.save(figure, path.with_suffix(".png"))
             (pyplot.pause if has_window else time.sleep)(_POLL_SECONDS)
     pyplot.close(figure)
 

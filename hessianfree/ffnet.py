@@ -12,7 +12,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hessianfree.backend import Array, Mirror, NumpyBackend
+from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
@@ -117,6 +117,7 @@ class FFNet:
         self.n_layers = len(model.layers)
         self.conns = model.conns
         self.back_conns = dict(enumerate(model.sources))
+        self.offsets = {key: (b.start, b.bias_start, b.stop) for key, b in model.blocks.items()}
         self._optimizer: Optimizer | None = None
         self._learner = Learner(
             self, model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
@@ -125,7 +126,6 @@ class FFNet:
         if problem := ignored_replacement(self):  # no error yet: a stored net may still predict
             warnings.warn(problem, stacklevel=2)
         self.init_loss(SquaredError() if loss_type is None else loss_type)
-        self.compute_offsets()
         if load_weights is None:
             has_sizes = not blueprint.has_layer_objects(shape)
             options = W_init_params, getattr(self, "_W_rec_params", None)
@@ -528,12 +528,6 @@ class FFNet:
         check_output_layer(loss, self.layers[-1], self._learner.model.shapes[-1].width)
         self.loss = loss
 
-    def compute_offsets(self) -> int:
-        """Fill `offsets`, and return the number of weights."""
-        model = self._learner.model
-        self.offsets = {key: (b.start, b.bias_start, b.stop) for key, b in model.blocks.items()}
-        return model.size
-
     # One batch by hand.
 
     @in_turn
@@ -591,42 +585,11 @@ class FFNet:
         finite_differences.check_gradient(self, gradient, range(gradient.size))
 
     @in_turn
-    def check_J(self) -> list[np.ndarray]:
-        """The derivative of each layer's output by each weight, from finite differences."""
-        return finite_differences.jacobians(self)
-
-    @in_turn
     def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
         """Raise an `AssertionError` unless a product agrees with finite differences."""
         vector = self._learner.checked_vector("v", v)
         undamped = self._learner.checked_vector("Gv", Gv) - damping * vector
         finite_differences.check_product(self, undamped, vector, range(vector.size))
-
-    @staticmethod
-    def J_dot(
-        J: np.ndarray, vec: np.ndarray, transpose_J: bool = False, out: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Multiply each row of `vec` by its Jacobian.
-
-        Parameters
-        ----------
-        J : ndarray of shape (batch, n) or (batch, n_out, n_in)
-        vec : ndarray of shape (batch, n_in), or (batch, n_out) with `transpose_J`
-        transpose_J : bool
-        out : ndarray, optional
-            May be `vec`.
-
-        Returns
-        -------
-        ndarray
-        """
-        J, vec = np.asarray(J), np.asarray(vec)
-        if J.ndim < 3:
-            return np.multiply(J, vec, out=out)
-        if out is None:
-            out = np.empty((len(J), J.shape[2 if transpose_J else 1]), np.result_type(J, vec))
-        NumpyBackend(out.dtype).j_dot(J, vec, out, transpose_J)
-        return out
 
     @by_hand.of_batch
     def inputs(self, rows: Rows) -> np.ndarray:

@@ -4,7 +4,6 @@ import pickle
 import struct
 import tracemalloc
 from collections import defaultdict
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -103,19 +102,7 @@ def test_fuzzed_files_are_numbers_or_refused(name):
     assert 150 < refused < 300
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_the_view_looks_again_at_half_a_file(is_finished, monkeypatch):
-    whole, looks = (DATA / "xor-0.4.0-plots.pkl").read_bytes(), []
-    Path("HF_plots.pkl").write_bytes(whole[:100])
-
-    def meanwhile(_):
-        looks.append(Path("HF_plots.png").exists())
-        if len(looks) == 2:
-            raise KeyboardInterrupt
-        if is_finished:
-            Path("HF_plots.pkl").write_bytes(whole)
-
-    monkeypatch.setattr(dataplotter.time, "sleep", meanwhile)
-    with nullcontext() if is_finished else pytest.raises(ValueError, match="not a pickle"):
+def test_the_view_refuses_half_a_file():
+    Path("HF_plots.pkl").write_bytes((DATA / "xor-0.4.0-plots.pkl").read_bytes()[:100])
+    with pytest.raises(ValueError, match="not a pickle"):
         dataplotter.run("HF_plots.pkl")
-    assert looks == ([False, True] if is_finished else [False])

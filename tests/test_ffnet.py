@@ -58,7 +58,7 @@ def test_sources_of_random_numbers():
 def test_the_layout_of_the_weights():
     net = hf.FFNet([3, 4, 5, 2], conns=SKIPS)
     assert list(net.offsets) == [(0, 2), (0, 1), (0, 3), (1, 3), (1, 2), (2, 3)]
-    assert net.offsets[0, 1] == (20, 32, 36) and net.compute_offsets() == net.W.size
+    assert net.offsets[0, 1] == (20, 32, 36)
     assert net.conns[3] == [] and net.back_conns[3] == [0, 1, 2]
     matrix, bias = net.get_weights(net.W, (0, 1))
     matrix[1, 2], bias[3] = 7, 8
@@ -226,20 +226,6 @@ def test_classification_error(use_gpu):
         x, y, hf.opt.SGD(0), 1, test_err=ClassificationError(), print_period=None
     )
     assert history.test_error == [0.25]
-
-
-def test_J_dot():
-    J, v = RNG.standard_normal((4, 3, 3)), RNG.standard_normal((4, 3))
-    np.testing.assert_allclose(hf.FFNet.J_dot(J, v), np.einsum("rij,rj->ri", J, v))
-    np.testing.assert_allclose(hf.FFNet.J_dot(v > 0, v), np.maximum(v, 0))
-    expected = np.einsum("rij,ri->rj", J, v)
-    np.testing.assert_allclose(hf.FFNet.J_dot(J, v, transpose_J=True, out=v), expected)
-
-
-def test_check_J():
-    net = with_weights([1, 1], [2, 0], "linear")
-    net.cache_minibatch([[3], [4], [5]], [0, 0, 0], minibatch=[0, 2])
-    np.testing.assert_allclose(net.check_J()[1], [[[3, 1]], [[5, 1]]], rtol=1e-3)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
