@@ -10,12 +10,10 @@ Connection: TypeAlias = tuple[int, int]
 
 
 class Form(NamedTuple):
-    """The size of a block."""
+    """The size of a block's matrix."""
 
     rows: int
     cols: int
-    #: The rows of biases: 1, or 0.
-    biases: int = 1
 
 
 class Block(NamedTuple):
@@ -24,6 +22,7 @@ class Block(NamedTuple):
     start: int
     rows: int
     cols: int
+    #: The rows of biases: 1, or 0 for the matrix alone.
     biases: int = 1
 
     @property

@@ -15,7 +15,7 @@ from hessianfree.nn import stability
 from hessianfree.nn.activation import memoryless_part
 from hessianfree.nn.initializers import SPARSE_FAN_IN, one_each
 from hessianfree.nn.model import Model
-from hessianfree.nn.parameters import Block, Connection
+from hessianfree.nn.parameters import Connection
 from hessianfree.nonlinearities import Nonlinearity, ReLU
 from hessianfree.nonlinearities.base import formula_of
 
@@ -71,7 +71,8 @@ def draw(
             defaults = _link_options if connections is model.links else _loop_options
             options = defaults(model, responses, options)
             centred += connections
-        parts.append(_sampled(model, connections, sample, options))
+        blocks = [block for connection in connections for block in model.parts[connection]]
+        parts.append(sample([(block.rows, block.cols) for block in blocks], **options))
     weights = np.concatenate(parts)
     for pre, post in centred:
         _centre(model, weights, (pre, post), responses[pre].rest)
@@ -113,20 +114,6 @@ def _loop_options(
     }
 
 
-def _sampled(
-    model: Model,
-    connections: Sequence[Connection],
-    sample: Callable[..., np.ndarray],
-    options: dict[str, Any],
-) -> np.ndarray:
-    blocks = [block for connection in connections for block in model.parts[connection]]
-    weights = sample([(block.rows, block.cols) for block in blocks], **options)
-    if all(block.biases for block in blocks):
-        return weights
-    kept = [np.arange((b.rows + 1) * b.cols) < b.stop - b.start for b in blocks]
-    return weights[np.concatenate(kept)]
-
-
 def _switch_on_outputs(model: Model, weights: np.ndarray) -> None:
     """An output that a ReLU cuts off has no gradient, and no other unit can stand in for it."""
     last = model.last
@@ -140,10 +127,9 @@ def _switch_on_outputs(model: Model, weights: np.ndarray) -> None:
 def _centre(model: Model, weights: np.ndarray, connection: Connection, rest: float) -> None:
     """Let the biases cancel what a connection carries while its source is at rest."""
     pre, post = connection
-    blocks: Sequence[Block] = model.parts[connection] if rest else ()
-    for index, block in enumerate(blocks):
-        if not block.biases or model.layers[post].keeps_units:
-            continue
+    if not rest or model.layers[post].keeps_units:
+        return
+    for index, block in enumerate(model.parts[connection]):
         carried = rest * block.matrix(weights).sum(axis=0)
         if pre != post:
             block.bias(weights)[...] -= carried
