@@ -207,7 +207,7 @@ def _require_plain_layers(model: Model) -> None:
     for index, (layer, shape) in enumerate(zip(model.layers, model.shapes, strict=True)):
         if layer.keeps_work or shape.image:
             raise ValueError(
-                f"the derivatives of layer {index}, {layer!r}, need the library's own pass, so "
+                f"the derivatives of layer {index}, {layer!r}, need the library's own sweep, so "
                 "the net cannot replace forward"
             )
 
