@@ -208,7 +208,7 @@ def _require_plain_layers(model: Model) -> None:
         if layer.keeps_work or shape.image:
             raise ValueError(
                 f"the derivatives of layer {index}, {layer!r}, need the library's own sweep, so "
-                "the net can neither replace forward nor edit its activations"
+                "the net cannot replace forward"
             )
 
 
