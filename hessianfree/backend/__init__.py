@@ -2,13 +2,14 @@
 
 from hessianfree.backend.cg_state import CGState, CGStop, CGVectors
 from hessianfree.backend.chains import Chain, ChainLink
-from hessianfree.backend.contract import Backend, Diagonals, Formula, Penalty
+from hessianfree.backend.contract import Activation, Backend, Diagonals, Penalty
 from hessianfree.backend.cpu import NumpyBackend
 from hessianfree.backend.mirror import Mirror
 from hessianfree.backend.plane_state import PlaneState
 from hessianfree.backend.vectors import Array, Precision, VectorBackend
 
 __all__ = [
+    "Activation",
     "Array",
     "Backend",
     "CGState",
@@ -17,7 +18,6 @@ __all__ = [
     "Chain",
     "ChainLink",
     "Diagonals",
-    "Formula",
     "Mirror",
     "NumpyBackend",
     "Penalty",

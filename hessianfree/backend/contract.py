@@ -24,7 +24,7 @@ from hessianfree.backend.vectors import Array, Precision, VectorBackend
 _Pointwise: TypeAlias = Callable[[np.ndarray, Any], Any]
 
 
-class Formula(NamedTuple):
+class Activation(NamedTuple):
     """A pointwise nonlinearity: its name in ``activations.cuh``, and its NumPy form."""
 
     name: str
@@ -42,7 +42,7 @@ class Penalty(NamedTuple):
     value: _Pointwise
     slope: _Pointwise
     curvature: _Pointwise
-    #: As for a `Formula`.
+    #: As for an `Activation`.
     source: str = ""
 
 
@@ -154,7 +154,7 @@ class Backend(
 
     @abstractmethod
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
+        self, f: Activation, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
         """Evaluate a nonlinearity, and its derivative if asked, at ``x + bias``. May change `x`."""
 
@@ -248,7 +248,7 @@ class Backend(
 
     def scan_forward(
         self,
-        formula: Formula,
+        f: Activation,
         x: Array,
         count: int,
         bias: Array | None,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hessianfree.backend import rowwise
-from hessianfree.backend.contract import Array, Formula, Penalty, Precision
+from hessianfree.backend.contract import Activation, Array, Penalty, Precision
 from hessianfree.backend.cpu_factors import NumpyFactors
 from hessianfree.backend.cpu_gates import NumpyGates
 from hessianfree.backend.cpu_images import NumpyImages
@@ -99,13 +99,13 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
         _store(product.reshape(out.shape), out, increment)
 
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
+        self, f: Activation, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
         if bias is not None:
             x += bias
-        value = formula.value(x)
+        value = f.value(x)
         if derivative is not None:
-            derivative[...] = formula.slope(x, value)
+            derivative[...] = f.slope(x, value)
         out[...] = value
 
     def softmax(self, x: Array, out: Array) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Formula
+from hessianfree.backend import Activation
 from hessianfree.support.overrides import built_in, is_overridden
 
 
@@ -80,7 +80,7 @@ def is_plain(nonlinearity: Nonlinearity, kind: type[Nonlinearity]) -> bool:
     )
 
 
-def formula_of(nonlinearity: Nonlinearity) -> Formula | None:
+def formula_of(nonlinearity: Nonlinearity) -> Activation | None:
     """Return the form in which backends evaluate a built-in pointwise nonlinearity."""
     if not (isinstance(nonlinearity, Pointwise) and is_plain(nonlinearity, Pointwise)):
         return None
@@ -89,4 +89,4 @@ def formula_of(nonlinearity: Nonlinearity) -> Formula | None:
         return None
     constants = tuple(map(float, values))
     methods = nonlinearity.activation, nonlinearity.d_activation
-    return Formula(nonlinearity._kernel, constants, *methods, nonlinearity._source())
+    return Activation(nonlinearity._kernel, constants, *methods, nonlinearity._source())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, Formula, Penalty, Precision
+from hessianfree.backend import Activation, Array, Penalty, Precision
 from hessianfree.backend.rowwise import probability_floor
 from hessianfree.cuda.backend.chains import GpuChains
 from hessianfree.cuda.backend.dry import DryLaunches
@@ -120,9 +120,9 @@ class GpuBackend(
     # Nonlinearities
 
     def activate(
-        self, formula: Formula, x: Array, bias: Array | None, out: Array, derivative: Array | None
+        self, f: Activation, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
-        chosen = formula_arguments(formula)
+        chosen = formula_arguments(f)
         self._pointwise("activate", out, **chosen, x=x, bias=bias, out=out, derivative=derivative)
 
     def softmax(self, x: Array, out: Array) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hessianfree.backend import Array, Diagonals, Formula, Precision
+from hessianfree.backend import Activation, Array, Diagonals, Precision
 from hessianfree.cuda.backend.runtime import GpuRuntime
 from hessianfree.cuda.driver.kernels import BLOCK, NARROW, Grid, ceil_div, formula_arguments
 
@@ -26,7 +26,7 @@ class GpuScans(GpuRuntime):
 
     def scan_forward(
         self,
-        formula: Formula,
+        f: Activation,
         x: Array,
         count: int,
         bias: Array | None,
@@ -36,7 +36,7 @@ class GpuScans(GpuRuntime):
     ) -> None:
         rate, memory = leak or (None, None)
         arguments = {"bias": bias, "matrix": matrix, "rate": rate, "memory": memory}
-        arguments |= formula_arguments(formula)
+        arguments |= formula_arguments(f)
         self._persistent("scan_forward", x, count, {"derivative": derivative}, **arguments)
 
     def scan_linear(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.backend import Formula, Penalty
+from hessianfree.backend import Activation, Penalty
 from hessianfree.cuda.driver import early_starts, graphs, sources
 from hessianfree.cuda.driver.array import BFLOAT16, PACK, DeviceArray
 from hessianfree.cuda.driver.nvcc import compiled
@@ -94,15 +94,15 @@ class Generated(NamedTuple):
     source: str
 
 
-def kind_of(function: Formula | Penalty) -> str | Generated:
+def kind_of(function: Activation | Penalty) -> str | Generated:
     """The argument that selects a nonlinearity or a penalty."""
     return Generated(function.source) if function.source else function.name
 
 
-def formula_arguments(formula: Formula) -> dict[str, Any]:
+def formula_arguments(f: Activation) -> dict[str, Any]:
     """The arguments with which a kernel selects a nonlinearity."""
-    constants = (*formula.constants, 0, 0, 0, 0)[:4]
-    return {"kind": kind_of(formula)} | {f"c{i}": value for i, value in enumerate(constants)}
+    constants = (*f.constants, 0, 0, 0, 0)[:4]
+    return {"kind": kind_of(f)} | {f"c{i}": value for i, value in enumerate(constants)}
 
 
 def argument_format(parameters: list[Parameter]) -> str:
