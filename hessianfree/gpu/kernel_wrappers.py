@@ -18,7 +18,6 @@ from hessianfree.cuda.interop import checked, is_gpu_array, output, overlap, vie
 from hessianfree.support.turns import gpu_turn
 
 
-@gpu_turn
 def cublas_dot(
     a: Any,
     b: Any,
@@ -45,7 +44,6 @@ def cublas_dot(
     return _dot(GpuBackend.matmul, a, b, out, transpose_a, transpose_b, increment, stream)
 
 
-@gpu_turn
 def shared_dot(
     a: Any,
     b: Any,
@@ -249,6 +247,7 @@ class _Call:
         return copy
 
 
+@gpu_turn
 def _dot(
     primitive: Callable[..., None],
     a: Any,

@@ -16,7 +16,6 @@ from hessianfree.support import validation
 from hessianfree.support.turns import gpu_turn
 
 
-@gpu_turn
 def softmax(
     x: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -24,7 +23,6 @@ def softmax(
     return _across(lambda backend, x, y: backend.softmax(x, y), {"x": x}, out, alpha, beta, stream)
 
 
-@gpu_turn
 def softmax_backward(
     x: Any, grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -37,7 +35,6 @@ def softmax_backward(
     return _across(work, {"x": x, "grad": grad}, out, alpha, beta, stream)
 
 
-@gpu_turn
 def log_softmax(
     x: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -47,7 +44,6 @@ def log_softmax(
     )
 
 
-@gpu_turn
 def log_softmax_backward(
     x: Any, grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -60,7 +56,6 @@ def log_softmax_backward(
     return _across(work, {"x": x, "grad": grad}, out, alpha, beta, stream)
 
 
-@gpu_turn
 def lrn(
     x: Any,
     n: int = 5,
@@ -75,17 +70,13 @@ def lrn(
 ) -> Any:
     """Normalise as `nn.LRN` does, whose ``alpha`` and ``beta`` are `strength` and `power` here."""
     response = _response(n, strength, power, k)
-    return _across(
-        lambda backend, x, y: backend.normalize(response, x, None, y),
-        {"x": x},
-        out,
-        alpha,
-        beta,
-        stream,
-    )
+
+    def work(backend: Backend, x: Array, result: Array) -> None:
+        backend.normalize(response, x, None, result)
+
+    return _across(work, {"x": x}, out, alpha, beta, stream)
 
 
-@gpu_turn
 def lrn_backward(
     x: Any,
     grad: Any,
@@ -110,7 +101,6 @@ def lrn_backward(
     return _across(work, {"x": x, "grad": grad}, out, alpha, beta, stream)
 
 
-@gpu_turn
 def dropout(x: Any, p: float, seed: int, out: Any = None, *, stream: Any = None) -> Any:
     """Set values to 0 with probability `p`, and scale the others by ``1 / (1 - p)``.
 
@@ -119,7 +109,6 @@ def dropout(x: Any, p: float, seed: int, out: Any = None, *, stream: Any = None)
     return _dropped("x", x, p, seed, out, stream)
 
 
-@gpu_turn
 def dropout_backward(grad: Any, p: float, seed: int, out: Any = None, *, stream: Any = None) -> Any:
     """The gradient of `dropout` for its input, which is the same mask again."""
     return _dropped("grad", grad, p, seed, out, stream)
@@ -137,13 +126,12 @@ def _dropped(name: str, x: Any, p: float, seed: int, out: Any, stream: Any) -> A
 
 
 def _response(n: int, strength: float, power: float, k: float) -> Response:
-    constants = (
-        validation.non_negative("strength", strength),
-        validation.non_negative("power", power),
-    )
-    return Response.checked(n, *constants, k)
+    strength = validation.non_negative("strength", strength)
+    power = validation.non_negative("power", power)
+    return Response.checked(n, strength, power, k)
 
 
+@gpu_turn
 def _across(
     work: Callable[..., None],
     arrays: dict[str, Any],

@@ -22,31 +22,26 @@ Rule = Callable[[np.dtype], np.dtype]
 _UNSCALED = (1, 0)
 
 
-@gpu_turn
 def add(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x1 + x2``."""
     return _called("add", like(np.add), {"x1": x1, "x2": x2}, out, stream)
 
 
-@gpu_turn
 def subtract(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x1 - x2``."""
     return _called("subtract", like(np.subtract), {"x1": x1, "x2": x2}, out, stream)
 
 
-@gpu_turn
 def multiply(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x1 * x2``."""
     return _called("multiply", like(np.multiply), {"x1": x1, "x2": x2}, out, stream)
 
 
-@gpu_turn
 def divide(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x1 / x2``, which is float64 for integers."""
     return _called("divide", like(np.divide), {"x1": x1, "x2": x2}, out, stream)
 
 
-@gpu_turn
 def log(x: Any, out: Any = None, *, base: Any = None, stream: Any = None) -> Any:
     """The logarithm: the natural one, unless a `base` is given."""
     if base is not None:
@@ -54,19 +49,16 @@ def log(x: Any, out: Any = None, *, base: Any = None, stream: Any = None) -> Any
     return _called("natural_log", like(np.log), {"x": x}, out, stream)
 
 
-@gpu_turn
 def logn(n: Any, x: Any, out: Any = None, *, stream: Any = None) -> Any:
     """The logarithm of `x` to the base `n`. Real arguments give a real result."""
     return _called("logn", like(np.log), {"n": n, "x": x}, out, stream)
 
 
-@gpu_turn
 def relu(x: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None) -> Any:
     """``max(x, 0)``."""
     return _called("relu", real, {"x": x}, out, stream, (alpha, beta))
 
 
-@gpu_turn
 def sigmoid(
     x: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -74,25 +66,21 @@ def sigmoid(
     return _called("sigmoid", floating, {"x": x}, out, stream, (alpha, beta))
 
 
-@gpu_turn
 def tanh(x: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None) -> Any:
     """The hyperbolic tangent."""
     return _called("hyperbolic_tangent", like(np.tanh), {"x": x}, out, stream, (alpha, beta))
 
 
-@gpu_turn
 def relu_derivative(x: Any, out: Any = None, *, stream: Any = None) -> Any:
     """1 where ``x > 0``, and else 0."""
     return _called("relu_derivative", real, {"x": x}, out, stream)
 
 
-@gpu_turn
 def sigmoid_derivative(x: Any, out: Any = None, *, stream: Any = None) -> Any:
     """The derivative of `sigmoid` at `x`."""
     return _called("sigmoid_derivative", floating, {"x": x}, out, stream)
 
 
-@gpu_turn
 def relu_backward(
     x: Any, grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -100,7 +88,6 @@ def relu_backward(
     return _called("relu_backward", real, {"x": x, "grad": grad}, out, stream, (alpha, beta))
 
 
-@gpu_turn
 def sigmoid_backward(
     x: Any, grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -108,7 +95,6 @@ def sigmoid_backward(
     return _called("sigmoid_backward", floating, {"x": x, "grad": grad}, out, stream, (alpha, beta))
 
 
-@gpu_turn
 def tanh_backward(
     x: Any, grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -167,6 +153,7 @@ def apply(
     return result
 
 
+@gpu_turn
 def _called(
     function: str,
     rule: Rule,
