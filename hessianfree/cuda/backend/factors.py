@@ -2,7 +2,7 @@
 
 from hessianfree.backend import Array
 from hessianfree.cuda.backend.runtime import GpuRuntime
-from hessianfree.cuda.driver.kernels import ONE_BLOCK, ceil_div
+from hessianfree.cuda.driver.kernels import ONE_BLOCK, PACK, WARP, Grid, ceil_div
 
 # As in cuda_src/factors.cu.
 ROOT_SIDE = 64
@@ -18,7 +18,8 @@ class GpuFactors(GpuRuntime):
         self._pointwise("random_signs", out, seed=seed, out=out)
 
     def weigh_rows(self, a: Array, by: Array) -> None:
-        self.launch("weigh_rows", self._by_rows(a), a=a, by=by)
+        warp_wide = Grid.over_whole_rows((a.shape[0], PACK * WARP), self.device.resident_blocks)
+        self.launch("weigh_rows", warp_wide, a=a, by=by)
 
     def outer_rows(self, a: Array, b: Array, count: int, out: Array) -> None:
         self._pointwise("outer_rows", out, a=a, b=b, count=count, out=out)

@@ -63,7 +63,7 @@ class GpuBackend(
 
     def copy(self, source: Array, out: Array) -> None:
         if source.transposed:
-            grid = Grid.over_tiles(source.shape, WARP, WARP, NO_LIMIT)
+            grid = Grid.over_tiles(source.shape, WARP, WARP)
             kernel = "transpose" if source.dtype == out.dtype else "transpose_converted"
             self.launch(kernel, grid, source=source.T, out=out)
         else:

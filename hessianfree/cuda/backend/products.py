@@ -35,9 +35,7 @@ class GpuProducts(GpuRuntime):
         """`matmul` with our own tiled kernel."""
         self.launch(
             "shared_dot",
-            Grid.over_tiles(
-                out.shape, side=128 if out.dtype.itemsize == 4 else 64, width=16, most=NO_LIMIT
-            ),
+            Grid.over_tiles(out.shape, side=128 if out.dtype.itemsize == 4 else 64, width=16),
             a=a.T if a.transposed else a,
             b=b.T if b.transposed else b,
             out=out,

@@ -217,9 +217,6 @@ class GpuRuntime(Backend):
             increment=increment,
         )
 
-    def _by_rows(self, over: Array) -> Grid:
-        return Grid.warp_per_row(over.shape[0], self.device.resident_blocks)
-
     def _storage(self, precision: Precision) -> np.dtype:
         return BFLOAT16 if precision is Precision.BF16 else self.dtype
 

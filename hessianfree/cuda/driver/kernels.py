@@ -56,12 +56,6 @@ class Grid(NamedTuple):
         return cls((across, max(down, 1)), (wide, tall, 1))
 
     @classmethod
-    def warp_per_row(cls, rows: int, most: int) -> "Grid":
-        """For ``for_each_row`` with blocks that are one warp wide."""
-        warps = BLOCK // WARP
-        return cls((1, max(1, min(ceil_div(rows, warps), most, _MAX_GRID_Y))), (WARP, warps, 1))
-
-    @classmethod
     def over_whole_rows(cls, shape: tuple[int, ...], most: int) -> "Grid":
         """For ``for_each_whole_row``: a thread for each pack of a row, up to a warp."""
         wide = min(power_of_two(ceil_div(shape[1], PACK)), WARP)
@@ -69,10 +63,10 @@ class Grid(NamedTuple):
         return cls((1, max(1, min(ceil_div(shape[0], tall), most, _MAX_GRID_Y))), (wide, tall, 1))
 
     @classmethod
-    def over_tiles(cls, shape: tuple[int, ...], side: int, width: int, most: int) -> "Grid":
+    def over_tiles(cls, shape: tuple[int, ...], side: int, width: int) -> "Grid":
         """A block that is `width` threads wide for each square tile of a matrix."""
         tiles = ceil_div(shape[0], side) * ceil_div(shape[1], side)
-        return cls((max(1, min(tiles, most)), 1), (width, BLOCK // width, 1))
+        return cls((max(1, min(tiles, NO_LIMIT)), 1), (width, BLOCK // width, 1))
 
 
 ONE_BLOCK = Grid((1, 1), (BLOCK, 1, 1))
