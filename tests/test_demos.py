@@ -50,9 +50,8 @@ def test_mnist_reads_a_local_pickle(capsys):
     labels = np.arange(40) % 10
     part = np.eye(10, 784, dtype=np.float32)[labels], labels
     Path("mnist.pkl").write_bytes(pickle.dumps((part, part, part), protocol=2))
-    net = hf.demos.mnist(
-        {"shape": [784, 8, 8, 10]}, {"max_epochs": 2, "CG_iter": 3, "init_damping": 9}
-    )
+    optimizer = hf.opt.HessianFree(CG_iter=3, init_damping=9)
+    net = hf.demos.mnist({"shape": [784, 8, 8, 10]}, {"max_epochs": 2, "optimizer": optimizer})
     assert (
         net.optimizer.CG_iter == 3
         and net.optimizer.plots["damping (log)"][0] > 3

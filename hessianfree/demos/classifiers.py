@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from hessianfree.demos import datasets
-from hessianfree.demos.arguments import split_run_args
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import ClassificationError, CrossEntropy
 from hessianfree.optimizers import SGD, HessianFree, Optimizer
@@ -54,7 +53,7 @@ def mnist(
     model_args : dict, optional
         Keywords of `FFNet`, such as ``use_gpu``.
     run_args : dict, optional
-        Keywords of `FFNet.run_epochs`, and ``CG_iter`` and ``init_damping`` for the optimizer.
+        Keywords of `FFNet.run_epochs`, such as ``optimizer``.
 
     Returns
     -------
@@ -69,16 +68,15 @@ def mnist(
         "rng": 0,
     }
     net = FFNet(**defaults | dict(model_args or {}))
-    optimizer, options = split_run_args(
-        run_args,
-        {"weight_decay": 1e-4},
-        {"max_epochs": 10, "minibatch_size": "auto", "print_period": 1},
-    )
-    scoring: dict[str, Any] = {
+    options: dict[str, Any] = {
+        "optimizer": HessianFree(weight_decay=1e-4),
+        "max_epochs": 10,
+        "minibatch_size": "auto",
+        "print_period": 1,
         "test": (test.pixels, one_hot[test.labels]),
         "test_err": ClassificationError(),
     }
-    net.run_epochs(train.pixels, one_hot[train.labels], optimizer, **scoring | options)
+    net.run_epochs(train.pixels, one_hot[train.labels], **options | dict(run_args or {}))
     accuracy = np.mean(net.predict(test.pixels).argmax(axis=1) == test.labels)
     print(f"test accuracy {accuracy:.2%}")
     return net

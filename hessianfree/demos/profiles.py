@@ -3,6 +3,7 @@
 from hessianfree.cuda.driver.profiler import profiled
 from hessianfree.demos.classifiers import mnist
 from hessianfree.demos.sequences import integrator
+from hessianfree.optimizers import HessianFree
 
 
 def profile(func: str, max_epochs: int = 1, use_GPU: bool = False, cprofile: bool = True) -> None:
@@ -18,7 +19,8 @@ def profile(func: str, max_epochs: int = 1, use_GPU: bool = False, cprofile: boo
     """
     if func not in ("mnist", "integrator"):
         raise ValueError(f'func must be "mnist" or "integrator", not {func!r}')
-    model_args, run_args = {"use_gpu": use_GPU}, {"max_epochs": max_epochs, "CG_iter": 10}
+    model_args = {"use_gpu": use_GPU}
+    run_args = {"max_epochs": max_epochs, "optimizer": HessianFree(CG_iter=10)}
     with profiled(func, cprofile):
         if func == "mnist":
             mnist(model_args, run_args)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hessianfree import nn
-from hessianfree.demos.arguments import split_run_args
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import SquaredError, StructuralDamping
 from hessianfree.optimizers import HessianFree
@@ -29,7 +28,7 @@ def integrator(
     model_args : dict, optional
         Keywords of `RNNet`.
     run_args : dict, optional
-        Keywords of `RNNet.run_epochs`, and ``CG_iter`` and ``init_damping`` for the optimizer.
+        Keywords of `RNNet.run_epochs`, such as ``optimizer``.
     n_inputs, sig_len : int
         The number of sequences, and their length.
     plots : bool or path
@@ -45,8 +44,7 @@ def integrator(
     targets = np.cumsum(inputs, axis=1) / sig_len
     defaults: dict[str, Any] = {"shape": [1, 10, 1], "rng": 0}
     net = RNNet(**defaults | dict(model_args or {}))
-    optimizer, options = split_run_args(run_args, {}, {"print_period": 20})
-    net.run_epochs(inputs, targets, optimizer, **options)
+    net.run_epochs(inputs, targets, **{"print_period": 20} | dict(run_args or {}))
     if plots:
         figure = pictures.new_figure(7, 4.5)
         axes = figure.subplots()
