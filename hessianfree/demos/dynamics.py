@@ -73,12 +73,7 @@ def plant(plots: pictures.Destination = True, max_epochs: int = 150) -> RNNet:
     pictures.require(plots)
     rng, steps = np.random.default_rng(0), 40
     train, test = (Pendulum(rng.uniform(-1, 1, (count, 2)), steps) for count in (64, 12))
-    net = RNNet(
-        [nn.Input(2), nn.Recurrent(16), nn.Dense(2, train)],
-        W_init_params={"coeff": 0.1},
-        W_rec_params={"coeff": 0.5},
-        rng=rng,
-    )
+    net = RNNet([nn.Input(2), nn.Recurrent(16), nn.Dense(2, train)], rng=rng)
     optimizer = HessianFree(CG_iter=20, init_damping=10)
 
     def keep_steps_short(net: RNNet, history: History) -> None:
