@@ -219,5 +219,7 @@ def test_the_convolutional_demo_learns_and_draws(monkeypatch):
     ]
     monkeypatch.setattr(datasets, "mnist", lambda: small)
     monkeypatch.setattr(Run, "_is_out_of_time", lambda run: run._epochs >= 10)
-    _, history = hf.demos.convolution(plots="digits.png")
+    net, history = hf.demos.convolution(plots="digits.png")
     assert history.test_error[-1] < 0.2 and is_picture("digits.png")
+    wrong = net.predict(small[1].pixels).argmax(axis=1) != small[1].labels
+    assert wrong.mean() == pytest.approx(history.test_error[-1])

@@ -62,6 +62,7 @@ def convolution(
         print_period=10 if use_gpu else 1,
         max_time=(5 if use_gpu else 60) if seconds is None else seconds,
         patience=10**6,
+        restore_best=False,
     )
     print(f"test accuracy {1 - history.test_error[-1]:.2%}")
     if plots:
