@@ -44,7 +44,8 @@ def integrator(
     targets = np.cumsum(inputs, axis=1) / sig_len
     defaults: dict[str, Any] = {"shape": [1, 10, 1], "rng": 0}
     net = RNNet(**defaults | dict(model_args or {}))
-    net.run_epochs(inputs, targets, **{"print_period": 20} | dict(run_args or {}))
+    options: dict[str, Any] = {"print_period": 20}
+    net.run_epochs(inputs, targets, **options | dict(run_args or {}))
     if plots:
         figure = pictures.new_figure(7, 4.5)
         axes = figure.subplots()
