@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.backend import Formula, Penalty
+from hessianfree.backend import Activation, Penalty
 from hessianfree.cuda.driver import early_starts, graphs, sources
 from hessianfree.cuda.driver.array import BFLOAT16, PACK, DeviceArray
 from hessianfree.cuda.driver.nvcc import compiled
@@ -56,12 +56,6 @@ class Grid(NamedTuple):
         return cls((across, max(down, 1)), (wide, tall, 1))
 
     @classmethod
-    def warp_per_row(cls, rows: int, most: int) -> "Grid":
-        """For ``for_each_row`` with blocks that are one warp wide."""
-        warps = BLOCK // WARP
-        return cls((1, max(1, min(ceil_div(rows, warps), most, _MAX_GRID_Y))), (WARP, warps, 1))
-
-    @classmethod
     def over_whole_rows(cls, shape: tuple[int, ...], most: int) -> "Grid":
         """For ``for_each_whole_row``: a thread for each pack of a row, up to a warp."""
         wide = min(power_of_two(ceil_div(shape[1], PACK)), WARP)
@@ -69,10 +63,10 @@ class Grid(NamedTuple):
         return cls((1, max(1, min(ceil_div(shape[0], tall), most, _MAX_GRID_Y))), (wide, tall, 1))
 
     @classmethod
-    def over_tiles(cls, shape: tuple[int, ...], side: int, width: int, most: int) -> "Grid":
+    def over_tiles(cls, shape: tuple[int, ...], side: int, width: int) -> "Grid":
         """A block that is `width` threads wide for each square tile of a matrix."""
         tiles = ceil_div(shape[0], side) * ceil_div(shape[1], side)
-        return cls((max(1, min(tiles, most)), 1), (width, BLOCK // width, 1))
+        return cls((max(1, min(tiles, NO_LIMIT)), 1), (width, BLOCK // width, 1))
 
 
 ONE_BLOCK = Grid((1, 1), (BLOCK, 1, 1))
@@ -94,15 +88,15 @@ class Generated(NamedTuple):
     source: str
 
 
-def kind_of(function: Formula | Penalty) -> str | Generated:
+def kind_of(function: Activation | Penalty) -> str | Generated:
     """The argument that selects a nonlinearity or a penalty."""
     return Generated(function.source) if function.source else function.name
 
 
-def formula_arguments(formula: Formula) -> dict[str, Any]:
+def formula_arguments(f: Activation) -> dict[str, Any]:
     """The arguments with which a kernel selects a nonlinearity."""
-    constants = (*formula.constants, 0, 0, 0, 0)[:4]
-    return {"kind": kind_of(formula)} | {f"c{i}": value for i, value in enumerate(constants)}
+    constants = (*f.constants, 0, 0, 0, 0)[:4]
+    return {"kind": kind_of(f)} | {f"c{i}": value for i, value in enumerate(constants)}
 
 
 def argument_format(parameters: list[Parameter]) -> str:
