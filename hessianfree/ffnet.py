@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.loss_funcs import LossFunction, SquaredError
-from hessianfree.loss_funcs.base import as_loss
+from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
 from hessianfree.loss_funcs.pairing import check_output_layer
 from hessianfree.nn import Layer, blueprint, initializers, start
@@ -233,7 +233,7 @@ class FFNet:
             refuse_ignored_replacement(self)
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
-            measure = None if test_err is None else as_loss("test_err", test_err)
+            measure = None if test_err is None else as_measure("test_err", test_err)
             check = partial(self._learner.format.for_testing, loss=self.loss, measure=measure)
             test_data = processes.test_data(test, check)
             check = partial(

@@ -103,6 +103,15 @@ def as_loss(name: str, spec: Any) -> LossFunction:
     return spec
 
 
+def as_measure(name: str, spec: Any) -> LossFunction:
+    """Like `as_loss`, for a loss that is only measured: any object with ``batch_loss`` will do."""
+    if isinstance(spec, LossFunction | type) or not hasattr(spec, "batch_loss"):
+        return as_loss(name, spec)
+    measure = LossFunction()
+    vars(measure)["batch_loss"] = spec.batch_loss
+    return measure
+
+
 def is_plain_loss(loss: LossFunction) -> bool:
     """Whether no user has replaced any of the maths of `loss`."""
     return not is_overridden(loss, "loss", "d_loss", "d2_loss", "batch_loss")

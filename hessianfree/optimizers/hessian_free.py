@@ -142,7 +142,6 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         """
         with self._cached_batch() as batch:
             objective, free = batch.problem()
-            self.calc_G = self.net.calc_G  # for subclasses that go on from the result
             backend, size = objective.backend, objective.weights.shape[0]
             start, gradient = (
                 backend.to_device(validation.flat_vector(name, vector, size, backend.dtype))

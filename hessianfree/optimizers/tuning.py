@@ -26,7 +26,7 @@ class ChoiceTuning:
     other_products: int = 7  # of an update, beside those of its solve
     # Far from a minimum, an exact step gains no more than one of K-FAC. So if it costs more than
     # `cheap_exact` of those, "auto" first makes as many as would pay for `lead_in` exact ones.
-    cheap_exact: float = 2
+    cheap_exact: float = 2.5
     lead_in: int = 15
     # With K-FAC, fresh rows are worth more than a better solve for the old ones, except in a
     # recurrence, whose dependence between steps the factors miss.

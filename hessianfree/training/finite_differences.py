@@ -57,14 +57,6 @@ def check_product(
     _compare(net, "the curvature product", product, entries, expected)
 
 
-def jacobians(net: Any) -> list[np.ndarray]:
-    """The derivative of each layer's output by each weight, which is the last axis."""
-    slopes = _slopes(net, _outputs(net), _axes(net, range(net.W.size)))
-    return [
-        np.stack([each.value for each in layer], axis=-1) for layer in zip(*slopes, strict=True)
-    ]
-
-
 def spot_check(net: Any) -> None:
     """Check the gradient, and one product if the optimizer uses any, at a sample of the weights."""
     # Seeded by the weights, so that the sample moves without a draw from the net's generator.

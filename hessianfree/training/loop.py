@@ -68,6 +68,7 @@ class Run:
     def __post_init__(self) -> None:
         require_testable(self.learner, self.data, self.test, self.test_err)
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
+        self._updater.require_room(self.optimizer)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
         self._best = BestWeights(

@@ -68,7 +68,7 @@ class Limits:
 
     def _is_on_target(self, errors: Sequence[float], auto: Callable[[], float | None]) -> bool:
         if (target := auto() if self._target is None else self._target) is None:
-            return 0 <= errors[-1] <= tuning.LOOP.target_share * errors[0]
+            return 0 <= errors[-1] <= tuning.LOOP.target_share * errors[0] < math.inf
         return errors[-1] < target
 
 

@@ -18,7 +18,7 @@ from hessianfree.optimizers.stepper import NetStepper, Traits
 from hessianfree.optimizers.strategies.base import LossNotFiniteError
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
-from hessianfree.training.learner import Epoch, Learner, Request, Scaled
+from hessianfree.training.learner import Epoch, Learner, Request
 from hessianfree.training.preflight import require_trainable
 from hessianfree.training.scaling import Scaling
 from hessianfree.training.survey import Survey
@@ -47,12 +47,15 @@ class Updater:
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
-        # A limit that is too low is refused before anything has changed.
-        data.planned(self.schedule.counts(len(data))[0], Scaled())
         self.remaining: deque[np.ndarray] = deque()
         self._learner = learner
         self._data = data
         self._last_good: Snapshot | None = None
+
+    def require_room(self, optimizer: Optimizer) -> None:
+        """Refuse a memory limit that is too low, before anything has changed."""
+        batch = self.schedule.counts(len(self._data))[0]
+        self._data.planned(batch, self.scaling.of_epoch(optimizer))
 
     def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[float, None, None]:
         """Update the weights once per batch, yielding after each the share of the rows seen.

@@ -20,7 +20,7 @@ def run(net=None, optimizer=None, **options):
     return net, net.run_epochs(X, Y, optimizer or hf.opt.SGD(0.1), **options)
 
 
-class Scripted(hf.loss_funcs.LossFunction):
+class Scripted:
     """A test error that follows a script."""
 
     def __init__(self, errors):
