@@ -109,7 +109,7 @@ KERNEL cg_conclude(View<const double> curvature_partials, View<const double> res
     if (thread_rank() == 0) conclude(step, squared, residual_floor, state);
 }
 
-KERNEL cg_turn(View<const Real> preconditioned, View<const double> state, View<Real> direction) {
+KERNEL cg_conjugate(View<const Real> preconditioned, View<const double> state, View<Real> direction) {
     follow_earlier_work();
     if (state[STOP]) return;
     const Real ratio = state[ALIGNMENT] / state[LAST_ALIGNMENT];
@@ -122,9 +122,9 @@ KERNEL cg_turn(View<const Real> preconditioned, View<const double> state, View<R
 constexpr int SHORT_VECTOR_BYTES = 49152;  // the most that fits without spilling
 
 // The four launches above as one block, for vectors so short that it can hold them in registers.
-// It only `turns` if there is no preconditioner to apply first.
+// It only `conjugates` if there is no preconditioner to apply first.
 KERNEL cg_short(View<Real> solution, View<Real> residual, View<Real> direction, View<const Real> product,
-                View<const Real> free, double residual_floor, Index turns, View<double> state) {
+                View<const Real> free, double residual_floor, Index conjugates, View<double> state) {
     follow_earlier_work();
     constexpr int EACH = SHORT_VECTOR_BYTES / sizeof(Real) / BLOCK;
     const int size = solution.cols;
@@ -159,7 +159,7 @@ KERNEL cg_short(View<Real> solution, View<Real> residual, View<Real> direction, 
         squared = block_sum(squared);
         const Real ratio = squared / alignment;
         each_entry([&](int k, Index i, bool exists) {
-            if (turns && exists) direction[i] = r[k] + ratio * p[k];
+            if (conjugates && exists) direction[i] = r[k] + ratio * p[k];
         });
     }
     if (threadIdx.x == 0) conclude(step, squared, residual_floor, state);

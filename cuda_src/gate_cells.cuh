@@ -14,7 +14,7 @@ enum Cell : Index { LSTM, GRU };
 template <Cell CELL>
 constexpr int GATES = CELL == LSTM ? 4 : 3;
 
-// One unit's entries in a row of gates, or of slopes.
+// One unit's entries in a row of gates, or of derivatives.
 template <class T>
 struct Gates {
     T* first;
@@ -26,7 +26,7 @@ struct Gates {
 
 struct CellValues {
     View<const Real> drive, bias, own_bias, last_output, last_memory;
-    View<Real> output, memory, slopes;
+    View<Real> output, memory, derivatives;
 };
 
 template <Cell CELL>
@@ -76,8 +76,8 @@ struct Forward : CellValues {
     }
 
     __device__ void keep(Index row, int unit, const Real (&values)[TAKES + 2]) const {
-        if (!slopes.data) return;
-        const Gates out(slopes, row, unit, output.cols);
+        if (!derivatives.data) return;
+        const Gates out(derivatives, row, unit, output.cols);
 #pragma unroll
         for (int i = 0; i < TAKES + 2; ++i) out[i] = values[i];
     }
@@ -85,7 +85,7 @@ struct Forward : CellValues {
 
 struct CellSignals {
     View<Signal> drive, own, output;
-    View<const Signal> slopes;
+    View<const Signal> derivatives;
 };
 
 // Fetched values stay as they are stored: converting one would wait for it.
@@ -101,7 +101,7 @@ struct Tangent : CellSignals {
     static constexpr int TAKES = GATES<CELL>, GIVES = 1;
     static constexpr bool BACK = false;
     struct Fetched {
-        Signal drive[TAKES], own[TAKES], slopes[TAKES + 2];
+        Signal drive[TAKES], own[TAKES], derivatives[TAKES + 2];
     };
     Real carried = 0;
 
@@ -111,12 +111,12 @@ struct Tangent : CellSignals {
         Fetched fetched = {};
         fetch_gates(fetched.drive, drive, row, unit, output.cols);
         if constexpr (CELL == GRU) fetch_gates(fetched.own, own, row, unit, output.cols);
-        fetch_gates(fetched.slopes, slopes, row, unit, output.cols);
+        fetch_gates(fetched.derivatives, derivatives, row, unit, output.cols);
         return fetched;
     }
 
     __device__ void step(Index row, int unit, const Fetched& fetched, const Real (&taken)[TAKES], Real (&given)[GIVES]) {
-        const auto derivative = [&](int i) { return Real(fetched.slopes[i]); };
+        const auto derivative = [&](int i) { return Real(fetched.derivatives[i]); };
         const auto outer = [&](int gate) { return Real(fetched.drive[gate]); };
         const auto inner = [&](int gate) { return CELL == GRU ? taken[gate] + Real(fetched.own[gate]) : taken[gate]; };
         const auto through = [&](int gate) { return derivative(gate) * (outer(gate) + inner(gate)); };
@@ -136,7 +136,7 @@ struct Cotangent : CellSignals {
     static constexpr int TAKES = 1, GIVES = GATES<CELL>;
     static constexpr bool BACK = true;
     struct Fetched {
-        Signal output, slopes[GIVES + 2];
+        Signal output, derivatives[GIVES + 2];
     };
     Real carried = 0;
 
@@ -145,12 +145,12 @@ struct Cotangent : CellSignals {
     __device__ Fetched fetch(Index row, int unit) const {
         Fetched fetched;
         fetched.output = output(row, unit);
-        fetch_gates(fetched.slopes, slopes, row, unit, output.cols);
+        fetch_gates(fetched.derivatives, derivatives, row, unit, output.cols);
         return fetched;
     }
 
     __device__ void step(Index row, int unit, const Fetched& fetched, const Real (&taken)[TAKES], Real (&given)[GIVES]) {
-        const auto derivative = [&](int i) { return Real(fetched.slopes[i]); };
+        const auto derivative = [&](int i) { return Real(fetched.derivatives[i]); };
         const Real arriving = Real(fetched.output) + taken[0];
         carried += CELL == LSTM ? derivative(GIVES + 1) * arriving : arriving;
         const Gates outer(drive, row, unit, output.cols);

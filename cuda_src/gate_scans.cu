@@ -37,24 +37,24 @@ struct Scan {
 
 KERNEL scan_cell(Cell cell, Index count, View<const Real> matrix, View<const Real> drive, View<const Real> bias,
                  View<const Real> own_bias, View<const Real> last_output, View<const Real> last_memory,
-                 View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
+                 View<Real> output, View<Real> memory, View<Real> derivatives) {
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, derivatives},
                Scan<PlainProduct, IS_UNMIXED>{count, matrix});
 }
 
 KERNEL scan_cell_halves(Cell cell, Index count, View<const Real> matrix, View<const Real> drive,
                         View<const Real> bias, View<const Real> own_bias, View<const Real> last_output,
-                        View<const Real> last_memory, View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes},
+                        View<const Real> last_memory, View<Real> output, View<Real> memory, View<Real> derivatives) {
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, derivatives},
                Scan<HalfProduct, IS_UNMIXED && HAS_HALVES>{count, matrix});
 }
 
 KERNEL scan_linear_cell(Cell cell, Index count, View<const Real> matrix, Index back, View<Signal> drive,
-                        View<Signal> own, View<Signal> output, View<const Signal> slopes) {
-    with_pass(cell, back, {drive, own, output, slopes}, Scan<PlainProduct, IS_UNMIXED>{count, matrix});
+                        View<Signal> own, View<Signal> output, View<const Signal> derivatives) {
+    with_pass(cell, back, {drive, own, output, derivatives}, Scan<PlainProduct, IS_UNMIXED>{count, matrix});
 }
 
 KERNEL scan_linear_cell_halves(Cell cell, Index count, View<const Real> matrix, Index back, View<Signal> drive,
-                               View<Signal> own, View<Signal> output, View<const Signal> slopes) {
-    with_pass(cell, back, {drive, own, output, slopes}, Scan<HalfProduct, HAS_HALVES>{count, matrix});
+                               View<Signal> own, View<Signal> output, View<const Signal> derivatives) {
+    with_pass(cell, back, {drive, own, output, derivatives}, Scan<HalfProduct, HAS_HALVES>{count, matrix});
 }

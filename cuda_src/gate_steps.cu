@@ -12,8 +12,8 @@ __device__ void for_each_unit(View<T> step, Body body) {
 
 KERNEL cell_step(Cell cell, View<const Real> product, View<const Real> drive, View<const Real> bias,
                  View<const Real> own_bias, View<const Real> last_output, View<const Real> last_memory,
-                 View<Real> output, View<Real> memory, View<Real> slopes) {
-    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, slopes}, [&](auto pass) {
+                 View<Real> output, View<Real> memory, View<Real> derivatives) {
+    with_pass(cell, {drive, bias, own_bias, last_output, last_memory, output, memory, derivatives}, [&](auto pass) {
         using Pass = decltype(pass);
         for_each_unit(output, [&](Index example, int unit) {
             Real taken[Pass::TAKES] = {}, given[Pass::GIVES];
@@ -28,8 +28,8 @@ KERNEL cell_step(Cell cell, View<const Real> product, View<const Real> drive, Vi
 
 // The recurrent product has been added to the signals already.
 KERNEL linear_cell_step(Cell cell, View<Real> carried, Index back, View<Signal> drive, View<Signal> own,
-                        View<Signal> output, View<const Signal> slopes) {
-    with_pass(cell, back, {drive, own, output, slopes}, [&](auto pass) {
+                        View<Signal> output, View<const Signal> derivatives) {
+    with_pass(cell, back, {drive, own, output, derivatives}, [&](auto pass) {
         using Pass = decltype(pass);
         for_each_unit(output, [&](Index example, int unit) {
             Real taken[Pass::TAKES] = {}, given[Pass::GIVES];

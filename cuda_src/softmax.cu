@@ -139,7 +139,7 @@ inline __device__ Real target_mass(RowShare row, View<const Real> targets) {
     return row.sum([](Real t) { return known(t); }, targets);
 }
 
-KERNEL add_cross_entropy_slope(View<const Real> p, View<const Real> targets, double scale,
+KERNEL add_cross_entropy_gradient(View<const Real> p, View<const Real> targets, double scale,
                                View<Real> out) {
     for_each_whole_row(p, [&](RowShare row) {
         const Real mass = target_mass(row, targets);

@@ -76,7 +76,7 @@ def _entry(name: str, value: Any, listed: list[Any]) -> Iterator[str]:
     base = next((kind for kind in getattr(value, "__mro__", ())[1:] if kind in listed), None)
     origin = f" (`{base.__name__}`)" if base else ""
     yield f"- **`{name}`**`{_parameters(value)}`{origin}: {_summary(value)}".replace("**``", "**")
-    if not inspect.isclass(value) or nn.Layer in value.__mro__[1:]:  # nobody calls a layer's sweeps
+    if not inspect.isclass(value) or nn.Layer in value.__mro__[1:]:  # nobody calls a layer's passes
         return
     for member in sorted(dir(value), key=str.lower):
         if not member.startswith("_") and f"{name}.{member}" not in INTERNAL:

@@ -33,7 +33,7 @@ from hessianfree.saving.weight_files import read_weights
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History, by_hand, finite_differences, locks
-from hessianfree.training.access import changing, from_learner, in_turn
+from hessianfree.training.access import changing, from_learner, locked
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
@@ -143,7 +143,7 @@ class FFNet:
         self._learner.weights = Mirror(weights)
         self._learner.place_weights()
 
-    @in_turn
+    @locked
     def run_epochs(
         self,
         inputs: Any,
@@ -260,7 +260,7 @@ class FFNet:
                 started=started,
             ).train()
 
-    @in_turn
+    @locked
     def predict(self, x: Any) -> np.ndarray:
         """Compute the output layer, a chunk of rows at a time so that memory stays bounded.
 
@@ -275,7 +275,7 @@ class FFNet:
         """
         data, evaluator = self._learner.format.unlabelled("x", x), self._learner.evaluator()
         if not is_overridden(self, "forward"):
-            passes = evaluator.sweep(data, self._weights_on_device(None))
+            passes = evaluator.forward_passes(data, self._weights_on_device(None))
             chunks = [each.output(-1) for each in passes]
         else:
             parts = (
@@ -285,7 +285,7 @@ class FFNet:
             chunks = [self.forward(part, self.W)[-1] for part in parts]
         return joined(data, chunks, self.n_layers - 1)
 
-    @in_turn
+    @locked
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
         """Compute every layer's output.
 
@@ -309,9 +309,11 @@ class FFNet:
         """
         data = self._learner.format.unlabelled("inputs", inputs)
         weights = self._weights_on_device(params, "params")
-        return collected(data, self._learner.evaluator().sweep(data, weights, deriv), deriv)
+        return collected(
+            data, self._learner.evaluator().forward_passes(data, weights, deriv), deriv
+        )
 
-    @in_turn
+    @locked
     def error(self, W: ArrayLike | None = None, inputs: Any = None, targets: Any = None) -> float:
         """Compute the loss, which is infinite if anything overflows.
 
@@ -339,7 +341,7 @@ class FFNet:
         (loss,) = self._learner.evaluator().losses(data, [self.loss], self._weights_on_device(W))
         return np.float64(loss)
 
-    @in_turn
+    @locked
     def gauss_newton(self, x: Any, y: Any, damping: float = 0) -> Any:
         """The Gauss-Newton matrix of the loss on some examples, at the weights as they are now.
 
@@ -532,7 +534,7 @@ class FFNet:
 
     # One batch by hand.
 
-    @in_turn
+    @locked
     def cache_minibatch(self, inputs: Any, targets: Any, minibatch: Any = None) -> None:
         """Make some examples the batch that the other methods work on.
 
@@ -544,7 +546,7 @@ class FFNet:
         """
         by_hand.cache(self._learner, inputs, targets, minibatch)
 
-    @in_turn
+    @locked
     def calc_grad(self) -> np.ndarray:
         """The gradient of the loss on the cached batch.
 
@@ -555,7 +557,7 @@ class FFNet:
         """
         return self._learner.backend.download(self._learner.own_objective().gradient())
 
-    @in_turn
+    @locked
     def calc_G(self, v: ArrayLike, damping: float = 0, out: np.ndarray | None = None) -> np.ndarray:
         """Multiply a vector by the Gauss-Newton matrix of the cached batch, at full precision.
 
@@ -573,20 +575,20 @@ class FFNet:
         """
         return by_hand.product(self._learner, v, damping, out)
 
-    @in_turn
+    @locked
     def GPU_calc_G(self, v: Any, damping: float = 0, out: Any = None) -> Any:
         """`calc_G` for a net on the GPU: a `GPUArray` gives a `GPUArray`, and NumPy gives NumPy."""
         if not self._learner.use_gpu:
             raise RuntimeError("GPU_calc_G needs a net with use_gpu=True; this one has calc_G")
         return by_hand.gpu_product(self._learner, v, damping, out)
 
-    @in_turn
+    @locked
     def check_grad(self, grad: ArrayLike) -> None:
         """Raise an `AssertionError` unless a gradient agrees with finite differences."""
         gradient = self._learner.checked_vector("grad", grad)
         finite_differences.check_gradient(self, gradient, range(gradient.size))
 
-    @in_turn
+    @locked
     def check_G(self, Gv: ArrayLike, v: ArrayLike, damping: float = 0) -> None:
         """Raise an `AssertionError` unless a product agrees with finite differences."""
         vector = self._learner.checked_vector("v", v)
@@ -628,7 +630,7 @@ class FFNet:
     @contextmanager
     def __cached_batch__(self) -> Iterator[CachedBatch]:
         """Hand the batch to an optimizer that is called by hand, while other threads wait."""
-        with self._learner.turn():
+        with self._learner.locked():
             yield self._learner
 
     def __copy__(self) -> Self:

@@ -18,7 +18,7 @@ from hessianfree.objective.results import collected
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
-from hessianfree.training.access import from_learner, in_turn
+from hessianfree.training.access import from_learner, locked
 
 
 @built_in
@@ -66,7 +66,7 @@ class RNNet(FFNet):
             self._learner.model.require_causal("a truncation")
         self.truncation = truncation
 
-    @in_turn
+    @locked
     def forward(
         self,
         inputs: Any,
@@ -100,9 +100,9 @@ class RNNet(FFNet):
         data = self._learner.format.unlabelled("inputs", inputs)
         weights, evaluator = self._weights_on_device(params, "params"), self._learner.evaluator()
         if not any(nonlinearity.stateful for nonlinearity in self.layers):
-            return collected(data, evaluator.sweep(data, weights, deriv, start), deriv)
+            return collected(data, evaluator.forward_passes(data, weights, deriv, start), deriv)
         # In one piece, so that the states that are left are those of all the sequences.
-        (forward,) = evaluator.sweep(data, weights, deriv, start, whole=True)
+        (forward,) = evaluator.forward_passes(data, weights, deriv, start, whole=True)
         result = collected(data, [forward], deriv)
         memories = self._final_state(forward, data, weights, start).memories
         for nonlinearity, memory in zip(self.layers, memories, strict=True):
@@ -110,7 +110,7 @@ class RNNet(FFNet):
                 nonlinearity.state = memory
         return result
 
-    @in_turn
+    @locked
     def final_state(
         self,
         inputs: Any,
@@ -141,10 +141,12 @@ class RNNet(FFNet):
         on_host = [each for each in self.layers if each.stateful and not is_plain_continuous(each)]
         if on_host and isinstance(data, Dataset) and data.lengths is not None:
             raise ValueError(f"the final state of {on_host[0]!r} needs sequences of one length")
-        (forward,) = self._learner.evaluator().sweep(data, weights, start=start, whole=True)
+        (forward,) = self._learner.evaluator().forward_passes(
+            data, weights, start=start, whole=True
+        )
         return self._final_state(forward, data, weights, start)
 
-    @in_turn
+    @locked
     def step(self, x: ArrayLike, state: SequenceState | None = None) -> tuple[np.ndarray, Any]:
         """Advance by one time step, for use in a live loop.
 
@@ -193,7 +195,9 @@ class RNNet(FFNet):
             end = SequenceState([output[:, -1] for output in outputs], memories)
         else:
             data, weights = Dataset(inputs, None), self._weights_on_device(params)
-            (forward,) = self._learner.evaluator().sweep(data, weights, start=start, whole=True)
+            (forward,) = self._learner.evaluator().forward_passes(
+                data, weights, start=start, whole=True
+            )
             end = forward.final_state()
             is_one_step = inputs.shape[1] == 1  # then there is no more to fetch
             outputs = [x[:, None] for x in end.activations] if is_one_step else forward.outputs()
@@ -225,7 +229,7 @@ class RNNet(FFNet):
         if layers and isinstance(data, Dataset) and lengths is not None:
             # The shorter sequences ran on through their padding, so run as far as each length.
             for length in np.unique(lengths)[:-1]:
-                (shorter,) = self._learner.evaluator().sweep(
+                (shorter,) = self._learner.evaluator().forward_passes(
                     Dataset(data.inputs[:, :length], None), weights, start=start, whole=True
                 )
                 ending, states = lengths == length, shorter.final_state().memories

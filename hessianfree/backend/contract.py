@@ -29,7 +29,7 @@ class Activation(NamedTuple):
     name: str
     constants: tuple[float, ...]
     value: Callable[[np.ndarray], np.ndarray]
-    slope: _Pointwise
+    derivative: _Pointwise
     #: For a user's formula, the CUDA code that a kernel runs whatever the name.
     source: str = ""
 
@@ -39,7 +39,7 @@ class Penalty(NamedTuple):
 
     name: str
     value: _Pointwise
-    slope: _Pointwise
+    derivative: _Pointwise
     curvature: _Pointwise
     #: As for an `Activation`.
     source: str = ""
@@ -105,7 +105,7 @@ class Backend(
 
     # Plain primitives
 
-    def clear_margin(self, out: Array) -> None:
+    def clear_padding(self, out: Array) -> None:
         """Undo an overflow in the padding of a matrix that no product will overwrite."""
 
     @abstractmethod
@@ -184,7 +184,7 @@ class Backend(
         """
 
     @abstractmethod
-    def add_penalty_slope(
+    def add_penalty_gradient(
         self,
         penalty: Penalty,
         x: Array,
@@ -212,7 +212,9 @@ class Backend(
         """Add the cross-entropy of ``softmax(logits)`` to the float64 ``total[0]``."""
 
     @abstractmethod
-    def add_cross_entropy_slope(self, p: Array, targets: Array, scale: float, out: Array) -> None:
+    def add_cross_entropy_gradient(
+        self, p: Array, targets: Array, scale: float, out: Array
+    ) -> None:
         """Add the derivative by the logits, given their softmax `p`."""
 
     @abstractmethod

@@ -49,7 +49,7 @@ class TiledConvolution:
 
     def refresh(self) -> None:
         if self._precision is not Precision.FULL:  # `transpose` may have overflowed
-            self._backend.clear_margin(self._room)
+            self._backend.clear_padding(self._room)
         if len(self._bands) == 1:
             self._backend.unfold(self._stencil, self._image, self._bands[0], self._room)
 

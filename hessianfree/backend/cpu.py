@@ -105,7 +105,7 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
             x += bias
         value = f.value(x)
         if derivative is not None:
-            derivative[...] = f.slope(x, value)
+            derivative[...] = f.derivative(x, value)
         out[...] = value
 
     def softmax(self, x: Array, out: Array) -> None:
@@ -137,7 +137,7 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
             dtype=np.float64
         )
 
-    def add_penalty_slope(
+    def add_penalty_gradient(
         self,
         penalty: Penalty,
         x: Array,
@@ -146,7 +146,7 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
         out: Array,
         weights: Array = None,
     ) -> None:
-        out += scale * _weighted(penalty.slope(x, targets), targets, weights)
+        out += scale * _weighted(penalty.derivative(x, targets), targets, weights)
 
     def add_penalty_curvature(
         self,
@@ -162,7 +162,9 @@ class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixe
     def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
         total -= scale * (rowwise.known(targets) * rowwise.log_softmax(logits)).sum(dtype=float)
 
-    def add_cross_entropy_slope(self, p: Array, targets: Array, scale: float, out: Array) -> None:
+    def add_cross_entropy_gradient(
+        self, p: Array, targets: Array, scale: float, out: Array
+    ) -> None:
         targets = rowwise.known(targets)
         out += scale * (targets.sum(axis=1, keepdims=True) * p - targets)
 

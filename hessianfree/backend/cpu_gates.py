@@ -32,8 +32,8 @@ class NumpyGates(Backend):
     def linear_cell_step(
         self, cell: Cell, signals: CellSignals, carried: Array, back: bool
     ) -> None:
-        drive, own, (output,), slopes = (_parts(array, carried.shape[1]) for array in signals)
-        _LINEAR[cell, back](drive, own, output, slopes, carried)
+        drive, own, (output,), derivatives = (_parts(array, carried.shape[1]) for array in signals)
+        _LINEAR[cell, back](drive, own, output, derivatives, carried)
 
 
 def _parts(matrix: np.ndarray, width: int) -> np.ndarray:
@@ -51,10 +51,10 @@ def _lstm(drive: Array, own: Array, last: Array, out: CellValues) -> None:
     written, kept = i * g, f * last
     squashed = np.tanh(np.add(written, kept, out=out.memory))
     h = np.multiply(o, squashed, out=out.output)
-    if out.slopes is not None:
+    if out.derivatives is not None:
         lost = 1 - f
         by_gates = written * (1 - i), kept * lost, i - written * g, h * (1 - o)
-        np.concatenate([*by_gates, lost, o - h * squashed], axis=1, out=out.slopes)
+        np.concatenate([*by_gates, lost, o - h * squashed], axis=1, out=out.derivatives)
 
 
 def _gru(drive: Array, own: Array, last: Array, out: CellValues) -> None:
@@ -62,40 +62,40 @@ def _gru(drive: Array, own: Array, last: Array, out: CellValues) -> None:
     n = np.tanh(drive[2] + r * own[2])
     kept = z * (last - n)
     np.add(n, kept, out=out.output)
-    if out.slopes is not None:
+    if out.derivatives is not None:
         lost = 1 - z
         by_n = lost * (1 - n * n)
         by_own = by_n * r
         by_gates = by_own * own[2] * (1 - r), kept * lost, by_n
-        np.concatenate([*by_gates, lost, by_own], axis=1, out=out.slopes)
+        np.concatenate([*by_gates, lost, by_own], axis=1, out=out.derivatives)
 
 
-def _lstm_jvp(drive: Array, own: Array, output: Array, slopes: Array, carried: Array) -> None:
-    drive *= slopes[:4]
-    carried += drive[0] + drive[1] + drive[2] - slopes[4] * carried
-    np.add(drive[3], slopes[5] * carried, out=output)
+def _lstm_jvp(drive: Array, own: Array, output: Array, derivatives: Array, carried: Array) -> None:
+    drive *= derivatives[:4]
+    carried += drive[0] + drive[1] + drive[2] - derivatives[4] * carried
+    np.add(drive[3], derivatives[5] * carried, out=output)
 
 
-def _lstm_vjp(drive: Array, own: Array, output: Array, slopes: Array, carried: Array) -> None:
-    carried += slopes[5] * output
-    np.multiply(slopes[:3], carried, out=drive[:3])
-    np.multiply(slopes[3], output, out=drive[3])
-    carried -= slopes[4] * carried
+def _lstm_vjp(drive: Array, own: Array, output: Array, derivatives: Array, carried: Array) -> None:
+    carried += derivatives[5] * output
+    np.multiply(derivatives[:3], carried, out=drive[:3])
+    np.multiply(derivatives[3], output, out=drive[3])
+    carried -= derivatives[4] * carried
 
 
-def _gru_jvp(drive: Array, own: Array, output: Array, slopes: Array, carried: Array) -> None:
+def _gru_jvp(drive: Array, own: Array, output: Array, derivatives: Array, carried: Array) -> None:
     drive[:2] += own[:2]
-    drive *= slopes[:3]
-    carried += drive[0] + drive[1] + drive[2] + slopes[4] * own[2] - slopes[3] * carried
+    drive *= derivatives[:3]
+    carried += drive[0] + drive[1] + drive[2] + derivatives[4] * own[2] - derivatives[3] * carried
     output[...] = carried
 
 
-def _gru_vjp(drive: Array, own: Array, output: Array, slopes: Array, carried: Array) -> None:
+def _gru_vjp(drive: Array, own: Array, output: Array, derivatives: Array, carried: Array) -> None:
     carried += output
-    np.multiply(slopes[:3], carried, out=drive)
+    np.multiply(derivatives[:3], carried, out=drive)
     own[:2] = drive[:2]
-    np.multiply(slopes[4], carried, out=own[2])
-    carried -= slopes[3] * carried
+    np.multiply(derivatives[4], carried, out=own[2])
+    carried -= derivatives[3] * carried
 
 
 _LINEAR = {

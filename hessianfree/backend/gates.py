@@ -2,10 +2,10 @@
 
 The gates of a cell lie side by side in a matrix, each as wide as the layer. Rows are time-major.
 
-Linearised, either cell treats each unit by itself, so the forward pass leaves its whole Jacobian
-as `slopes`: a factor for each gate, and then the share of the memory that is lost. An LSTM's end
-with the output's derivative by the memory. A GRU's memory is its output, and its slopes end with
-the factor on its own product in the last gate.
+Linearised, either cell treats each unit by itself, so the forward pass leaves its whole Jacobian as
+`derivatives`: a factor for each gate, and then the share of the memory that is lost. An LSTM's end
+with the output's derivative by the memory. A GRU's memory is its output, and its derivatives end
+with the factor on its own product in the last gate.
 """
 
 from abc import ABC, abstractmethod
@@ -26,8 +26,8 @@ class Cell(Enum):
         return self.value
 
     @property
-    def slopes(self) -> int:
-        """The number of slopes of a unit."""
+    def derivatives(self) -> int:
+        """The number of derivatives of a unit."""
         return self.value + 2
 
 
@@ -44,7 +44,7 @@ class CellValues(NamedTuple):
     #: The results. A GRU's `memory` is its `output`.
     output: Any
     memory: Any
-    slopes: Any
+    derivatives: Any
 
 
 class CellSignals(NamedTuple):
@@ -54,7 +54,7 @@ class CellSignals(NamedTuple):
     #: The share of the layer's own connection. An LSTM only needs the sum, so this is `drive`.
     own: Any
     output: Any
-    slopes: Any
+    derivatives: Any
 
     def rows(self, rows: slice) -> "CellSignals":
         """A view of some steps."""

@@ -54,7 +54,7 @@ class Mirror:
     def host(self) -> np.ndarray:
         """Return the NumPy array, up to date, and expect that it will be edited."""
         if self._device_is_newer and self._backend is not None:
-            with self._backend.turn():
+            with self._backend.lock():
                 self._agreed = self._backend.download(self._device)
             self._host[...] = self._agreed
             self._device_is_newer = False
@@ -64,7 +64,7 @@ class Mirror:
     def copy(self) -> np.ndarray:
         """Return the values as they are now, in a new array."""
         if self._device_is_newer and self._backend is not None:
-            with self._backend.turn():
+            with self._backend.lock():
                 return self._backend.download(self._device)
         return self._host.copy()
 
@@ -127,7 +127,7 @@ class Snapshot:
     def host(self) -> np.ndarray:
         """Return the values as a NumPy array."""
         if self._backend is not None:
-            with self._backend.turn():
+            with self._backend.lock():
                 self._values, self._backend = self._backend.download(self._values), None
         return self._values
 

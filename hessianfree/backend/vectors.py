@@ -68,7 +68,7 @@ class VectorBackend(ABC):
         """
         return work
 
-    def turn(self) -> AbstractContextManager[None]:
+    def lock(self) -> AbstractContextManager[None]:
         """Have the device to oneself inside, in any thread."""
         return nullcontext()
 
@@ -163,17 +163,17 @@ class VectorBackend(ABC):
         scalars[CGState.ITERATIONS] += 1
         self.upload(scalars, state)
 
-    def cg_turn(self, preconditioned: Array, direction: Array, state: Array) -> None:
+    def cg_conjugate(self, preconditioned: Array, direction: Array, state: Array) -> None:
         """Turn the (preconditioned) residual into the next conjugate direction."""
         scalars = self.download(state)
         if not scalars[CGState.STOP]:
             ratio = scalars[CGState.ALIGNMENT] / scalars[CGState.LAST_ALIGNMENT]
             self.combine(ratio, direction, 1, preconditioned, direction)
 
-    def cg_advance_and_turn(self, vectors: CGVectors, state: Array) -> None:
+    def cg_advance_and_conjugate(self, vectors: CGVectors, state: Array) -> None:
         """Both, without a preconditioner. If CG stops, the direction is undefined."""
         self.cg_advance(vectors, state)
-        self.cg_turn(vectors.residual, vectors.direction, state)
+        self.cg_conjugate(vectors.residual, vectors.direction, state)
 
     def plane_step(self, u: Array, v: Array, state: Array, out: Array) -> None:
         """Find the best step in the plane that `state` describes, and note its shares there."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.checking.report import Finding
-from hessianfree.training.finite_differences import Slope
+from hessianfree.training.finite_differences import Derivative
 
 
 class Accuracy(NamedTuple):
@@ -34,9 +34,9 @@ class Expected(NamedTuple):
     margin: np.ndarray
 
     @staticmethod
-    def of(slopes: Sequence[Slope], accuracy: Accuracy) -> "Expected":
-        """Put slopes side by side, on a last axis."""
-        value, doubt = (np.stack(part, axis=-1) for part in zip(*slopes, strict=True))
+    def of(derivatives: Sequence[Derivative], accuracy: Accuracy) -> "Expected":
+        """Put derivatives side by side, on a last axis."""
+        value, doubt = (np.stack(part, axis=-1) for part in zip(*derivatives, strict=True))
         # A step out of the function's domain says nothing about the derivative.
         unknown = ~np.isfinite(value + doubt)
         value, doubt = np.where(unknown, 0, value), np.where(unknown, np.inf, doubt)
@@ -60,16 +60,16 @@ class Expected(NamedTuple):
         return ratio if ratio and np.isfinite(ratio) and self.fits(found / ratio) else None
 
 
-def slope(
+def derivative(
     function: Callable[[np.ndarray], np.ndarray],
     point: np.ndarray,
     centre: np.ndarray,
     index: Any,
     accuracy: Accuracy,
-) -> Slope:
-    """The slope of `function`, which is `centre` at `point`, as ``point[index]`` moves.
+) -> Derivative:
+    """The derivative of `function`, which is `centre` at `point`, as ``point[index]`` moves.
 
-    The second difference is the doubt, so either side's slope passes at a kink.
+    The second difference is the doubt, so either side's derivative passes at a kink.
     """
     step = np.zeros_like(point)
     step[index] = accuracy.step
@@ -78,7 +78,7 @@ def slope(
     value = (up - down) / (2 * accuracy.step)
     # Far from 0, the step itself is rounded.
     noise += accuracy.rounding * abs(point[step != 0]).max() * abs(value)
-    return Slope(value, noise / accuracy.step)
+    return Derivative(value, noise / accuracy.step)
 
 
 def compare(

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.checking.differences import Accuracy, Expected, compare, first_fit, region, slope
+from hessianfree.checking.differences import (
+    Accuracy,
+    Expected,
+    compare,
+    derivative,
+    first_fit,
+    region,
+)
 from hessianfree.checking.report import Finding
 from hessianfree.checking.trials import WIDTHS, Fault, Undefined, call, first_accepted, numbers
 from hessianfree.loss_funcs import LossFunction
@@ -53,7 +60,7 @@ def check_loss(
             has_pole = _has_pole(loss, point)
             points = [point] if has_pole else [point, *_beyond_probabilities(loss, point, rng)]
         probes = [_Probe(loss, point, rng) for point in points]
-        findings += _merged([probe.slopes() for probe in probes])
+        findings += _merged([probe.derivatives() for probe in probes])
         if any(finding.verdict == "wrong" for finding in findings):
             return [*findings, Finding("note", "d2_loss", "is not checked until d_loss is right")]
         findings += _merged([probe.curvatures(has_pole) for probe in probes])
@@ -195,7 +202,7 @@ def _missing_targets(loss: LossFunction, point: _Point, rng: np.random.Generator
     gapped.targets[1] = np.nan
     with suppress(Fault):
         _require_finite_loss(loss, gapped)
-        right = all(each.verdict == "ok" for each in _Probe(loss, gapped, rng).slopes())
+        right = all(each.verdict == "ok" for each in _Probe(loss, gapped, rng).derivatives())
         if right and np.isfinite(np.stack(_per_layer(loss, "d2_loss", gapped))).all():
             return []
     return [Finding("note", "NaN targets", "are not skipped, so every target has to be given")]
@@ -217,9 +224,9 @@ class _Probe:
             values = []
         self.accuracy = Accuracy.of([*(numbers("loss", x) for x in values), *self.first])
 
-    def slopes(self) -> list[Finding]:
+    def derivatives(self) -> list[Finding]:
         """A finding for each layer that the loss or its derivative concerns."""
-        findings = [self._slope(layer) for layer in range(len(self.first))]
+        findings = [self._derivative(layer) for layer in range(len(self.first))]
         return [each for each in findings if each] or [Finding("ok", "d_loss", "is rightly 0")]
 
     def curvatures(self, has_pole: bool) -> list[Finding]:
@@ -229,13 +236,13 @@ class _Probe:
         return [each for each in findings if each] or [Finding("ok", "d2_loss", "is rightly 0")]
 
     def _differences(self, layer: int, function: Callable[[_Point, Any], Any]) -> Expected:
-        """The slope of ``function(point, index)`` as the layer's entry at that index moves."""
+        """The derivative of ``function(point, index)`` as the layer's entry at that index moves."""
 
         def along(index: tuple[int, ...]) -> Any:
             def moved(values: np.ndarray) -> np.ndarray:
                 return function(self.point.replacing(layer, values), index)
 
-            return slope(moved, x, moved(x), index, self.accuracy)
+            return derivative(moved, x, moved(x), index, self.accuracy)
 
         x = self.point.layers[layer]
         return Expected.of([*map(along, zip(*self.entries[layer], strict=True))], self.accuracy)
@@ -255,7 +262,7 @@ class _Probe:
         subject = f"{method} of {'the last layer' if is_output else f'layer {layer}'}"
         return compare(subject, expected, found, place, self.point.scope, suspect)
 
-    def _slope(self, layer: int) -> Finding | None:
+    def _derivative(self, layer: int) -> Finding | None:
         entries, x = self.entries[layer], self.point.layers[layer]
         expected = self._differences(layer, lambda point, _: _total(self.loss, point))
         found = self.first[layer][entries]
@@ -328,7 +335,7 @@ class _Probe:
         return Finding("note", finding.subject, detail)
 
     def _couples(self, layer: int) -> bool:
-        """Whether moving the layer's first entry changes the slope of any other."""
+        """Whether moving the layer's first entry changes the derivative of any other."""
         moved = self.point.layers[layer].copy()
         moved.flat[0] += self.accuracy.step
         after = _per_layer(self.loss, "d_loss", self.point.replacing(layer, moved))[layer]

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.checking.differences import Accuracy, Expected, compare, first_fit, region, slope
+from hessianfree.checking.differences import (
+    Accuracy,
+    Expected,
+    compare,
+    derivative,
+    first_fit,
+    region,
+)
 from hessianfree.checking.report import Finding
 from hessianfree.checking.trials import WIDTHS, Fault, call, first_accepted, numbers
 from hessianfree.nn.activation import in_full
@@ -232,7 +239,9 @@ class _Comparison:
         steps = len(self.x)
         expected = Expected.of(
             [
-                slope(self._outputs, self.x, self.run.outputs, (step, ..., unit), self.accuracy)
+                derivative(
+                    self._outputs, self.x, self.run.outputs, (step, ..., unit), self.accuracy
+                )
                 for step in range(steps)
                 for unit in self.units
             ],
@@ -282,8 +291,10 @@ class _Comparison:
 
     def _differences(self, function: Callable[..., np.ndarray], point: np.ndarray) -> Expected:
         centre = function(point)
-        slopes = [slope(function, point, centre, (..., u), self.accuracy) for u in self.units]
-        return Expected.of(slopes, self.accuracy)
+        derivatives = [
+            derivative(function, point, centre, (..., u), self.accuracy) for u in self.units
+        ]
+        return Expected.of(derivatives, self.accuracy)
 
     def _chain(self, parts: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
         """Each step's outputs by each step's inputs, as a net multiplies them out."""

@@ -11,8 +11,8 @@ from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.cuda.driver.kernels import NO_LIMIT, Grid
 from hessianfree.cuda.tensor import c_strides, from_interface, require_aligned
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.stored import Stored
-from hessianfree.support.turns import gpu_turn
 
 _ELEMENTS = {"b": "UINT", "u": "UINT", "i": "INT", "f": "FLOAT"}
 # A survey reads this many values back, or three rows if that is more.
@@ -42,7 +42,7 @@ class Resident:
         return not is_foreign(self.by_example.owner)
 
     @classmethod
-    @gpu_turn
+    @gpu_lock
     def of(
         cls, name: str, array: Any, dtype: np.dtype, memory_limit: int | None = None
     ) -> "Resident":
@@ -90,7 +90,7 @@ class Resident:
     def __len__(self) -> int:
         return self.shape[0]
 
-    @gpu_turn
+    @gpu_lock
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self._backend.enter()
         return np.asarray(self._backend.download(self.by_example), dtype).reshape(self.shape)
@@ -99,7 +99,7 @@ class Resident:
         """The same values in another shape."""
         return self if shape == self.shape else Resident(self._backend, self.by_example, shape)
 
-    @gpu_turn
+    @gpu_lock
     def __getitem__(self, indices: np.ndarray) -> "Resident":
         backend, width = self._backend, self.size // len(self)
         backend.enter()
@@ -108,7 +108,7 @@ class Resident:
         return Resident(backend, chosen, (len(indices), *self.shape[1:]))
 
     @cached_property
-    @gpu_turn
+    @gpu_lock
     def survey(self) -> np.ndarray:
         """A few made-up examples, on the host, that pass the same checks as all the real ones.
 

@@ -9,8 +9,8 @@ from functools import partial
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.curvature.root import CurvatureRoot, Residual
+from hessianfree.nn.layer_io import cover
 from hessianfree.nn.scratch import Scratch
-from hessianfree.nn.taps import cover
 from hessianfree.objective.contract import Objective, Piece
 
 #: How many matrices of its size it has.
@@ -78,9 +78,14 @@ class Gram:
         rows = residuals * root.count
         self._choose_space(objective, rows)
         if self.in_weight_space:
-            shapes = [*(tap.sources_shape for tap in root.taps), (self._capacity(rows), self._size)]
+            shapes = [
+                *(io.sources_shape for io in root.layer_ios),
+                (self._capacity(rows), self._size),
+            ]
         else:
-            sides = [side for tap in root.taps for side in (tap.sources_shape, tap.cotangent.shape)]
+            sides = [
+                side for io in root.layer_ios for side in (io.sources_shape, io.cotangent.shape)
+            ]
             shapes = [(rows, width) for _, width in sides]
         return [self.backend.matrix(*shape) for shape in shapes]
 
@@ -95,11 +100,13 @@ class Gram:
             self.side = side
 
     def _add(self, piece: Piece, root: CurvatureRoot, residuals: list[Residual]) -> None:
-        is_shared = root.steps > 1 or any(t.cotangent.shape[0] != root.count for t in root.taps)
-        is_partial = not root.is_fully_tapped or any(tap.stands_for > 1 for tap in root.taps)
+        is_shared = root.steps > 1 or any(
+            t.cotangent.shape[0] != root.count for t in root.layer_ios
+        )
+        is_partial = not root.is_fully_covered or any(io.stands_for > 1 for io in root.layer_ios)
         if not self.in_weight_space:
             if not is_shared and not is_partial and self._free is None:
-                self._add_from_taps(root, residuals)
+                self._add_from_layer_ios(root, residuals)
             else:
                 self._add_by_columns(self._residual_product)
         elif is_partial or len(residuals) > 2 * self._size:  # then a pass each takes longer
@@ -116,20 +123,20 @@ class Gram:
         capacity = self._capacity(len(residuals) * root.count)
         if self._rows is None or self._rows.shape[0] != capacity:
             self._rows = backend.matrix(capacity, self._size)
-        elif not cover((block for tap in root.taps for block in tap.blocks), self._size):
+        elif not cover((block for io in root.layer_ios for block in io.blocks), self._size):
             backend.fill(self._rows, 0)
         for residual in residuals:
-            taps = root.sweep(residual)
+            layer_ios = root.backward(residual)
             self._scratch.rewind()
-            sources = [self._scratch.matrix(*tap.sources_shape) for tap in taps]
-            for tap, stacked in zip(taps, sources, strict=True):
-                tap.write_sources(backend, stacked)
+            sources = [self._scratch.matrix(*io.sources_shape) for io in layer_ios]
+            for io, stacked in zip(layer_ios, sources, strict=True):
+                io.write_sources(backend, stacked)
             first = 0
             while first < root.count:
                 rows = self._rows[filled : filled + root.count - first]
-                for tap, stacked in zip(taps, sources, strict=True):
-                    for block, span, units in tap.parts:
-                        sides = stacked[first:, span], tap.cotangent[first:, units]
+                for io, stacked in zip(layer_ios, sources, strict=True):
+                    for block, span, units in io.parts:
+                        sides = stacked[first:, span], io.cotangent[first:, units]
                         backend.outer_rows(*sides, root.count, rows[:, block.start : block.stop])
                 first, filled = first + rows.shape[0], (filled + rows.shape[0]) % capacity
                 if not filled:
@@ -137,21 +144,21 @@ class Gram:
         if filled:
             backend.matmul(self._rows[:filled].T, self._rows[:filled], self.matrix, increment=True)
 
-    def _add_from_taps(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
+    def _add_from_layer_ios(self, root: CurvatureRoot, residuals: list[Residual]) -> None:
         """RRᵀ without R. A row is an outer product in each layer, and (a⊗d)·(b⊗e) = (a·b)(d·e)."""
         backend = self.backend
         self._scratch.rewind()
         sides = [
             [
                 self._scratch.matrix(self.side, shape[1])
-                for shape in (tap.sources_shape, tap.cotangent.shape)
+                for shape in (io.sources_shape, io.cotangent.shape)
             ]
-            for tap in root.taps
+            for io in root.layer_ios
         ]
         for index, residual in enumerate(residuals):
-            for tap, (sources, cotangents) in zip(root.sweep(residual), sides, strict=True):
-                tap.write_sources(backend, sources[root.rows_of(index)])
-                backend.copy(tap.cotangent, cotangents[root.rows_of(index)])
+            for io, (sources, cotangents) in zip(root.backward(residual), sides, strict=True):
+                io.write_sources(backend, sources[root.rows_of(index)])
+                backend.copy(io.cotangent, cotangents[root.rows_of(index)])
         of_sources, of_cotangents = self.spares
         for sources, cotangents in sides:
             backend.matmul(sources, sources.T, of_sources)

@@ -86,7 +86,7 @@ class GramInverse(DampedInverse):
         arguments = gram.matrix, self._numbers, margin, damped, self._inverse_root
         self._replay = backend.record(partial(invert_damped, backend, *arguments))
 
-    def recording_key(self) -> Hashable:
+    def replay_key(self) -> Hashable:
         """What a CUDA graph of `apply` freezes."""
         if self.in_weight_space:
             return self._replay

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.curvature.inverse import diagonal_blocks
 from hessianfree.curvature.root import CurvatureRoot
+from hessianfree.nn.layer_io import LayerIO, NestedLayerIO
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
-from hessianfree.nn.taps import NestedTap, Tap
 from hessianfree.objective import Objective
 from hessianfree.support.cache import RecentlyUsed
 
@@ -57,9 +57,9 @@ class KFACFactors:
     Attributes
     ----------
     layers : dict
-        The factors of each tap's blocks. It is replaced when the taps change.
+        The factors of each layer IO's blocks. It is replaced when the layer IOs change.
     nested : list of int
-        The indices of those that come from a `NestedTap`.
+        The indices of those that come from a `NestedLayerIO`.
     weight : float
         That of all the samples in the sums.
     samplers : RecentlyUsed
@@ -71,7 +71,7 @@ class KFACFactors:
         self.allocate([], [])
 
     def allocate(self, layout: list[tuple[Block, ...]], nested: list[int]) -> None:
-        """Start from nothing, for taps with these blocks."""
+        """Start from nothing, for layer IOs with these blocks."""
         self.layers: dict[tuple[Block, ...], LayerFactors] = {}
         for index, blocks in enumerate(layout):
             sides = sum(block.height for block in blocks), blocks[0].cols
@@ -87,9 +87,9 @@ class KFACFactors:
         """Fade the sums, and add a batch in which an example's step counts as `worth` rows."""
         for index, piece in enumerate(objective.pieces()):
             root = CurvatureRoot.of(piece, precision)
-            layout = [tap.blocks for tap in root.taps]
+            layout = [io.blocks for io in root.layer_ios]
             if layout != list(self.layers):
-                nested = [i for i, tap in enumerate(root.taps) if isinstance(tap, NestedTap)]
+                nested = [i for i, io in enumerate(root.layer_ios) if isinstance(io, NestedLayerIO)]
                 self.allocate(layout, nested)
             if index == 0:
                 decay = 0.5 ** (objective.count * root.steps * worth / half_life)
@@ -122,23 +122,23 @@ def _sample(
 ) -> None:
     backend = root.backend
 
-    def add(taps: list[Tap]) -> None:
+    def add(layer_ios: list[LayerIO]) -> None:
         scratch.rewind()
         # Allocated here, because memory is cleared on the stream that allocates it.
-        buffers = [scratch.matrix(*tap.sources_shape) for tap in taps]
-        for tap, inputs in zip(taps, buffers, strict=True):
+        buffers = [scratch.matrix(*io.sources_shape) for io in layer_ios]
+        for io, inputs in zip(layer_ios, buffers, strict=True):
             with backend.branch():
-                tap.write_sources(backend, inputs)
-                backend.weigh_rows(inputs, tap.cotangent)
-                if tap.stands_for > 1:  # the other factor's scale cancels
-                    backend.combine(math.sqrt(tap.stands_for), inputs, 0, inputs, inputs)
-                for rows, factor in zip((inputs, tap.cotangent), layers[tap.blocks], strict=True):
+                io.write_sources(backend, inputs)
+                backend.weigh_rows(inputs, io.cotangent)
+                if io.stands_for > 1:  # the other factor's scale cancels
+                    backend.combine(math.sqrt(io.stands_for), inputs, 0, inputs, inputs)
+                for rows, factor in zip((inputs, io.cotangent), layers[io.blocks], strict=True):
                     for span, block in diagonal_blocks(factor):
                         backend.matmul(rows[:, span].T, rows[:, span], block, True, root.precision)
         backend.join()
 
     _fade(backend, layers, kept)
-    root.sweep_sample(add)
+    root.backward_sample(add)
 
 
 def _fade(backend: Backend, layers: dict[tuple[Block, ...], LayerFactors], kept: float) -> None:

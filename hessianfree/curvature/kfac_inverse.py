@@ -6,11 +6,11 @@ from itertools import chain
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
-from hessianfree.curvature.diagonal import Untapped
+from hessianfree.curvature.diagonal import Uncovered
 from hessianfree.curvature.inverse import diagonal_blocks, invert_damped, rounding_margin
 from hessianfree.curvature.kfac import KFACFactors, LayerFactors
+from hessianfree.nn.layer_io import cover, nested_parts, places
 from hessianfree.nn.parameters import Block
-from hessianfree.nn.taps import cover, nested_parts, places
 from hessianfree.objective import Objective
 
 
@@ -31,9 +31,9 @@ class KFACInverse:
             for index, layer in enumerate(self.layers.items())
         ]
         self._roots = [root for layer in self._inverses for root in layer.roots]
-        tapped = [*chain(*self.layers)]
-        self._untapped = None if cover(tapped, size) else Untapped(backend, size, tapped)
-        self._untapped_scales = self._untapped and backend.vector(size)
+        covered = [*chain(*self.layers)]
+        self._uncovered = None if cover(covered, size) else Uncovered(backend, size, covered)
+        self._uncovered_scales = self._uncovered and backend.vector(size)
         self._numbers = backend.vector(3, np.float64)
         margin = rounding_margin(backend.dtype, factors.settings.roundings)
         invert = partial(_invert, backend, self._inverses, self._numbers, margin)
@@ -44,9 +44,9 @@ class KFACInverse:
         """Invert the factors as they are now, in the background."""
         numbers = self._factors.weight, shift, self._factors.settings.least_shift
         self.backend.upload(np.array(numbers), self._numbers)
-        if self._untapped is not None:
-            curvature = self._untapped.curvature(objective, precision)
-            self.backend.fill(self._untapped_scales, 1 / (shift + curvature))
+        if self._uncovered is not None:
+            curvature = self._uncovered.curvature(objective, precision)
+            self.backend.fill(self._uncovered_scales, 1 / (shift + curvature))
         self._invert()
         self.is_pending = True
 
@@ -59,8 +59,8 @@ class KFACInverse:
 
     def apply(self, v: Array, out: Array, precision: Precision) -> None:
         """Multiply a vector."""
-        if self._untapped is not None:
-            self.backend.multiply(v, self._untapped_scales, out)
+        if self._uncovered is not None:
+            self.backend.multiply(v, self._uncovered_scales, out)
         for layer in self._inverses:
             with self.backend.branch():
                 layer.apply(v, out, precision)
@@ -70,7 +70,7 @@ class KFACInverse:
         """All that it and the factors carry from one update to the next, in the order of files."""
         arrays = [array for root in self._roots for array in (root.factor, root.current)]
         arrays += [root.next for root in self._roots if self.is_pending]
-        return arrays if self._untapped is None else [*arrays, self._untapped_scales]
+        return arrays if self._uncovered is None else [*arrays, self._uncovered_scales]
 
 
 class _InverseRoot:
@@ -111,7 +111,7 @@ class _Layer:
 
 
 class _Nest(_Layer):
-    """The same for a `NestedTap`, whose weights fill a staircase in the corner of the matrix.
+    """The same for a `NestedLayerIO`, whose weights fill a staircase in the corner of the matrix.
 
     The roots are triangular, so what they make of the staircase depends on nothing outside it. Cut
     off there, they are exactly the roots for the weights that exist.

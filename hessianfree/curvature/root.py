@@ -8,8 +8,8 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.jacobians import Diagonal, SoftmaxJacobian
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.model import Site
-from hessianfree.nn.taps import Tap
 from hessianfree.objective.contract import Piece
 from hessianfree.objective.derivatives import WindowedJacobian
 from hessianfree.objective.transform import Transform
@@ -33,10 +33,10 @@ class CurvatureRoot:
     ----------
     count, steps : int
         The examples, and their steps.
-    taps : list of Tap
+    layer_ios : list of LayerIO
         Those of the first window, for their shapes. Every window has the same blocks.
-    is_fully_tapped : bool
-        Whether the taps show all of R.
+    is_fully_covered : bool
+        Whether the layer IOs show all of R.
     """
 
     _loss: "_LossRoot"
@@ -47,7 +47,7 @@ class CurvatureRoot:
         self.backend, self.precision = jacobian.scratch.backend, jacobian.scratch.precision
         self.count, self.steps = jacobian.count, jacobian.steps
         first = jacobian.pieces[0].jacobian
-        self.taps, self.is_fully_tapped = first.taps, first.is_fully_tapped
+        self.layer_ios, self.is_fully_covered = first.layer_ios, first.is_fully_covered
 
     @classmethod
     def of(cls, piece: Piece, precision: Precision) -> Self:
@@ -55,14 +55,16 @@ class CurvatureRoot:
         return cls(piece.derive(_LossRoot, precision), piece.transform)
 
     def draw(self, seed: int, *more: int) -> None:
-        """Draw the signs of the next `sweep_sample`."""
+        """Draw the signs of the next `backward_sample`."""
         for index, values in enumerate(self._loss.values.values()):
             mixed = np.random.SeedSequence([seed, index, *more]).generate_state(1)[0]
             self.backend.random_signs(int(mixed), values)
 
-    def sweep_sample(self, visit: Callable[[list[Tap]], None]) -> None:
+    def backward_sample(self, visit: Callable[[list[LayerIO]], None]) -> None:
         """Pass back a cotangent whose covariance is the loss's curvature; visit each window."""
-        self._jacobian.sweep(self._loss.apply(), lambda taps: visit(self._standard(taps)))
+        self._jacobian.backward(
+            self._loss.apply(), lambda layer_ios: visit(self._standard(layer_ios))
+        )
 
     def residuals(self) -> list[Residual]:
         """Those whose rows of R are not all zero. It waits for the device."""
@@ -74,12 +76,12 @@ class CurvatureRoot:
         )
         return [residual for residual in found if self._step_of(residual) in owned]
 
-    def sweep(self, residual: Residual) -> list[Tap]:
-        """Pass back from one residual. Each example's gradient in the taps is its row of R."""
+    def backward(self, residual: Residual) -> list[LayerIO]:
+        """Pass back from one residual. Each example's gradient in the layer IOs is its row of R."""
         self._loss.clear()
         self.backend.fill(self._column(residual), 1)
         window = next(w for w in self._jacobian.pieces if self._step_of(residual) in w.steps)
-        return self._standard(window.taps_after(self.backend, self._loss.apply()))
+        return self._standard(window.layer_ios_after(self.backend, self._loss.apply()))
 
     def apply(self, v: Array, residuals: list[Residual], out: Array) -> None:
         """``out = R v``, a column with the examples of one residual after another."""
@@ -114,8 +116,8 @@ class CurvatureRoot:
         site, place, unit = residual
         return self._loss.values[site][self.rows_of(place), unit : unit + 1]
 
-    def _standard(self, taps: list[Tap]) -> list[Tap]:
-        return self._transform.swept(taps) if self._transform else taps
+    def _standard(self, layer_ios: list[LayerIO]) -> list[LayerIO]:
+        return self._transform.standardized(layer_ios) if self._transform else layer_ios
 
 
 class _LossRoot:

@@ -36,8 +36,8 @@ class Poisson:
         from torch.autograd import grad
 
         x = self._inside
-        (slopes,) = grad(self.model(x).sum(), x, create_graph=True)
-        laplacian = sum(grad(slopes[:, i].sum(), x, create_graph=True)[0][:, i] for i in (0, 1))
+        (gradients,) = grad(self.model(x).sum(), x, create_graph=True)
+        laplacian = sum(grad(gradients[:, i].sum(), x, create_graph=True)[0][:, i] for i in (0, 1))
         inside, boundary = laplacian + self._source, self.model(self._boundary)[:, 0]
         return inside / len(inside) ** 0.5, boundary / len(boundary) ** 0.5
 

@@ -11,7 +11,7 @@ from hessianfree.backend.mixed_scale import CELLS, Footprint
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.driver.kernels import ceil_div
 from hessianfree.support import validation
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 
 def get1dgridsize(n: int, threads: int = 1024) -> tuple[int, int]:
@@ -65,7 +65,7 @@ class GPUImageData:
         The channels of the net's input.
     """
 
-    @gpu_turn
+    @gpu_lock
     def __init__(self, shape: Sequence[int], dilations: Sequence[int], n_in: int) -> None:
         if np.shape(shape) != (3,):
             raise ValueError(f"shape must be (channels, height, width), not {shape!r}")
@@ -81,7 +81,7 @@ class GPUImageData:
 
     # Contents
 
-    @gpu_turn
+    @gpu_lock
     def setimages(self, ims: ArrayLike) -> None:
         """Overwrite the first channels with a stack of images, or the first with one image."""
         images = np.asarray(ims, np.float32)
@@ -91,7 +91,7 @@ class GPUImageData:
         planes = self._planes[: len(images)]
         self._backend.upload(images.reshape(planes.shape), planes)
 
-    @gpu_turn
+    @gpu_lock
     def setscalars(self, values: ArrayLike, start: int = 0) -> None:
         """Make channel ``start + j`` the constant ``values[j]``."""
         first, numbers = self._index("start", start), np.ravel(values).tolist()
@@ -102,12 +102,12 @@ class GPUImageData:
         for index, value in enumerate(numbers, first):
             self.fill(value, index, index + 1)
 
-    @gpu_turn
+    @gpu_lock
     def fill(self, value: float, start: int | None = None, end: int | None = None) -> None:
         """Set a range of channels, by default all, to one value."""
         self._backend.fill(self._planes[start:end], _scalar(value))
 
-    @gpu_turn
+    @gpu_lock
     def get(self, start: int | None = None, end: int | None = None) -> np.ndarray:
         """Return a copy of a range of channels, by default all."""
         planes = self._planes[start:end]
@@ -118,32 +118,32 @@ class GPUImageData:
 
     # Pointwise
 
-    @gpu_turn
+    @gpu_lock
     def add(self, value: float, i: int) -> None:
         """Add a number to channel `i`."""
         channel = self._channel("i", i)
         self._backend.fill(self._spare, _scalar(value))
         self._backend.combine(1, channel, 1, self._spare, channel)
 
-    @gpu_turn
+    @gpu_lock
     def mult(self, value: float, i: int) -> None:
         """Multiply channel `i` by a number."""
         channel = self._channel("i", i)
         self._backend.fill(self._spare, _scalar(value))
         self._backend.multiply(channel, self._spare, channel)
 
-    @gpu_turn
+    @gpu_lock
     def relu(self, i: int) -> None:
         """Zero channel `i` where it is negative."""
         self.relu2(i, self, i)
 
-    @gpu_turn
+    @gpu_lock
     def relu2(self, i: int, other: "GPUImageData", j: int) -> None:
         """Zero channel `i` where channel `j` of `other` is 0 or less."""
         by = self._alike("other", other)._channel("j", j)
         self._backend.clear_unless_positive(by, self._channel("i", i))
 
-    @gpu_turn
+    @gpu_lock
     def softmax(self) -> None:
         """Apply softmax across the channels of each pixel."""
         backend = self._backend
@@ -152,7 +152,7 @@ class GPUImageData:
         backend.softmax(by_pixel, by_pixel)
         backend.copy(by_pixel.T, self._planes)
 
-    @gpu_turn
+    @gpu_lock
     def combine_all_all(self, other: "GPUImageData", w: ArrayLike) -> None:
         """Add ``w[l, k]`` times channel k of `other` to channel l, for all k and l."""
         backend, planes = self._backend, self._alike("other", other)._planes
@@ -166,12 +166,12 @@ class GPUImageData:
 
     # Correlations
 
-    @gpu_turn
+    @gpu_lock
     def prepare_forw_conv(self, filters: Sequence[ArrayLike] | Mapping[int, ArrayLike]) -> None:
         """Keep for each layer its filters, of shape (earlier channels, 3, 3)."""
         self._forward_filters = self._uploaded(filters, turns=0)
 
-    @gpu_turn
+    @gpu_lock
     def forw_conv(self, i: int, out: int, dilations: Any = None) -> None:
         """Add layer `i`'s correlations of all channels before `out` to channel `out`.
 
@@ -184,12 +184,12 @@ class GPUImageData:
         backend.collect(footprint, self._mixes, filters[:0], self._planes[:0], self._spare)
         backend.combine(1, channel, 1, self._spare, channel)
 
-    @gpu_turn
+    @gpu_lock
     def prepare_back_conv(self, filters: Sequence[ArrayLike] | Mapping[int, ArrayLike]) -> None:
         """Keep for each channel its later readers' filters, (readers, 3, 3), turned by 180°."""
         self._backward_filters = self._uploaded(filters, turns=2)
 
-    @gpu_turn
+    @gpu_lock
     def back_conv(self, out: int, dilations: Any = None) -> None:
         """Add to channel `out` what all later ones send back, where channel j is layer j's delta.
 
@@ -209,7 +209,7 @@ class GPUImageData:
     def prepare_gradient(self) -> None:
         """Do nothing: `filtergradientfull` needs no tables."""
 
-    @gpu_turn
+    @gpu_lock
     def filtergradientfull(self, ims: "GPUImageData") -> np.ndarray:
         """With layer j's delta in channel j, return the gradient of all filters that read `ims`.
 
@@ -226,12 +226,12 @@ class GPUImageData:
             top += count
         return backend.download(gradient).ravel()
 
-    @gpu_turn
+    @gpu_lock
     def weightgradientall(self, delta: "GPUImageData") -> np.ndarray:
         """Return the inner product of each channel of `delta`, a row, with each of these."""
         return self._products_with(self._alike("delta", delta)._planes)
 
-    @gpu_turn
+    @gpu_lock
     def sumall(self) -> np.ndarray:
         """Return the sum of each channel."""
         self._backend.fill(self._spare, 1)

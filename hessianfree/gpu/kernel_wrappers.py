@@ -15,7 +15,7 @@ import numpy as np
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.interop import checked, is_gpu_array, output, overlap, view
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 
 def cublas_dot(
@@ -57,7 +57,7 @@ def shared_dot(
     return _dot(GpuBackend.shared_dot, a, b, out, transpose_a, transpose_b, increment, stream)
 
 
-@gpu_turn
+@gpu_lock
 def J_dot(
     J: Any,
     v: Any,
@@ -100,7 +100,7 @@ def J_dot(
     return out
 
 
-@gpu_turn
+@gpu_lock
 def sum_cols(a: Any, out: Any = None, increment: bool = False, stream: Any = None) -> Any:
     """Sum a matrix along axis 0.
 
@@ -123,7 +123,7 @@ def sum_cols(a: Any, out: Any = None, increment: bool = False, stream: Any = Non
     return out
 
 
-@gpu_turn
+@gpu_lock
 def iadd(a: Any, b: Any, stream: Any = None) -> Any:
     """Add a row vector to each row of a matrix, in place.
 
@@ -147,7 +147,7 @@ def iadd(a: Any, b: Any, stream: Any = None) -> Any:
     return a
 
 
-@gpu_turn
+@gpu_lock
 def multiply(a: Any, b: Any, out: Any = None, increment: bool = False, stream: Any = None) -> Any:
     """Multiply two arrays of one shape, entry by entry.
 
@@ -247,7 +247,7 @@ class _Call:
         return copy
 
 
-@gpu_turn
+@gpu_lock
 def _dot(
     primitive: Callable[..., None],
     a: Any,

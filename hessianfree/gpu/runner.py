@@ -17,7 +17,7 @@ from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import copied
 from hessianfree.gpu.toolbox.samples import Samples
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.validation import whole_number
 
 # Larger chunks would gain nothing, and leave less of the copying to overlap.
@@ -76,7 +76,7 @@ class BatchRunner:
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *ops.__all__]
 
-    @gpu_turn
+    @gpu_lock
     def run(self, operation: Work, /, *shared: Any, **options: Any) -> Any:
         """Return ``operation(*sample, *shared, **options)`` for every sample.
 
@@ -97,7 +97,7 @@ class BatchRunner:
             return np.empty(0)
         return _Job(self._samples, _bound(operation, shared, options), False).run(self.memory_limit)
 
-    @gpu_turn
+    @gpu_lock
     def mean(self, operation: Work, /, *shared: Any, **options: Any) -> Any:
         """The mean of `run` over the samples. It is summed on the device, in double precision."""
         if not len(self):

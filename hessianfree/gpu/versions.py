@@ -6,13 +6,13 @@ from typing import Any
 
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.driver.libraries import cuda, driver_version
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.version import __version__
 
 _PACKAGES = "pycuda", "scikit-cuda", "cuda-bindings", "nvmath-python"
 
 
-@gpu_turn
+@gpu_lock
 def info() -> dict[str, Any]:
     """Describe the device, and the versions of the driver, the compiler and the libraries.
 

@@ -27,8 +27,8 @@ class Formula(PointwiseLoss):
 
     @property
     def _penalty(self) -> Penalty:  # type: ignore[override]
-        (value, slope, curvature), source = self._translated()
-        return Penalty("FORMULA", value, slope, curvature, source)
+        (value, derivative, curvature), source = self._translated()
+        return Penalty("FORMULA", value, derivative, curvature, source)
 
     def _translated(self) -> formulas.Translation:
         return formulas.translate(self.expression, ("y", "t"), curvature=True)

@@ -57,7 +57,7 @@ class SparsityLoss(LayerLoss):
         return self._weighted(self._penalty.value, activities)
 
     def d_loss(self, activities: Sequence[np.ndarray], targets: np.ndarray) -> PerLayer:
-        return self._weighted(self._penalty.slope, activities)
+        return self._weighted(self._penalty.derivative, activities)
 
     def d2_loss(self, activities: Sequence[np.ndarray], targets: np.ndarray) -> PerLayer:
         if self._penalty is penalties.ABSOLUTE:

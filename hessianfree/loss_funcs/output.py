@@ -22,7 +22,7 @@ class PointwiseLoss(LossFunction):
 
     @output_loss
     def d_loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return where_known(self._penalty.slope(output, targets), targets)
+        return where_known(self._penalty.derivative(output, targets), targets)
 
     @output_loss
     def d2_loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:

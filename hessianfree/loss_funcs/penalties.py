@@ -1,6 +1,6 @@
 """Pointwise losses of a value `x` and a target `t`. ``cuda_src/penalty.cu`` is their twin.
 
-Each has a value, a slope, and the curvature that the Gauss-Newton matrix uses.
+Each has a value, a derivative, and the curvature that the Gauss-Newton matrix uses.
 """
 
 import numpy as np
@@ -18,28 +18,28 @@ def off_zero(probability: np.ndarray) -> np.ndarray:
 SQUARED = Penalty(
     "SQUARED",
     value=lambda x, t: np.square(x - t) / 2,
-    slope=lambda x, t: x - t,
+    derivative=lambda x, t: x - t,
     curvature=lambda x, t: np.ones_like(x),
 )
 
 ABSOLUTE = Penalty(
     "ABSOLUTE",
     value=lambda x, t: np.abs(x - t),
-    slope=lambda x, t: np.where(x > t, 1, -1).astype(x.dtype),
+    derivative=lambda x, t: np.where(x > t, 1, -1).astype(x.dtype),
     curvature=lambda x, t: np.zeros_like(x),
 )
 
 NEGATIVE_LOG = Penalty(
     "NEGATIVE_LOG",
     value=lambda x, t: -t * np.log(off_zero(x)),
-    slope=lambda x, t: -t / off_zero(x),
+    derivative=lambda x, t: -t / off_zero(x),
     curvature=lambda x, t: t / np.square(off_zero(x)),
 )
 
 BERNOULLI = Penalty(
     "BERNOULLI",
     value=lambda x, t: NEGATIVE_LOG.value(x, t) + NEGATIVE_LOG.value(1 - x, 1 - t),
-    slope=lambda x, t: NEGATIVE_LOG.slope(x, t) - NEGATIVE_LOG.slope(1 - x, 1 - t),
+    derivative=lambda x, t: NEGATIVE_LOG.derivative(x, t) - NEGATIVE_LOG.derivative(1 - x, 1 - t),
     curvature=lambda x, t: NEGATIVE_LOG.curvature(x, t) + NEGATIVE_LOG.curvature(1 - x, 1 - t),
 )
 
@@ -48,7 +48,7 @@ BERNOULLI = Penalty(
 LIKELIHOOD = Penalty(
     "LIKELIHOOD",
     value=lambda x, t: -t * x,
-    slope=lambda x, t: -t * np.ones_like(x),
+    derivative=lambda x, t: -t * np.ones_like(x),
     curvature=lambda x, t: np.exp(x) * t * (t > 0),
 )
 
@@ -56,7 +56,7 @@ LIKELIHOOD = Penalty(
 NEGATIVE_LOG_OF_LOGIT = Penalty(
     "NEGATIVE_LOG_OF_LOGIT",
     value=lambda x, t: t * softplus(-x),
-    slope=lambda x, t: -t * logistic(-x),
+    derivative=lambda x, t: -t * logistic(-x),
     curvature=lambda x, t: t * np.square(logistic(-x)),
 )
 
@@ -64,6 +64,6 @@ NEGATIVE_LOG_OF_LOGIT = Penalty(
 BERNOULLI_OF_LOGIT = Penalty(
     "BERNOULLI_OF_LOGIT",
     value=lambda x, t: (np.maximum(x, 0) - t * x) + softplus(-np.abs(x)),
-    slope=lambda x, t: (1 - t) * logistic(x) - t * logistic(-x),
+    derivative=lambda x, t: (1 - t) * logistic(x) - t * logistic(-x),
     curvature=lambda x, t: logistic(x) * logistic(-x),
 )

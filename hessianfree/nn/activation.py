@@ -30,7 +30,7 @@ def runs_on_device(nonlinearity: Nonlinearity) -> bool:
 
 
 def fingerprint(nonlinearity: Nonlinearity) -> Hashable:
-    """Everything about a nonlinearity that its state and a recorded sweep freeze."""
+    """Everything about a nonlinearity that its state and a recorded pass freeze."""
     base = memoryless_part(nonlinearity)
     rate = np.asarray(getattr(nonlinearity, "coeff", 0) if base is not nonlinearity else 0)
     return id(nonlinearity), id(base), runs_on_device(base), formula_of(base), rate.tobytes()
@@ -67,7 +67,7 @@ def _prepare_continuous(backend: Backend, nonlinearity: Continuous, state: State
 
 
 def jacobian_of(state: State) -> Jacobian:
-    """The Jacobian of a layer's whole nonlinearity, after a sweep that differentiated."""
+    """The Jacobian of a layer's whole nonlinearity, after a pass that differentiated."""
     assert state.jacobian is not None
     if state.rates is None:
         return state.jacobian
@@ -117,8 +117,8 @@ def activate(
         if not in_place:
             backend.copy(logits, output)
     elif formula is not None:
-        slope = state.jacobian.entries[rows] if isinstance(state.jacobian, Diagonal) else None
-        backend.activate(formula, logits, bias, output, slope)
+        derivative = state.jacobian.entries[rows] if isinstance(state.jacobian, Diagonal) else None
+        backend.activate(formula, logits, bias, output, derivative)
     elif is_plain(base, Softmax):
         backend.softmax(logits, output)
     elif is_plain(base, LogSoftmax):

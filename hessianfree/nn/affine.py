@@ -1,16 +1,16 @@
-"""The three sweeps of ``sum(source @ matrix + bias)`` over a layer's incoming connections.
+"""The three passes of ``sum(source @ matrix + bias)`` over a layer's incoming connections.
 
-Where it saves a pass, a sweep leaves one bias to its caller, who adds it while applying the
+Where it saves a pass, a pass leaves one bias to its caller, who adds it while applying the
 nonlinearity. A connection whose matrix has no rows adds its source as it is, to every gate.
 """
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.affine_products import DirectProducts, StackedProduct
 from hessianfree.nn.layer import Link, Wiring
+from hessianfree.nn.layer_io import Feed, LayerIO
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
-from hessianfree.nn.taps import Feed, Tap
 
 _NARROWING = 8
 
@@ -38,7 +38,7 @@ def sum_of_links(backend: Backend, wiring: Wiring, rows: slice, out: Array) -> A
     return bias
 
 
-class AffineSweeps:
+class AffinePasses:
     """The derivatives of `affine`, and those by a recurrent matrix, whose source is now known.
 
     That matrix's bias only stands in for it at step 0, unless it is a `steady_bias`.
@@ -109,8 +109,8 @@ class AffineSweeps:
                 else:
                     self._scratch.backend.copy(gate, signal.array)
 
-    def taps(self, cotangent: Array) -> list[Tap]:
-        return [Tap(self.feeds, cotangent)]
+    def layer_ios(self, cotangent: Array) -> list[LayerIO]:
+        return [LayerIO(self.feeds, cotangent)]
 
 
 def _skips_matrix(link: Link) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.layer_io import Feed, places
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.state import ALL
-from hessianfree.nn.taps import Feed, places
 
 
 class DirectProducts:

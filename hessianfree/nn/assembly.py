@@ -1,4 +1,4 @@
-"""The signals and the sweeps that a linearization is made of.
+"""The signals and the passes that a linearization is made of.
 
 Plain dense layers in a row have two shortcuts. Narrow ones form a chain. A wider one's source
 gets a signal with room, so that ``nn/affine_products.py`` can find its tangent in one product.
@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from hessianfree.backend import Array, Precision
-from hessianfree.nn.chain import ChainSweeps, Member, as_member, is_plain_dense
-from hessianfree.nn.flatten import FlattenSweeps
-from hessianfree.nn.layer import Signals, Sweeps
+from hessianfree.nn.chain import ChainPasses, Member, as_member, is_plain_dense
+from hessianfree.nn.flatten import FlattenPasses
+from hessianfree.nn.layer import Passes, Signals
 from hessianfree.nn.model import Model, Site
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.state import State
@@ -21,8 +21,8 @@ class Assembly:
 
     Attributes
     ----------
-    swept : list of int
-        The layers that have sweeps.
+    active : list of int
+        The layers that have passes.
     signals : dict
         For each site on the way.
     """
@@ -37,35 +37,35 @@ class Assembly:
     ) -> None:
         self._model, self._scratch, self._states = model, scratch, states
         needed = sorted(model.between_weights_and(sites, by_inputs))
-        self.swept = sorted({site.layer for site in needed if site.layer or not by_inputs})
-        self._plain = {i for i in self.swept if is_plain_dense(model.layers[i], model.sources[i])}
+        self.active = sorted({site.layer for site in needed if site.layer or not by_inputs})
+        self._plain = {i for i in self.active if is_plain_dense(model.layers[i], model.sources[i])}
         self._inner = self._inner_outputs(sites)
         self.signals = {site: self._new_signal(site) for site in needed}
 
-    def sweeps(self, weights: Array) -> Iterator[Sweeps]:
+    def passes(self, weights: Array) -> Iterator[Passes]:
         """From the bottom up. Each is allocated when it is asked for."""
         model, scratch, signals = self._model, self._scratch, self.signals
         chain: list[Member] = []
-        for index in self.swept:
+        for index in self.active:
             wiring, state = model.wiring(index, weights, self._states, signals), self._states[index]
             own = Signals(signals.get(Site(index, logits=True)), signals.get(Site(index)))
             member = as_member(scratch, wiring, state, own) if index in self._plain else None
             if chain and not (member and self._continues(chain, member, index)):
-                yield ChainSweeps(scratch, weights, chain)
+                yield ChainPasses(scratch, weights, chain)
                 chain = []
             if member:
                 chain.append(member)
                 continue
             yield model.layers[index].linearize(scratch, wiring, state, own)
             if flat := signals.get(Site(index, flat=True)):
-                yield FlattenSweeps(scratch.backend, signals[Site(index)], flat)
+                yield FlattenPasses(scratch.backend, signals[Site(index)], flat)
         if chain:
-            yield ChainSweeps(scratch, weights, chain)
+            yield ChainPasses(scratch, weights, chain)
 
     def _inner_outputs(self, sites: Collection[Site]) -> set[Site]:
         """Those of plain layers that nothing reads but the next layer, which is plain too."""
         sources = self._model.sources
-        readers = Counter(source for index in self.swept for source in sources[index])
+        readers = Counter(source for index in self.active for source in sources[index])
         return {
             Site(index)
             for index in self._plain

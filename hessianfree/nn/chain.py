@@ -1,7 +1,7 @@
-"""Plain dense layers in a row, whose derivatives a backend may sweep as one.
+"""Plain dense layers in a row, whose derivatives a backend may pass through as one.
 
-Upward, each layer's tangent is ``slope * (source @ V + b + tangent below @ W)``. Downward, its
-cotangent times `slope` is passed on through ``W.T``, and ``source.T`` times it is its gradient.
+Upward, each layer's tangent is ``derivative * (source @ V + b + tangent below @ W)``. Downward, its
+cotangent times `derivative` goes on through ``W.T``, and ``source.T`` times it is its gradient.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from hessianfree.backend import Array, ChainLink
 from hessianfree.nn.activation import jacobian_of
 from hessianfree.nn.dense import Dense
 from hessianfree.nn.layer import Layer, Link, Signals, Wiring
+from hessianfree.nn.layer_io import Feed, LayerIO
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Feed, Tap
 
 
 class Member(NamedTuple):
     """A layer that can be in a chain."""
 
     link: Link
-    slope: Array | None
+    derivative: Array | None
     signal: Array
 
 
@@ -30,7 +30,7 @@ def is_plain_dense(layer: Layer, sources: Sequence[int]) -> bool:
 
 
 def as_member(scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Member | None:
-    """A plain dense layer as a member of a chain; None if it should be swept by itself."""
+    """A plain dense layer as a member of a chain; None if it should have passes of its own."""
     (link,) = wiring.links
     if not scratch.backend.can_chain(link.source.shape, link.block.cols, scratch.precision):
         return None
@@ -41,8 +41,8 @@ def as_member(scratch: Scratch, wiring: Wiring, state: State, signals: Signals) 
     return diagonals and Member(link, diagonals.into, signals.output.array)
 
 
-class ChainSweeps:
-    """The sweeps of layers that each feed only the next, and whose weights follow one another."""
+class ChainPasses:
+    """The passes of layers that each feed only the next, and whose weights follow one another."""
 
     def __init__(self, scratch: Scratch, weights: Array, members: Sequence[Member]) -> None:
         self._members = members
@@ -56,5 +56,7 @@ class ChainSweeps:
     def vjp(self, out: Array | None) -> None:
         self.chain.vjp(out, increment=bool(self._below and self._below.claim()))
 
-    def taps(self) -> list[Tap]:
-        return [Tap([Feed(link.block, link.source)], signal) for link, _, signal in self._members]
+    def layer_ios(self) -> list[LayerIO]:
+        return [
+            LayerIO([Feed(link.block, link.source)], signal) for link, _, signal in self._members
+        ]

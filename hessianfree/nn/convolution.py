@@ -8,14 +8,14 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.convolution import Convolution
 from hessianfree.backend.images import Stencil, sliding
-from hessianfree.nn.affine import AffineSweeps, affine
+from hessianfree.nn.affine import AffinePasses, affine
 from hessianfree.nn.layer import Fit, Link, Wiring
+from hessianfree.nn.layer_io import Feed, LayerIO, sampling_step
 from hessianfree.nn.parameters import Block, Form
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape, shown, slid
-from hessianfree.nn.staged import DriveSweeps, Staged
+from hessianfree.nn.staged import DrivePasses, Staged
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Feed, Tap, sampling_step
 from hessianfree.nonlinearities import Nonlinearity
 from hessianfree.support import validation
 
@@ -82,11 +82,11 @@ class Conv(Staged):
             source.refresh()
         return _add_up(backend, wiring.links, state.work, wiring.weights, state.logits)
 
-    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DriveSweeps:
+    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DrivePasses:
         if self._is_dense:
-            return AffineSweeps(scratch, wiring, state)
+            return AffinePasses(scratch, wiring, state)
         stencils = [self._stencil(link.shape) for link in wiring.links]
-        return _ConvSweeps(scratch, wiring, state, stencils)
+        return _ConvPasses(scratch, wiring, state, stencils)
 
     @property
     def _is_dense(self) -> bool:
@@ -122,7 +122,7 @@ def _add_up(
     return links[0].block.bias(vector)
 
 
-class _ConvSweeps:
+class _ConvPasses:
     def __init__(
         self, scratch: Scratch, wiring: Wiring, state: State, stencils: Sequence[Stencil]
     ) -> None:
@@ -167,5 +167,5 @@ class _ConvSweeps:
         for signal, tangent, filters in self._varying:
             tangent.transpose(cotangent, filters, signal.claim())
 
-    def taps(self, cotangent: Array) -> list[Tap]:
-        return [Tap(self._feeds, cotangent[:: self._step], self._step)]
+    def layer_ios(self, cotangent: Array) -> list[LayerIO]:
+        return [LayerIO(self._feeds, cotangent[:: self._step], self._step)]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, Backend
-from hessianfree.nn.affine import AffineSweeps, affine
+from hessianfree.nn.affine import AffinePasses, affine
 from hessianfree.nn.directions import Directed
 from hessianfree.nn.layer import Fit, Wiring
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
-from hessianfree.nn.staged import DriveSweeps, Staged
+from hessianfree.nn.staged import DrivePasses, Staged
 from hessianfree.nn.state import State
 from hessianfree.nonlinearities import Nonlinearity
 from hessianfree.support import validation
@@ -37,8 +37,8 @@ class Dense(Staged):
     def drive(self, backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
         return affine(backend, wiring, state, rows)
 
-    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DriveSweeps:
-        return AffineSweeps(scratch, wiring, state)
+    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DrivePasses:
+        return AffinePasses(scratch, wiring, state)
 
 
 class Recurrent(Directed, Dense):

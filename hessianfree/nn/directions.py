@@ -13,12 +13,12 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.nn import activation
 from hessianfree.nn.jacobians import Diagonal, Full
-from hessianfree.nn.layer import Fit, Layer, Link, Signals, Sweeps, Wiring
+from hessianfree.nn.layer import Fit, Layer, Link, Passes, Signals, Wiring
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.parameters import Form
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Tap
 from hessianfree.nonlinearities import LogSoftmax, Nonlinearity, Softmax
 
 _OPTIONS = "bidirectional", "skip_input"
@@ -53,7 +53,7 @@ class Directed(Layer):
     @abstractmethod
     def linearize_one_way(
         self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals
-    ) -> Sweeps:
+    ) -> Passes:
         """`linearize`, for one direction."""
 
     def arguments(self) -> dict[str, Any]:
@@ -87,10 +87,10 @@ class Directed(Layer):
         for way in state.work:
             way.forward(backend, wiring, state)
 
-    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Sweeps:
+    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Passes:
         if not self.bidirectional:
             return self.linearize_one_way(scratch, wiring, state, signals)
-        return _BothSweeps(scratch, wiring, state.work, signals)
+        return _BothPasses(scratch, wiring, state.work, signals)
 
     def __repr__(self) -> str:
         words = [repr(getattr(self, name)) for name in self._arguments]
@@ -175,7 +175,7 @@ class _Both(NamedTuple):
     backward: _Way
 
 
-class _WaySweeps:
+class _WayPasses:
     """The derivatives of one direction, between the signals of the net and its own."""
 
     def __init__(self, scratch: Scratch, wiring: Wiring, way: _Way, signals: Signals) -> None:
@@ -196,14 +196,14 @@ class _WaySweeps:
         self._flipped_sources = pairs(given, [link.signal for link in links])
         self._results = pairs(signals, own)
         inner = way.wiring._replace(links=links)
-        self.sweeps = way.layer.linearize_one_way(scratch, inner, way.state, own)
+        self.passes = way.layer.linearize_one_way(scratch, inner, way.state, own)
 
     def jvp(self, v: Array) -> None:
         backend, way = self._backend, self._way
         for source, own in self._flipped_sources:
-            backend.clear_margin(own.array)
+            backend.clear_padding(own.array)
             way.flip(backend, source.array, own.array)
-        self.sweeps.jvp(v)
+        self.passes.jvp(v)
         for whole, own in self._results:
             way.move(backend, own.array, whole.array[:, way.columns])
 
@@ -215,19 +215,19 @@ class _WaySweeps:
                 way.move(backend, whole.array[:, way.columns], own.array)
         for _, own in self._flipped_sources:
             own.started = False
-        self.sweeps.vjp(out)
+        self.passes.vjp(out)
         for source, own in self._flipped_sources:
             way.flip(backend, own.array, source.array, source.claim())
 
 
-class _BothSweeps:
+class _BothPasses:
     def __init__(self, scratch: Scratch, wiring: Wiring, ways: _Both, signals: Signals) -> None:
         self._backend, self._signals = scratch.backend, signals
-        self._ways = [_WaySweeps(scratch, wiring, way, signals) for way in ways]
+        self._ways = [_WayPasses(scratch, wiring, way, signals) for way in ways]
 
     def jvp(self, v: Array) -> None:
         for signal in filter(None, self._signals):
-            self._backend.clear_margin(signal.array)
+            self._backend.clear_padding(signal.array)
         for way in self._ways:
             way.jvp(v)
 
@@ -235,5 +235,5 @@ class _BothSweeps:
         for way in self._ways:
             way.vjp(out)
 
-    def taps(self) -> list[Tap]:
-        return [tap for way in self._ways for tap in way.sweeps.taps()]
+    def layer_ios(self) -> list[LayerIO]:
+        return [io for way in self._ways for io in way.passes.layer_ios()]

@@ -1,11 +1,11 @@
 """The derivatives of laying an image out in one row, for the layers that take plain units."""
 
 from hessianfree.backend import Array, Backend
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.scratch import Signal
-from hessianfree.nn.taps import Tap
 
 
-class FlattenSweeps:
+class FlattenPasses:
     """Moves a signal between its two forms."""
 
     def __init__(self, backend: Backend, image: Signal, flat: Signal) -> None:
@@ -17,5 +17,5 @@ class FlattenSweeps:
     def vjp(self, out: Array | None) -> None:
         self._backend.unflatten(self._flat.array, self._image.array, self._image.claim())
 
-    def taps(self) -> list[Tap]:
+    def layer_ios(self) -> list[LayerIO]:
         return []

@@ -1,4 +1,4 @@
-"""The LSTM and the GRU, and their three sweeps through time.
+"""The LSTM and the GRU, and their three passes through time.
 
 As in ``recurrence.py``, whatever comes from other layers is one product for all steps, and each
 loop is the oracle of the backend's scan that replaces it where there is one.
@@ -12,25 +12,25 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.backend.gates import Cell, CellSignals, CellValues
-from hessianfree.nn.affine import AffineSweeps, sum_of_links
+from hessianfree.nn.affine import AffinePasses, sum_of_links
 from hessianfree.nn.directions import Directed
-from hessianfree.nn.layer import Fit, Signals, Sweeps, Wiring
+from hessianfree.nn.layer import Fit, Passes, Signals, Wiring
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Tap
 
 # Added to the bias of the gate that keeps the memory, which is the second in both cells.
 _KEEPING_BIAS = 1.0
 
 
 class _Work(NamedTuple):
-    """The arrays of a forward sweep."""
+    """The arrays of a forward pass."""
 
     drive: Array
     memory: Array
-    slopes: Array | None
+    derivatives: Array | None
     matrix: Array
     #: Room for one step's product with `matrix`; None if a scan does those.
     product: Array | None
@@ -68,7 +68,9 @@ class Gated(Directed):
         state.work = _Work(
             drive=backend.matrix(rows, cell.gates * width),
             memory=backend.matrix(rows, width) if cell is Cell.LSTM else state.output,
-            slopes=backend.matrix(rows, cell.slopes * width) if state.differentiate else None,
+            derivatives=backend.matrix(rows, cell.derivatives * width)
+            if state.differentiate
+            else None,
             matrix=_recurrent_matrix(scratch, cell, wiring, back=False),
             product=None if scans else backend.matrix(state.count, cell.gates * width),
         )
@@ -85,8 +87,8 @@ class Gated(Directed):
             else:
                 first = state.initial_output
                 last = first, state.initial_memory if self.cell is Cell.LSTM else first
-            slopes = None if work.slopes is None else work.slopes[rows]
-            results = state.output[rows], work.memory[rows], slopes
+            derivatives = None if work.derivatives is None else work.derivatives[rows]
+            results = state.output[rows], work.memory[rows], derivatives
             return CellValues(work.drive[rows], bias, own_bias, *last, *results)
 
         if work.product is None:
@@ -101,8 +103,8 @@ class Gated(Directed):
 
     def linearize_one_way(
         self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals
-    ) -> Sweeps:
-        return _CellSweeps(self.cell, scratch, wiring, state, signals)
+    ) -> Passes:
+        return _CellPasses(self.cell, scratch, wiring, state, signals)
 
 
 class LSTM(Gated):
@@ -146,7 +148,7 @@ def _recurrent_matrix(scratch: Scratch, cell: Cell, wiring: Wiring, back: bool) 
     return scratch.derived((block, back), make)
 
 
-class _CellSweeps:
+class _CellPasses:
     """Carries a tangent forward through time, and a cotangent backward."""
 
     def __init__(
@@ -161,10 +163,10 @@ class _CellSweeps:
             own = scratch.signal_matrix(*drive.shape)
             maps = [(wiring._replace(loops=()), drive), (wiring._replace(links=()), own)]
         self._maps = [
-            (AffineSweeps(scratch, part, state, steady_bias=True), out) for part, out in maps
+            (AffinePasses(scratch, part, state, steady_bias=True), out) for part, out in maps
         ]
-        slopes = scratch.fixed(state.part_of(state.work.slopes))
-        self._signals = CellSignals(drive, own, signals.output.array, slopes)
+        derivatives = scratch.fixed(state.part_of(state.work.derivatives))
+        self._signals = CellSignals(drive, own, signals.output.array, derivatives)
         self._matrices = [_recurrent_matrix(scratch, cell, wiring, back) for back in (False, True)]
         self._steps: list[CellSignals] = []  # unless a scan takes them
         if not scratch.backend.can_scan_cell(width, scratch.precision):
@@ -176,7 +178,7 @@ class _CellSweeps:
         for affine, out in self._maps:
             if (bias := affine.jvp(v, out)) is not None:
                 backend.iadd(out, bias)
-        backend.clear_margin(self._signals.output)
+        backend.clear_padding(self._signals.output)
         self._through_time(back=False)
 
     def vjp(self, out: Array | None) -> None:
@@ -184,8 +186,8 @@ class _CellSweeps:
         for affine, cotangent in self._maps:
             affine.vjp(cotangent, out)
 
-    def taps(self) -> list[Tap]:
-        return [tap for affine, cotangent in self._maps for tap in affine.taps(cotangent)]
+    def layer_ios(self) -> list[LayerIO]:
+        return [io for affine, cotangent in self._maps for io in affine.layer_ios(cotangent)]
 
     def _through_time(self, back: bool) -> None:
         scratch, backend, matrix = self._scratch, self._scratch.backend, self._matrices[back]

@@ -31,7 +31,7 @@ class Jacobian(ABC):
         self.apply(backend, v)
 
     def restart(self, backend: Backend) -> None:  # noqa: B027
-        """Forget the earlier steps of a sweep through time."""
+        """Forget the earlier steps of a pass through time."""
 
     @abstractmethod
     def rows(self, rows: slice) -> "Jacobian":

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.parameters import Block, Form
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.shapes import Shape
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Tap
 from hessianfree.nonlinearities import Linear, Nonlinearity, as_nonlinearity
 from hessianfree.nonlinearities.base import is_plain
 from hessianfree.support import validation
@@ -35,7 +35,7 @@ class Link(NamedTuple):
     source: Array  # the output of the layer that it comes from
     shape: Shape  # of that
     signal: Signal | None  # that layer's tangent; None if the weights cannot change it
-    matrix: Array = None  # of the first block, ready for the forward sweep
+    matrix: Array = None  # of the first block, ready for the forward pass
 
     @property
     def block(self) -> Block:
@@ -49,7 +49,7 @@ class Wiring(NamedTuple):
     weights: Array
     links: Sequence[Link]
     loops: Sequence[Block]  # of its connection to itself, one step later
-    precision: Precision  # of the forward sweep's products with other layers
+    precision: Precision  # of the forward pass's products with other layers
     layer: int
 
     @property
@@ -65,8 +65,8 @@ class Signals(NamedTuple):
     output: Signal | None
 
 
-class Sweeps(Protocol):
-    """The two derivative sweeps of one layer, at the point where it was linearized."""
+class Passes(Protocol):
+    """The two derivative passes of one layer, at the point where it was linearized."""
 
     def jvp(self, v: Array) -> None:
         """Compute the layer's tangent from its sources' and from the weights' tangent `v`."""
@@ -74,7 +74,7 @@ class Sweeps(Protocol):
     def vjp(self, out: Array | None) -> None:
         """Pass the layer's cotangent on to its sources, and to its blocks of `out` if given."""
 
-    def taps(self) -> list[Tap]:
+    def layer_ios(self) -> list[LayerIO]:
         """The layer's weights as affine maps. Leaving some out makes preconditioners slower."""
 
 
@@ -94,9 +94,9 @@ class Layer(ABC):
     looks_ahead = False
     #: Whether it takes images as they are. Otherwise it gets them flattened.
     takes_images = False
-    #: Whether its derivatives need more than the outputs of the layers, and their slopes.
+    #: Whether its derivatives need more than the outputs of the layers, and their derivatives.
     keeps_work = False
-    #: About how many values its forward sweep holds for each that it gives.
+    #: About how many values its forward pass holds for each that it gives.
     bulk = 1
     #: Whether it is random in training.
     drops = False
@@ -147,15 +147,15 @@ class Layer(ABC):
         """Change the initial weights of its blocks, which were drawn like a dense layer's."""
 
     def prepare(self, scratch: Scratch, wiring: Wiring, state: State) -> None:  # noqa: B027
-        """Put in ``state.work`` whatever else `forward` needs. Each sweep refreshes `scratch`."""
+        """Put in ``state.work`` whatever else `forward` needs. Each pass refreshes `scratch`."""
 
     @abstractmethod
     def forward(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
         """Fill some consecutive steps of `state`, whose earlier ones are filled."""
 
     @abstractmethod
-    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Sweeps:
-        """Allocate the derivative sweeps, for whatever the weights and `state` will hold."""
+    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Passes:
+        """Allocate the derivative passes, for whatever the weights and `state` will hold."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.size}, {self.activation!r})"

@@ -8,11 +8,11 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.mixed_scale import CELLS, Footprint
 from hessianfree.nn.layer import Fit, Wiring
-from hessianfree.nn.mixed_scale_sweeps import Plan, Stack, StackSweeps
+from hessianfree.nn.mixed_scale_passes import Stack, StackPasses, StackPlan
 from hessianfree.nn.parameters import Block, Form
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.shapes import Shape
-from hessianfree.nn.staged import DriveSweeps, Staged
+from hessianfree.nn.staged import DrivePasses, Staged
 from hessianfree.nn.state import State
 from hessianfree.nn.weightless import only
 from hessianfree.support import validation
@@ -83,14 +83,14 @@ class MixedScaleDense(Staged):
         (link,) = wiring.links
         height, width = link.shape.image
         footprints = [Footprint(height, width, dilation) for dilation in self.all_dilations]
-        state.work = Stack(scratch, Plan(link.blocks, footprints), wiring.weights, link.source)
+        state.work = Stack(scratch, StackPlan(link.blocks, footprints), wiring.weights, link.source)
 
     def drive(self, backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
         state.work.forward(state.logits)
         return None
 
-    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DriveSweeps:
-        return StackSweeps(scratch, state.work, wiring.links[0].signal, state.count)
+    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DrivePasses:
+        return StackPasses(scratch, state.work, wiring.links[0].signal, state.count)
 
     def __repr__(self) -> str:
         return f"MixedScaleDense({self.depth}, {self.dilations})"

@@ -1,4 +1,4 @@
-"""A graph of layers, and its forward sweep."""
+"""A graph of layers, and its forward pass."""
 
 import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -90,7 +90,7 @@ class Model:
 
     @property
     def recordable(self) -> bool:
-        """Whether the forward sweep calls nothing but primitives."""
+        """Whether the forward pass calls nothing but primitives."""
         return all(map(activation.runs_on_device, self.activations))
 
     def with_activations(self, activations: Sequence[Nonlinearity]) -> "Model":
@@ -108,7 +108,7 @@ class Model:
         return plain
 
     def fingerprint(self) -> Hashable:
-        """Everything about the nonlinearities that states and recorded sweeps freeze."""
+        """Everything about the nonlinearities that states and recorded passes freeze."""
         return tuple(map(activation.fingerprint, self.activations))
 
     def new_states(
@@ -119,7 +119,7 @@ class Model:
         differentiate: bool,
         keep_logits: bool,
     ) -> list[State]:
-        """Allocate the results of forward sweeps over `inputs`."""
+        """Allocate the results of forward passes over `inputs`."""
         states, count = [], examples.indices.shape[0]
         rows = inputs.shape[0] // self.shapes[0].pixels
         flattened = {
@@ -177,7 +177,7 @@ class Model:
         signals: Mapping[Site, Signal],
         scratch: Scratch | None = None,
     ) -> Wiring:
-        """A layer's connections. `scratch` holds their matrices for a forward sweep."""
+        """A layer's connections. `scratch` holds their matrices for a forward pass."""
         links = []
         for site in self._reads(layer):
             blocks, matrix = self.parts[site.layer, layer], None

@@ -32,8 +32,10 @@ class LRN(Weightless):
             state.work = [scratch.backend.matrix(*state.output.shape) for _ in range(2)]
 
     def drive(self, backend: Backend, wiring: Wiring, state: State, rows: slice) -> None:
-        slopes = state.work and [each[rows] for each in state.work]
-        backend.normalize(self._response, wiring.links[0].source[rows], slopes, state.logits[rows])
+        derivatives = state.work and [each[rows] for each in state.work]
+        backend.normalize(
+            self._response, wiring.links[0].source[rows], derivatives, state.logits[rows]
+        )
 
     def jacobian(self, scratch: Scratch, wiring: Wiring, state: State) -> LinearMap:
         product, band = scratch.backend.band_product, self._response.band

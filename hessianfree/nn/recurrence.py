@@ -1,4 +1,4 @@
-"""The three sweeps through time of a layer that remembers.
+"""The three passes through time of a layer that remembers.
 
 Whatever comes from other layers is known for all steps before these begin, so only the product
 with the layer's own previous output and the nonlinearity are in the loop. Each loop is written
@@ -45,9 +45,9 @@ def recur(
         and backend.can_scan(*shape, Precision.FULL, nonlinearity.stateful)
     ):
         add_previous(0)
-        slope = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
+        derivative = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
         leak = state.rates and (state.rates[0][:1], state.memory)
-        backend.scan_forward(formula, state.output, state.count, bias, matrix, leak, slope)
+        backend.scan_forward(formula, state.output, state.count, bias, matrix, leak, derivative)
         return
     if bias is not None:
         backend.iadd(state.logits[state.rows(steps)], bias)
@@ -91,7 +91,7 @@ class RecurrentStage:
             return
         self._jacobian.restart(backend)
         if self._logits is not None:
-            backend.fill(self._output, 0)  # no product overwrites its margin, should that overflow
+            backend.fill(self._output, 0)  # no product overwrites its padding, should that overflow
         if bias is not None:
             backend.iadd(self.drive, bias)
         previous = None

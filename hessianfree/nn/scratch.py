@@ -1,4 +1,4 @@
-"""The working memory of the derivative sweeps, at one precision."""
+"""The working memory of the derivative passes, at one precision."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -21,7 +21,7 @@ class Scratch:
         self._handed_out = 0
 
     def matrix(self, rows: int, cols: int, precision: Precision | None = None) -> Array:
-        """Allocate a matrix that a sweep writes before it reads it."""
+        """Allocate a matrix that a pass writes before it reads it."""
         self._handed_out += 1
         form = rows, cols, precision or self.precision
         if (self._handed_out, form) not in self._reusable:
@@ -31,22 +31,22 @@ class Scratch:
     def signal_matrix(self, rows: int, cols: int) -> Array:
         """A `matrix` that products write, and other primitives too.
 
-        A product that overflows leaves NaN in the margin, which only another product would
+        A product that overflows leaves NaN in the padding, which only another product would
         overwrite. So `refresh` clears it.
         """
         known, out = len(self._reusable), self.matrix(rows, cols)
         if len(self._reusable) > known and self.precision is not Precision.FULL:
-            self.keep_current(partial(self.backend.clear_margin, out))
+            self.keep_current(partial(self.backend.clear_padding, out))
         return out
 
     def signal_with_room(self, rows: int, cols: int) -> "Signal":
         """A signal whose `room` takes the values that it is the tangent of, and a column more."""
         whole, own, room = self.backend.side_by_side(rows, (cols, cols + 1), self.precision)
-        self.keep_current(partial(self.backend.clear_margin, own))
+        self.keep_current(partial(self.backend.clear_padding, own))
         return Signal(own, room, whole)
 
     def rewind(self) -> None:
-        """Hand out the same matrices again, for sweeps that never overlap with the earlier ones."""
+        """Hand out the same matrices again, for passes that never overlap with the earlier ones."""
         self._handed_out = 0
 
     def keep_copy(self, source: Array, copy: Array) -> None:
@@ -114,7 +114,7 @@ class Signal:
     Attributes
     ----------
     started : bool
-        Whether the downward sweep has put anything in it yet.
+        Whether the downward pass has put anything in it yet.
     room, with_room : array or None
         Columns beside it, for the one layer that reads it; and both as one matrix.
     """

@@ -21,7 +21,7 @@ def warn_if_exploding(model: Model, weights: np.ndarray) -> None:
         if formula is None or not isinstance(model.layers[layer], Recurrent):  # gates tame theirs
             continue
         at_rest = np.zeros(1)
-        slope = abs(float(formula.slope(at_rest, formula.value(at_rest))[0]))
+        slope = abs(float(formula.derivative(at_rest, formula.value(at_rest))[0]))
         matrices = (block.matrix(weights) for block in model.parts[layer, layer])
         growth = slope * max(map(_spectral_radius, matrices))
         if growth > _TOLERATED_GROWTH:

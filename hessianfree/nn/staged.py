@@ -5,14 +5,14 @@ from typing import Protocol
 
 from hessianfree.backend import Array, Backend
 from hessianfree.nn.activation import activate, jacobian_of
-from hessianfree.nn.layer import Layer, Signals, Sweeps, Wiring
+from hessianfree.nn.layer import Layer, Passes, Signals, Wiring
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.recurrence import RecurrentStage, recur
 from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Tap
 
 
-class DriveSweeps(Protocol):
+class DrivePasses(Protocol):
     """The derivatives of a layer's first stage."""
 
     def jvp(self, v: Array, out: Array) -> Array | None:
@@ -21,7 +21,7 @@ class DriveSweeps(Protocol):
     def vjp(self, cotangent: Array, out: Array | None) -> None:
         """Pass `cotangent` on to the sources, and to the layer's blocks of `out` if given."""
 
-    def taps(self, cotangent: Array) -> list[Tap]:
+    def layer_ios(self, cotangent: Array) -> list[LayerIO]:
         """The stage's weights as affine maps."""
 
 
@@ -33,7 +33,7 @@ class Staged(Layer):
         """Write rows of the logits, and return the bias that has yet to be added, if any."""
 
     @abstractmethod
-    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DriveSweeps:
+    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DrivePasses:
         """Allocate the derivatives of `drive`."""
 
     def forward(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
@@ -43,7 +43,7 @@ class Staged(Layer):
         else:
             activate(backend, self.activation, state, bias, state.rows(steps))
 
-    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Sweeps:
+    def linearize(self, scratch: Scratch, wiring: Wiring, state: State, signals: Signals) -> Passes:
         stage = RecurrentStage if self.remembers else _MemorylessStage
         return _BothStages(
             self.linearize_drive(scratch, wiring, state), stage(scratch, wiring, state, signals)
@@ -80,7 +80,7 @@ class _MemorylessStage:
 
 
 class _BothStages:
-    def __init__(self, drive: DriveSweeps, stage: _MemorylessStage | RecurrentStage) -> None:
+    def __init__(self, drive: DrivePasses, stage: _MemorylessStage | RecurrentStage) -> None:
         self._drive = drive
         self._stage = stage
 
@@ -91,5 +91,5 @@ class _BothStages:
         self._stage.vjp()
         self._drive.vjp(self._stage.cotangent, out)
 
-    def taps(self) -> list[Tap]:
-        return self._drive.taps(self._stage.cotangent)
+    def layer_ios(self) -> list[LayerIO]:
+        return self._drive.layer_ios(self._stage.cotangent)

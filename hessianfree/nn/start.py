@@ -45,7 +45,7 @@ class Response(NamedTuple):
         x = np.linspace(-3, 3, 61)
         with np.errstate(all="ignore"):
             values = formula.value(x)
-            steepest = np.abs(formula.slope(x, values)).max()
+            steepest = np.abs(formula.derivative(x, values)).max()
         if not 0 < steepest < _SHALLOW or not np.isfinite(values).all():
             return cls()
         return cls(min(1 / steepest, _MOST_GAIN), True, float(values[len(x) // 2]))

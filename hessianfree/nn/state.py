@@ -1,4 +1,4 @@
-"""What the forward sweep leaves of a layer.
+"""What the forward pass leaves of a layer.
 
 Sequences are time-major: the rows of step 0 for all examples, then those of step 1, and so on. A
 feed-forward net has one step, and only it has images, which ``shapes.py`` describes.
@@ -39,7 +39,7 @@ class State:
     differentiate: bool
     #: The net's inputs, for the first layer.
     given: Array = None
-    #: Of the nonlinearity. Sweeps overwrite its entries; for a user's, the first creates it.
+    #: Of the nonlinearity. Passes overwrite its entries; for a user's, the first creates it.
     jacobian: Jacobian | None = None
     #: The output that step 0 follows, if the sequences continue earlier ones.
     initial_output: Array = None
@@ -77,7 +77,7 @@ class State:
         return whole[self.rows(range(self.first_step, self.first_step + len(self.steps)))]
 
     def window(self, steps: range) -> "State":
-        """A view of some consecutive steps of a finished sweep."""
+        """A view of some consecutive steps of a finished pass."""
         assert self.jacobian is not None
         rows, before = self.rows(steps), self.rows(range(steps.start - 1, steps.stop - 1))
         return replace(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from hessianfree.backend import Array
 from hessianfree.nn.layer import Fit, Wiring
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.scratch import Scratch, Signal
 from hessianfree.nn.shapes import Shape
-from hessianfree.nn.staged import DriveSweeps, Staged
+from hessianfree.nn.staged import DrivePasses, Staged
 from hessianfree.nn.state import State
-from hessianfree.nn.taps import Tap
 
 
 class LinearMap(NamedTuple):
@@ -41,10 +41,10 @@ class Weightless(Staged):
         self.require_no_activation()
         return Fit(self.shape_from(only(sources)), [[]])
 
-    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DriveSweeps:
+    def linearize_drive(self, scratch: Scratch, wiring: Wiring, state: State) -> DrivePasses:
         signal = wiring.links[0].signal
         assert signal is not None  # or nothing would have asked
-        return _Sweeps(self.jacobian(scratch, wiring, state), signal)
+        return _Passes(self.jacobian(scratch, wiring, state), signal)
 
 
 def only(sources: Sequence[Shape]) -> Shape:
@@ -55,7 +55,7 @@ def only(sources: Sequence[Shape]) -> Shape:
     return sources[0]
 
 
-class _Sweeps:
+class _Passes:
     def __init__(self, jacobian: LinearMap, source: Signal) -> None:
         self._jacobian, self._source = jacobian, source
 
@@ -65,5 +65,5 @@ class _Sweeps:
     def vjp(self, cotangent: Array, out: Array | None) -> None:
         self._jacobian.transpose(cotangent, self._source.array, self._source.claim())
 
-    def taps(self, cotangent: Array) -> list[Tap]:
+    def layer_ios(self, cotangent: Array) -> list[LayerIO]:
         return []

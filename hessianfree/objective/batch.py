@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.model import Model, Site
-from hessianfree.nn.taps import Tap
 from hessianfree.objective.buffers import Batch
 from hessianfree.objective.contract import Curvature, Piece
 from hessianfree.objective.criterion import Criterion, read_loss
@@ -88,7 +88,7 @@ class BatchObjective:
         self._skips_steps = truncation is not None and truncation.length < truncation.period
         self._scale = 1 / extent.count
         self._total = backend.vector(1, np.float64)
-        self._slopes = Derivatives(self.forward)
+        self._loss_gradients = Derivatives(self.forward)
         self._curvatures = Derivatives(self.forward)
         self._lent = lent
         self._gradient = lent.gradient if lent else backend.vector(model.size)
@@ -175,18 +175,18 @@ class BatchObjective:
 
     def gradient(self) -> Array:
         if "gradient" not in self._current or self._criterion.calls_user_loss or self._lent:
-            self._pull_back_slopes(self.forward)
+            self._pull_back_loss(self.forward)
             self._current.add("gradient")
         return self._gradient
 
     def gradient_after_trial(self) -> Array:
         assert self._trial is not None
         self._current.discard("gradient")
-        self._pull_back_slopes(self._trial)
+        self._pull_back_loss(self._trial)
         return self._gradient
 
-    def sweep_slopes(self, visit: Callable[[list[Tap]], None]) -> None:
-        self._jacobian_of_slopes(self.forward).sweep(self._slopes.arrays, visit)
+    def backward_gradient(self, visit: Callable[[list[LayerIO]], None]) -> None:
+        self._jacobian_of_loss(self.forward).backward(self._loss_gradients.arrays, visit)
 
     def curvature(self, precision: Precision) -> Curvature:
         product = self.product(precision)
@@ -210,7 +210,7 @@ class BatchObjective:
         return self._refreshed(self._derived[kind, jacobian])
 
     def pieces(self) -> Iterator[Piece]:
-        yield Piece(self.place, self.curvature, self.sweep_slopes, self.derive)
+        yield Piece(self.place, self.curvature, self.backward_gradient, self.derive)
 
     def all_reduce(self, array: Array) -> None:
         pass
@@ -225,7 +225,7 @@ class BatchObjective:
         part.move_to(rows, self._criterion, self._moment._replace(scale=scale))
         return part
 
-    def recording_key(self) -> Hashable | None:
+    def replay_key(self) -> Hashable | None:
         batch = self.forward.batch
         is_padded = batch.rows.data.lengths is not None
         if self._criterion.calls_user_loss or not self.forward.model.recordable or is_padded:
@@ -239,17 +239,17 @@ class BatchObjective:
         self._scale = 1 / self.count if moment.scale is None else moment.scale
         self.forward.batch.redraw(moment.draw)
 
-    def _jacobian_of_slopes(self, forward: ForwardPass) -> WindowedJacobian:
+    def _jacobian_of_loss(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's gradients after a pass; return the Jacobian of their sites."""
-        self._slopes.clear()
+        self._loss_gradients.clear()
         for term in self._criterion.terms:
-            term.add_slopes(forward, self._scale, self._slopes)
-        return self._jacobian(self._precision, self._slopes.arrays)
+            term.add_gradients(forward, self._scale, self._loss_gradients)
+        return self._jacobian(self._precision, self._loss_gradients.arrays)
 
-    def _pull_back_slopes(self, forward: ForwardPass) -> None:
-        jacobian = self._jacobian_of_slopes(forward)
+    def _pull_back_loss(self, forward: ForwardPass) -> None:
+        jacobian = self._jacobian_of_loss(forward)
         if jacobian not in self._gradient_passes:
-            backward = partial(jacobian.gradient, self._slopes.arrays, self._gradient)
+            backward = partial(jacobian.gradient, self._loss_gradients.arrays, self._gradient)
             self._gradient_passes[jacobian] = self.backend.record(backward)
         self._gradient_passes[jacobian]()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from hessianfree.backend import Array, Backend, Precision, VectorBackend
-from hessianfree.nn.taps import Tap
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.objective.derivatives import Derive
 from hessianfree.objective.transform import Transform
 
@@ -32,8 +32,8 @@ class Piece(NamedTuple):
     place: tuple[int, ...]
     #: Its share of the curvature, at some precision.
     curvature: Callable[[Precision], Curvature]
-    #: Visits the taps of the gradient's backward pass, a window of steps at a time.
-    sweep_slopes: Callable[[Callable[[list[Tap]], None]], None]
+    #: Visits the layer IOs of the gradient's backward pass, a window of steps at a time.
+    backward_gradient: Callable[[Callable[[list[LayerIO]], None]], None]
     #: Hands out the Jacobian by ``W``, and the loss's curvature.
     derive: Derive
     #: From the objective's weights to ``W``, if they are others.
@@ -68,7 +68,7 @@ class VectorObjective(Protocol):
         """The gradient at the current weights, for reading only."""
 
     def gradient_after_trial(self) -> Array | None:
-        """The loss's slope at the weights last tried, pulled back through the current Jacobian.
+        """The loss's gradient at the weights last tried, pulled back through the current Jacobian.
 
         It takes the place of `gradient`'s result. None if the objective cannot split the two.
         """
@@ -76,8 +76,8 @@ class VectorObjective(Protocol):
     def curvature(self, precision: Precision) -> Curvature:
         """The curvature at the current weights."""
 
-    def recording_key(self) -> Hashable | None:
-        """What a recording of `write_value` and `gradient` freezes; None if there can be none."""
+    def replay_key(self) -> Hashable | None:
+        """What a replay of `write_value` and `gradient` freezes; None if there can be none."""
 
 
 class Objective(VectorObjective, Protocol):

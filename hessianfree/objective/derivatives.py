@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from hessianfree.backend import Array, Backend, Precision
 from hessianfree.nn.jacobians import Diagonal, Jacobian
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
-from hessianfree.nn.taps import Tap
 from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.truncation import Window
 
@@ -28,11 +28,11 @@ class _Piece(NamedTuple):
             backend.copy(cotangents[site][self.rows[site]], signal)
         self.clear_others(backend)
 
-    def taps_after(self, backend: Backend, cotangents: Mapping[Site, Array]) -> list[Tap]:
+    def layer_ios_after(self, backend: Backend, cotangents: Mapping[Site, Array]) -> list[LayerIO]:
         """Pass those back without summing into weights."""
         self.seed(backend, cotangents)
         self.jacobian.vjp(None)
-        return self.jacobian.taps
+        return self.jacobian.layer_ios
 
     def clear_others(self, backend: Backend) -> None:
         for signal in self.others:
@@ -72,14 +72,16 @@ class WindowedJacobian:
             if index:
                 backend.combine(1, out, 1, self._addend, out)
 
-    def gradient(self, slopes: Mapping[Site, Array], out: Array) -> None:
-        """``out = Jᵀ slopes``."""
-        self.pull_back(lambda index: self.pieces[index].seed(self.scratch.backend, slopes), out)
+    def gradient(self, gradients: Mapping[Site, Array], out: Array) -> None:
+        """``out = Jᵀ gradients``."""
+        self.pull_back(lambda index: self.pieces[index].seed(self.scratch.backend, gradients), out)
 
-    def sweep(self, cotangents: Mapping[Site, Array], visit: Callable[[list[Tap]], None]) -> None:
-        """Pass back without summing into weights, and visit the taps of each window."""
+    def backward(
+        self, cotangents: Mapping[Site, Array], visit: Callable[[list[LayerIO]], None]
+    ) -> None:
+        """Pass back without summing into weights, and visit the layer IOs of each window."""
         for piece in self.pieces:
-            visit(piece.taps_after(self.scratch.backend, cotangents))
+            visit(piece.layer_ios_after(self.scratch.backend, cotangents))
 
     def _piece(self, forward: ForwardPass, window: Window, sites: Sequence[Site]) -> _Piece:
         self.scratch.rewind()  # the windows take turns

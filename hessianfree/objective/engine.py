@@ -36,7 +36,7 @@ class Client(Protocol):
 
 
 class Engine:
-    """One model on one backend, with the buffers and recordings that its work reuses.
+    """One model on one backend, with the buffers and replays that its work reuses.
 
     Parameters
     ----------
@@ -45,7 +45,7 @@ class Engine:
     weights : array
         The device vector that objectives take the current weights from.
     replacement : callable, optional
-        A user's forward sweep, which losses and their derivatives are to be computed from.
+        A user's forward pass, which losses and their derivatives are to be computed from.
     client : Client
 
     Attributes

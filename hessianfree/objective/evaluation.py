@@ -55,7 +55,7 @@ class Evaluator:
             return [np.inf] * len(losses)
         return [read_loss(total) for total in self._backend.download(totals)]
 
-    def sweep(
+    def forward_passes(
         self,
         data: Source,
         weights: Array,

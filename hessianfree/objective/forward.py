@@ -73,8 +73,8 @@ class ForwardPass:
         for layer, wiring, state in zip(model.layers, self._wirings, self.states, strict=True):
             layer.prepare(self._operands, wiring, state)
         # Not a method, whose CUDA graph would hold the pass in a cycle of references.
-        self._sweep = partial(_sweep, model, self._operands, self._wirings, self.states)
-        self._replay = backend.record(self._sweep) if model.recordable else self._sweep
+        self._propagate = partial(_propagate, model, self._operands, self._wirings, self.states)
+        self._replay = backend.record(self._propagate) if model.recordable else self._propagate
 
     def run(self, rows: Rows | Rollout | None = None, start: SequenceState | None = None) -> None:
         """Fill `states`, for new `rows` or the batch's own. Overflow is left to show in the loss.
@@ -99,7 +99,7 @@ class ForwardPass:
             elif start is None:
                 self._replay()
             else:
-                self._sweep()
+                self._propagate()
             if isinstance(rows, Rollout) and rows.data.check is not None:
                 self._load_recording(rows, rows.data.check)
 
@@ -207,12 +207,12 @@ def _require_plain_layers(model: Model) -> None:
     for index, (layer, shape) in enumerate(zip(model.layers, model.shapes, strict=True)):
         if layer.keeps_work or shape.image:
             raise ValueError(
-                f"the derivatives of layer {index}, {layer!r}, need the library's own sweep, so "
+                f"the derivatives of layer {index}, {layer!r}, need the library's own pass, so "
                 "the net cannot replace forward"
             )
 
 
-def _sweep(
+def _propagate(
     model: Model, operands: Scratch, wirings: Sequence[Wiring], states: Sequence[State]
 ) -> None:
     operands.refresh()

@@ -32,8 +32,8 @@ class HostTerm:
         summed *= scale * self.weight
         forward.backend.upload(forward.backend.download(total) + summed, total)
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        self._add(forward, scale, self.loss.d_loss, "d_loss", -np.inf, slopes)
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
+        self._add(forward, scale, self.loss.d_loss, "d_loss", -np.inf, gradients)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         d2_loss = partial(gauss_newton_d2_loss, self.loss, self.output_activation)

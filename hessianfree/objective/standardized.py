@@ -79,15 +79,17 @@ class Standardized:
     def part(self, count: int, seed: int) -> Objective:
         return Standardized(self._objective.part(count, seed), self._transform, self._decay)
 
-    def recording_key(self) -> Hashable | None:
-        key = self._objective.recording_key()
+    def replay_key(self) -> Hashable | None:
+        key = self._objective.replay_key()
         return None if key is None else (key, self._transform, self._decay)
 
     def _standard_piece(self, piece: Piece) -> Piece:
         transform = self._transform
         return piece._replace(
             curvature=lambda precision: _in_coordinates(piece.curvature(precision), transform, 0),
-            sweep_slopes=lambda visit: piece.sweep_slopes(lambda x: visit(transform.swept(x))),
+            backward_gradient=lambda visit: piece.backward_gradient(
+                lambda x: visit(transform.standardized(x))
+            ),
             transform=transform,
         )
 

@@ -89,7 +89,7 @@ class Summed(ABC):
             recover=partial(self._recover, precision),
         )
 
-    def recording_key(self) -> None:
+    def replay_key(self) -> None:
         return None
 
     def _apply(self, precision: Precision, v: Array, out: Array) -> None:

@@ -56,7 +56,7 @@ class Term(Protocol):
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         """Add the value to the float64 ``total[0]``."""
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
         """Add the first derivatives."""
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
@@ -80,9 +80,9 @@ class PenaltyTerm:
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         forward.backend.add_penalty(*self._arguments(forward, scale), total, forward.batch.weights)
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        out, weights = slopes.at(self.site), forward.batch.weights
-        forward.backend.add_penalty_slope(*self._arguments(forward, scale), out, weights)
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
+        out, weights = gradients.at(self.site), forward.batch.weights
+        forward.backend.add_penalty_gradient(*self._arguments(forward, scale), out, weights)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         if self.penalty is not ABSOLUTE:
@@ -105,12 +105,12 @@ class BalancedTerm:
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         backend, batch = forward.backend, forward.batch
         errors, factors = batch.spare_targets(), batch.row(self.factors)
-        backend.add_penalty_slope(SQUARED, _read(forward, self.site), batch.targets, 1, errors)
+        backend.add_penalty_gradient(SQUARED, _read(forward, self.site), batch.targets, 1, errors)
         backend.scale_columns(errors, factors)
         backend.add_penalty(SQUARED, errors, 0.0, scale, total, batch.weights)
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        self._add(forward.backend.add_penalty_slope, forward, scale, slopes.at(self.site))
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
+        self._add(forward.backend.add_penalty_gradient, forward, scale, gradients.at(self.site))
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         self._add(forward.backend.add_penalty_curvature, forward, scale, curvatures.at(self.site))
@@ -135,7 +135,7 @@ class DampingTerm(PenaltyTerm):
     def add_value(self, forward: ForwardPass, scale: float, total: Array) -> None:
         pass
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
         pass
 
 
@@ -163,9 +163,9 @@ class SoftmaxCrossEntropyTerm:
         logits = _read(forward, self.site)
         forward.backend.add_cross_entropy(logits, forward.batch.weighted_targets(), scale, total)
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
-        p, out = forward.states[self.site.layer].output, slopes.at(self.site)
-        forward.backend.add_cross_entropy_slope(p, forward.batch.weighted_targets(), scale, out)
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
+        p, out = forward.states[self.site.layer].output, gradients.at(self.site)
+        forward.backend.add_cross_entropy_gradient(p, forward.batch.weighted_targets(), scale, out)
 
     def add_curvatures(self, forward: ForwardPass, scale: float, curvatures: Derivatives) -> None:
         out = curvatures.softmax_scale(self.site)
@@ -183,9 +183,9 @@ class MisclassifiedTerm:
         output = _read(forward, self.site)
         forward.backend.add_misclassified(output, forward.batch.targets, scale, total)
 
-    def add_slopes(self, forward: ForwardPass, scale: float, slopes: Derivatives) -> None:
+    def add_gradients(self, forward: ForwardPass, scale: float, gradients: Derivatives) -> None:
         raise NotImplementedError(
             "ClassificationError has no derivative: train on CrossEntropy, and pass it as test_err"
         )
 
-    add_curvatures = add_slopes
+    add_curvatures = add_gradients

@@ -4,11 +4,11 @@ import numpy as np
 
 from hessianfree.backend import Array, Backend
 from hessianfree.nn.coordinates import Coordinates
+from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.parameters import Block
-from hessianfree.nn.taps import Tap
 
-# A tap's `standardization`, and the factors on the columns of its output gradients.
-_TapRows = tuple[tuple[Array, Array] | None, Array | None]
+# A layer IO's `standardization`, and the factors on the columns of its output gradients.
+_IORows = tuple[tuple[Array, Array] | None, Array | None]
 
 
 class Transform:
@@ -29,7 +29,7 @@ class Transform:
             for block, units in coordinates.sources.items()
             if units.shift.any()
         ]
-        self._tap_rows: dict[tuple[Block, ...], _TapRows] = {}
+        self._io_rows: dict[tuple[Block, ...], _IORows] = {}
         self.origin, self.gradient, self.trial, self.update, self.u, self.v, self.spare = (
             backend.vector(coordinates.size) for _ in range(self.VECTORS - 1)
         )
@@ -55,32 +55,32 @@ class Transform:
         if self.loss_factor != 1:
             self.backend.combine(self.loss_factor**power, values, 0, values, values)
 
-    def swept(self, taps: list[Tap]) -> list[Tap]:
-        """The taps in standard coordinates, once after each backward pass."""
+    def standardized(self, layer_ios: list[LayerIO]) -> list[LayerIO]:
+        """The layer IOs in standard coordinates, once after each backward pass."""
         standard = []
-        for tap in taps:
-            standardization, scales = self._rows_for(tap)
+        for io in layer_ios:
+            standardization, scales = self._rows_for(io)
             if scales is not None:
-                self.backend.scale_columns(tap.cotangent, scales)
-            standard.append(tap._replace(standardization=standardization))
+                self.backend.scale_columns(io.cotangent, scales)
+            standard.append(io._replace(standardization=standardization))
         return standard
 
-    def _rows_for(self, tap: Tap) -> _TapRows:
-        if tap.blocks not in self._tap_rows:
+    def _rows_for(self, io: LayerIO) -> _IORows:
+        if io.blocks not in self._io_rows:
             by_start = {block.start: units for block, units in self.coordinates.sources.items()}
-            shifts, factors = np.zeros(tap.sources_shape[1]), np.ones(tap.sources_shape[1])
-            parts = [part for part in tap.parts if part.block.start in by_start]
+            shifts, factors = np.zeros(io.sources_shape[1]), np.ones(io.sources_shape[1])
+            parts = [part for part in io.parts if part.block.start in by_start]
             for block, span, _ in parts:
                 rows, units = slice(span.start, span.start + block.rows), by_start[block.start]
                 shifts[rows], factors[rows] = -units.shift, 1 / units.scale
-            scales = self.coordinates.outputs.get(tap.blocks[0])
+            scales = self.coordinates.outputs.get(io.blocks[0])
             factors *= self.loss_factor**0.5
             changes = parts or self.loss_factor != 1
-            self._tap_rows[tap.blocks] = (
+            self._io_rows[io.blocks] = (
                 (self._upload(shifts), self._upload(factors)) if changes else None,
                 None if scales is None else self._upload(scales),
             )
-        return self._tap_rows[tap.blocks]
+        return self._io_rows[io.blocks]
 
     def _upload(self, values: np.ndarray) -> Array:
         return self.backend.to_device(values.astype(self.backend.dtype))

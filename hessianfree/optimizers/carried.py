@@ -36,5 +36,5 @@ class Carried:
         if self._host is not None:
             return np.array(self._host)
         assert self._backend is not None
-        with self._backend.turn():
+        with self._backend.lock():
             return self._backend.download(self._device)

@@ -24,9 +24,9 @@ class LinearSystem(NamedTuple):
     free: Array | None
     preconditioner: Preconditioner[Any] | None = None
 
-    def recording_key(self) -> Hashable | None:
+    def replay_key(self) -> Hashable | None:
         """What a CUDA graph of an iteration freezes; None if there can be none."""
-        own = self.preconditioner.recording_key() if self.preconditioner else ()
+        own = self.preconditioner.replay_key() if self.preconditioner else ()
         if own is None or not self.curvature.recordable:
             return None
         return self.curvature, own, id(self.free)
@@ -128,7 +128,7 @@ class ConjugateGradient:
         self.arm(system.shift, tolerance)
         backend.copy(system.gradient, self._direction)  # where a replay finds it
         run = self._runner(system)
-        checks.restart(queues=system.recording_key() is not None)
+        checks.restart(queues=system.replay_key() is not None)
         # A device need not be waited for: if the start has overflowed, the first iteration breaks
         # down. But NaN must not reach a preconditioner, which could not recover from it.
         if may_give_up and (system.preconditioner is not None or not checks.queues):
@@ -164,14 +164,14 @@ class ConjugateGradient:
         """A function that takes some steps on a system, as one CUDA graph if there can be one."""
         system = system._replace(gradient=None)  # which a graph would only keep alive
         take = partial(_take, (self.backend, system, self._vectors(system), self._state))
-        if (key := system.recording_key()) is None:
+        if (key := system.replay_key()) is None:
             return take
-        recordings = self._recordings.get(key, dict)
+        replays = self._replays.get(key, dict)
 
         def replay(*steps: Callable[..., None]) -> None:
-            if steps not in recordings:
-                recordings[steps] = self.backend.record(partial(take, *steps))
-            recordings[steps]()
+            if steps not in replays:
+                replays[steps] = self.backend.record(partial(take, *steps))
+            replays[steps]()
 
         return replay
 
@@ -198,7 +198,7 @@ class ConjugateGradient:
         self._state = self.backend.vector(CGState.MODEL + 1 + capacity, np.float64)
         self._stop = self._state[CGState.STOP : CGState.STOP + 1]
         # For each of an epoch's two sizes of batch.
-        self._recordings: RecentlyUsed[dict[Hashable, Callable[[], None]]] = RecentlyUsed(2)
+        self._replays: RecentlyUsed[dict[Hashable, Callable[[], None]]] = RecentlyUsed(2)
 
     def _grow_state(self) -> None:
         scalars = self.backend.download(self._state)
@@ -231,12 +231,12 @@ def _iterate(
 ) -> None:
     system.curvature.apply(vectors.direction, vectors.product)
     if system.preconditioner is None:
-        backend.cg_advance_and_turn(vectors, state)
+        backend.cg_advance_and_conjugate(vectors, state)
         return
     backend.cg_advance(vectors, state)
     preconditioned = _precondition(backend, system, vectors)
     backend.dot(vectors.residual, preconditioned, state[CGState.ALIGNMENT :][:1])
-    backend.cg_turn(preconditioned, vectors.direction, state)
+    backend.cg_conjugate(preconditioned, vectors.direction, state)
 
 
 def _precondition(backend: VectorBackend, system: LinearSystem, vectors: CGVectors) -> Array:

@@ -251,7 +251,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
     def _strategy_state(self) -> dict[str, Any] | None:
         if (strategy := self._strategy) is None:
             return self._stored
-        with strategy.backend.turn():
+        with strategy.backend.lock():
             purpose = [self._preconditioner_name(), strategy.solver.size]
             return strategy.state_dict() | {"for": purpose}
 

@@ -28,10 +28,10 @@ def pulled_back(
     like: Tensor,
     differentiable: bool = False,
 ) -> Tensor:
-    """One backward sweep as a vector, with zeros for inputs that `output` does not depend on."""
-    slopes: Sequence[Tensor | None] = [None] * len(inputs)
+    """One backward pass as a vector, with zeros for inputs that `output` does not depend on."""
+    gradients: Sequence[Tensor | None] = [None] * len(inputs)
     if output.requires_grad:
-        slopes = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             output,
             inputs,
             None if cotangent is None else cotangent.to(output),
@@ -39,6 +39,6 @@ def pulled_back(
             create_graph=differentiable,
             allow_unused=True,
         )
-    pairs = zip(slopes, inputs, strict=True)
+    pairs = zip(gradients, inputs, strict=True)
     with torch.set_grad_enabled(differentiable):
         return joined([torch.zeros_like(x) if s is None else s.to_dense() for s, x in pairs], like)

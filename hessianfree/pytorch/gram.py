@@ -36,7 +36,7 @@ class TorchGram(DampedInverse):
             self.diagonal = reduce(torch.add, (rows.square().sum(0) for rows in self._rows()))
             return
         if self._jacobian is not None:
-            self.matrix = linear.bend(self._jacobian.T) @ self._jacobian
+            self.matrix = linear.hessian_times(self._jacobian.T) @ self._jacobian
         else:
             self.matrix = torch.cat([linear.product(v) for v in linear.basis(linear.size)]).double()
         self.diagonal = self.matrix.diagonal().clone()
@@ -82,13 +82,14 @@ def sampled_diagonal(linear: Linearization, seed: int) -> Tensor:
     """The diagonal of G in float64: exactly if that is no dearer, and otherwise an estimate."""
     if min(linear.size, linear.residuals) <= 2 * _SAMPLES:
         return TorchGram(linear).diagonal
-    bent = linear.bend(linear.signs(_SAMPLES, seed))
+    products = linear.hessian_times(linear.signs(_SAMPLES, seed))
     # The covariance of these is H if that is diagonal, and otherwise has about its diagonal.
-    return linear.vjp(bent.sign() * bent.abs().sqrt()).double().square().mean(0)
+    return linear.vjp(products.sign() * products.abs().sqrt()).double().square().mean(0)
 
 
 def _root_of_curvature(linear: Linearization) -> Tensor:
-    curvature = torch.cat([linear.bend(u) for u in linear.basis(linear.residuals)]).double()
+    columns = [linear.hessian_times(u) for u in linear.basis(linear.residuals)]
+    curvature = torch.cat(columns).double()
     diagonal = curvature.diagonal()
     if not curvature.isfinite().all() or curvature.count_nonzero() == diagonal.count_nonzero():
         return diagonal.clamp(min=0).sqrt().diag()

@@ -20,7 +20,7 @@ class Survey(NamedTuple):
 
     #: The ids of the leaves that they depend on.
     leaves: set[int]
-    #: The entries of all results on the way, which is about what a sweep allocates.
+    #: The entries of all results on the way, which is about what a pass allocates.
     values: int
     #: Whether any operation may not be smooth. Those that users define count too.
     has_kinks: bool

@@ -6,7 +6,7 @@ Every product takes a vector, or a matrix with a vector in each row.
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -42,13 +42,15 @@ class Linearization:
             self._outputs = joined([*start.outputs, *problem.direct], self._like)
         self.residuals, self.size = len(self._outputs), len(problem.weights)
         self.is_sum_of_squares = start.is_sum_of_squares
-        self._slope = start.slope(problem.direct, self._like, not self.is_sum_of_squares)
+        self._loss_gradient = start.loss_gradient(
+            problem.direct, self._like, not self.is_sum_of_squares
+        )
         self._matrix: Tensor | None = None
         self._can_batch = True
         budget = _CHUNK_VALUES.get(self.device.type, _CHUNK_VALUES["cpu"])
-        self._chunk = max(1, budget // (problem.sweep_values + self.residuals + self.size))
+        self._chunk = max(1, budget // (problem.pass_values + self.residuals + self.size))
         try:
-            self.gradient = self.vjp(self._slope.detach())
+            self.gradient = self.vjp(self._loss_gradient.detach())
         except RuntimeError as error:
             if "a second time" not in str(error):
                 raise
@@ -71,16 +73,17 @@ class Linearization:
         outputs, parameters = self._outputs, self._problem.parameters
         return self._each(lambda row: pulled_back(outputs, parameters, row, self._like), u)
 
-    def bend(self, u: Tensor) -> Tensor:
+    def hessian_times(self, u: Tensor) -> Tensor:
         """``H u``."""
         start, direct = self._problem.start, self._problem.direct
         if self.is_sum_of_squares:
             return u
-        return self._each(lambda row: start.bend(self._slope, direct, row), u).to(u.dtype)
+        product = partial(start.hessian_times, self._loss_gradient, direct)
+        return self._each(product, u).to(u.dtype)
 
     def product(self, v: Tensor) -> Tensor:
         """``G v``."""
-        return self.vjp(self.bend(self.jvp(v)))
+        return self.vjp(self.hessian_times(self.jvp(v)))
 
     def store(self) -> Tensor | None:
         """Form J in float64 if it fits, by its shorter side. Products then need no passes."""
@@ -121,7 +124,7 @@ class Linearization:
         small, large = (self.vjp(scale * u) / scale for scale in (1 / 64, 64))
         if (small - large).abs().max() > _NOISE_SHARE * small.abs().max():
             raise ValueError(
-                "the backward sweep is not linear: remove hooks that clip or normalise gradients"
+                "the backward pass is not linear: remove hooks that clip or normalise gradients"
             )
 
     def require_adjoint(self) -> None:

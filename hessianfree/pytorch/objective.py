@@ -28,7 +28,7 @@ class TorchObjective:
         self._problem, self._linear, self._units = problem, linear, units
         self._value = problem.start.loss.item()
         self._gradient = units * linear.gradient
-        self._trial_slope: Tensor | None = None
+        self._trial_gradient: Tensor | None = None
 
     def parameters_at(self, weights: Tensor) -> Tensor:
         """The values that the parameters have after a step."""
@@ -38,7 +38,7 @@ class TorchObjective:
         return self._value
 
     def value_at(self, weights: Tensor) -> float:
-        self._trial_slope = None
+        self._trial_gradient = None
         parameters = self.parameters_at(weights)
         if not parameters.isfinite().all():
             return math.inf
@@ -52,19 +52,19 @@ class TorchObjective:
         return self._gradient
 
     def gradient_after_trial(self) -> Tensor | None:
-        if self._trial_slope is None:
+        if self._trial_gradient is None:
             return None
-        return (self._units * self._linear.vjp(self._trial_slope)).to(self._units.dtype)
+        return (self._units * self._linear.vjp(self._trial_gradient)).to(self._units.dtype)
 
     def curvature(self, precision: Precision) -> Curvature:
         return Curvature(self._multiply, recordable=False, on_plane=self._on_plane)
 
-    def recording_key(self) -> None:
+    def replay_key(self) -> None:
         return None
 
     def _read(self, trial: Evaluation) -> float:
         if trial.shapes == self._problem.start.shapes:  # a mask may select other outputs there
-            self._trial_slope = trial.slope(self._problem.direct, self.weights, False)
+            self._trial_gradient = trial.loss_gradient(self._problem.direct, self.weights, False)
         return trial.loss.item()
 
     def _multiply(self, v: Tensor, out: Tensor) -> None:
@@ -72,5 +72,5 @@ class TorchObjective:
 
     def _on_plane(self, u: Tensor, v: Tensor, out: np.ndarray) -> None:
         ju, jv = (self._linear.jvp(self._units * x).double() for x in (u, v))
-        hu, hv = self._linear.bend(ju), self._linear.bend(jv)
+        hu, hv = self._linear.hessian_times(ju), self._linear.hessian_times(jv)
         out[:] = torch.stack([ju @ hu, ju @ hv, jv @ hv]).tolist()

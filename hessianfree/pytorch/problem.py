@@ -50,13 +50,15 @@ class Evaluation:
         else:
             self.loss = _scalar(_call(loss, tree_unflatten(cut, structure)))
 
-    def slope(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
+    def loss_gradient(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
         """The loss's derivative by the outputs, and by parameters that it reads directly."""
         return pulled_back(self.loss, [*self.leaves, *direct], None, like, differentiable)
 
-    def bend(self, slope: Tensor, direct: Sequence[Tensor], change: Tensor) -> Tensor:
-        """How a differentiable `slope` follows a change of the outputs."""
-        return pulled_back(slope, [*self.leaves, *direct], change, slope)
+    def hessian_times(
+        self, loss_gradient: Tensor, direct: Sequence[Tensor], change: Tensor
+    ) -> Tensor:
+        """How a differentiable `loss_gradient` follows a change of the outputs."""
+        return pulled_back(loss_gradient, [*self.leaves, *direct], change, loss_gradient)
 
     def _cut(self, result: Any) -> Any:
         if not (isinstance(result, Tensor) and result.requires_grad):
@@ -79,8 +81,8 @@ class Problem:
         The values of `parameters`.
     count : int
         The examples, which are taken to be the rows of the longest output.
-    sweep_values : int
-        About how many numbers a sweep allocates.
+    pass_values : int
+        About how many numbers a pass allocates.
     has_kinks : bool
         Whether the loss may not be smooth.
     """
@@ -121,7 +123,7 @@ class Problem:
         self.parameters = [p for p in candidates if id(p) in used]
         self.direct = [p for p in candidates if id(p) in behind_loss]
         self.count = max(1, *(shape[0] if shape else 1 for shape in start.shapes))
-        self.sweep_values = behind_outputs.values
+        self.pass_values = behind_outputs.values
         widest = max(self.parameters, key=lambda p: p.element_size())
         self.weights = joined([p.detach() for p in self.parameters], widest).clone()
         self._parts = parted(self.weights, self.parameters)

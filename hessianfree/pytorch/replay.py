@@ -33,7 +33,7 @@ class Replay:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        # A backward sweep may have run modules again, if they use checkpointing.
+        # A backward pass may have run modules again, if they use checkpointing.
         if error_type is None:
             self._after.restore()
         else:

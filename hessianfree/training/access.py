@@ -8,12 +8,12 @@ from typing import Any, TypeVar, cast
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def in_turn(method: Method) -> Method:
+def locked(method: Method) -> Method:
     """Decorate a method of a net that computes, so that other threads wait for it."""
 
     @functools.wraps(method)
     def wrapper(net: Any, *args: Any, **kwargs: Any) -> Any:
-        with net._learner.turn():
+        with net._learner.locked():
             return method(net, *args, **kwargs)
 
     return cast(Method, wrapper)

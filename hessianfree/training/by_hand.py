@@ -72,7 +72,7 @@ def of_batch(compute: Callable[[Any, Rows], Any]) -> Any:
 
     def read(net: Any) -> Any:
         learner = net._learner
-        with learner.turn():
+        with learner.locked():
             learner.require_own_batch()
             if learner.rows is None:
                 return None

@@ -21,7 +21,7 @@ class DerivativeError(AssertionError):
     """A derivative disagrees with finite differences."""
 
 
-class Slope(NamedTuple):
+class Derivative(NamedTuple):
     """A central difference, and how wrong rounding or a kink, such as ReLU's, may make it."""
 
     value: np.ndarray
@@ -30,8 +30,8 @@ class Slope(NamedTuple):
 
 def check_gradient(net: Any, gradient: np.ndarray, entries: Sequence[int] | np.ndarray) -> None:
     """Compare some entries of a gradient with differences of the loss."""
-    slopes = _slopes(net, _loss(net), _axes(net, entries))
-    _compare(net, "the gradient", gradient, entries, [slope for (slope,) in slopes])
+    derivatives = _derivatives(net, _loss(net), _axes(net, entries))
+    _compare(net, "the gradient", gradient, entries, [derivative for (derivative,) in derivatives])
 
 
 def check_product(
@@ -42,18 +42,18 @@ def check_product(
     hessians = loss_derivative(d2_loss, net.activations, net._learner.rows.examples, "d2_loss")
     curved = [(layer, hessian) for layer, hessian in enumerate(hessians) if hessian is not None]
     length = float(np.abs(v).max()) or 1.0
-    (along_v,) = _slopes(net, _outputs(net), [v / length])
+    (along_v,) = _derivatives(net, _outputs(net), [v / length])
     scale = length / len(net.inputs)
 
     expected = []
-    for along_axis in _slopes(net, _outputs(net), _axes(net, entries)):
+    for along_axis in _derivatives(net, _outputs(net), _axes(net, entries)):
         value = doubt = np.float64(0)
         for layer, hessian in curved:
             a, b = along_axis[layer], along_v[layer]
             spread = a.doubt * abs(b.value) + (abs(a.value) + a.doubt) * b.doubt
             value += scale * np.sum(a.value * hessian * b.value)
             doubt += scale * np.sum(abs(hessian) * spread)
-        expected.append(Slope(np.asarray(value), np.asarray(doubt)))
+        expected.append(Derivative(np.asarray(value), np.asarray(doubt)))
     _compare(net, "the curvature product", product, entries, expected)
 
 
@@ -123,10 +123,10 @@ def _axes(net: Any, entries: Iterable[int]) -> Iterable[np.ndarray]:
     return (np.eye(1, net.W.size, entry, dtype=net.W.dtype)[0] for entry in entries)
 
 
-def _slopes(
+def _derivatives(
     net: Any, function: Callable[[np.ndarray], list[Any]], directions: Iterable[np.ndarray]
-) -> Iterable[list[Slope]]:
-    """For each direction, the slope of each result of `function` at the net's weights."""
+) -> Iterable[list[Derivative]]:
+    """For each direction, the derivative of each result of `function` at the net's weights."""
     weights = net.W.copy()
     step, rounding = _STEP[weights.dtype], 4 * np.finfo(weights.dtype).eps
 
@@ -137,7 +137,9 @@ def _slopes(
     for direction in directions:
         above, below = results(weights + step * direction), results(weights - step * direction)
         yield [
-            Slope((up - down) / (2 * step), (abs(up - 2 * mid + down) + rounding * abs(mid)) / step)
+            Derivative(
+                (up - down) / (2 * step), (abs(up - 2 * mid + down) + rounding * abs(mid)) / step
+            )
             for up, mid, down in zip(above, centre, below, strict=True)
         ]
 
@@ -147,7 +149,7 @@ def _compare(
     name: str,
     computed: np.ndarray,
     entries: Sequence[int] | np.ndarray,
-    expected: Sequence[Slope],
+    expected: Sequence[Derivative],
 ) -> None:
     values, doubts = np.array(expected).T
     computed = computed[entries]

@@ -32,8 +32,8 @@ from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.support import archive, validation
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.overrides import is_overridden
-from hessianfree.support.turns import gpu_turn
 from hessianfree.training import finite_differences, locks
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.mask import DeviceMask, free_of
@@ -158,7 +158,7 @@ class Learner:
         self._lock = lock
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Use the net and its device inside, while other threads wait."""
         with self.lock.taken(), self._on_gpu() if self.use_gpu else nullcontext():
             yield
@@ -182,7 +182,7 @@ class Learner:
     @contextmanager
     def _on_gpu(self) -> Iterator[None]:
         """Have the GPU inside. An error leaves the net usable."""
-        with gpu_turn.taken():
+        with gpu_lock.taken():
             backend = self.backend
             try:
                 yield
@@ -243,7 +243,7 @@ class Learner:
 
     def place_weights(self) -> None:
         """Put the weights on the device now, so that a missing GPU is reported at once."""
-        with self.turn():
+        with self.locked():
             if isinstance(self.backend, GpuBackend):
                 self.backend.device.pool.reclaim()
             self.device_weights()
@@ -330,7 +330,7 @@ class Learner:
     @contextmanager
     def lent(self) -> Iterator[Objective]:
         """Have that objective inside, and free its buffers without the garbage collector."""
-        with self.turn():
+        with self.locked():
             objective = self.own_objective()
             self.let_go()
             yield objective

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from hessianfree.support.turns import Turns, gpu_turn
+from hessianfree.support.fair_lock import FairLock, gpu_lock
 
 # By the ids of threads, the lock that each waits for.
 _awaited: dict[int, "NetLock"] = {}
@@ -19,7 +19,7 @@ _trainers: dict[int, int] = {}
 _bookkeeping = threading.RLock()
 
 
-class NetLock(Turns):
+class NetLock(FairLock):
     """The lock of a net, and of those that share state with it."""
 
     @classmethod
@@ -34,12 +34,12 @@ class NetLock(Turns):
     @contextmanager
     def passed_on(self) -> Iterator[None]:
         """Let other threads have the net and the GPU inside."""
-        with gpu_turn.passed_on(), super().passed_on():
+        with gpu_lock.passed_on(), super().passed_on():
             yield
 
     def let_others_go(self) -> None:
         super().let_others_go()
-        gpu_turn.let_others_go()
+        gpu_lock.let_others_go()
 
     def _acquire(self) -> None:
         thread = threading.get_ident()
@@ -54,7 +54,7 @@ class NetLock(Turns):
                     "two nets call each other from different threads, so each would wait for the "
                     "other: train them in one thread, or give each a copy.deepcopy of the other"
                 )
-            with gpu_turn.passed_on():
+            with gpu_lock.passed_on():
                 super()._acquire()
                 del _awaited[thread]
         finally:

@@ -19,7 +19,7 @@ def free_of(mask: Any, size: int) -> np.ndarray:
 
 
 class DeviceMask:
-    """A device vector that is 0 at frozen weights, else 1. It stays put, for recordings."""
+    """A device vector that is 0 at frozen weights, else 1. It stays put, for replays."""
 
     def __init__(self, backend: Backend, size: int) -> None:
         self._backend = backend

@@ -122,7 +122,7 @@ class _Objective:
             raise ValueError("curvature_batch cannot be used with a net that replaces calc_G")
         return self._learner.own_objective().part(count, seed)
 
-    def recording_key(self) -> None:
+    def replay_key(self) -> None:
         return None
 
     def _overrides_product(self) -> bool:

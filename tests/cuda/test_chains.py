@@ -1,4 +1,4 @@
-"""Chains of narrow layers, and stacked products of wide ones, against NumPy's sweeps."""
+"""Chains of narrow layers, and stacked products of wide ones, against NumPy's passes."""
 
 import numpy as np
 import pytest

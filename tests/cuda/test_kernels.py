@@ -116,7 +116,7 @@ def test_penalties(agree, shape, penalty):
     x, targets, out = probabilities(shape), probabilities(shape, missing=True), *normal(shape)
     agree(lambda b, x, t, total: b.add_penalty(penalty, x, t, 0.3, total), x, targets)
     agree(lambda b, x, total: b.add_penalty(penalty, x, 0.25, 0.3, total), x)
-    agree(lambda b, x, t, out: b.add_penalty_slope(penalty, x, t, 0.3, out), x, targets, out)
+    agree(lambda b, x, t, out: b.add_penalty_gradient(penalty, x, t, 0.3, out), x, targets, out)
     agree(lambda b, x, t, out: b.add_penalty_curvature(penalty, x, t, 0.3, out), x, targets, out)
 
 
@@ -132,7 +132,7 @@ def test_whole_rows(agree, shape):
     agree(lambda b, y, v: b.log_softmax_product(y, v, v, transpose=False), np.log(p), v)
     agree(lambda b, y, v: b.log_softmax_product(y, v, v, transpose=True), np.log(p), v)
     agree(lambda b, x, t, total: b.add_cross_entropy(x, t, 0.3, total), 40 * x, targets)
-    agree(lambda b, p, t, out: b.add_cross_entropy_slope(p, t, 0.3, out), p, targets, v)
+    agree(lambda b, p, t, out: b.add_cross_entropy_gradient(p, t, 0.3, out), p, targets, v)
     agree(lambda b, t, out: b.add_target_mass(t, 0.3, out), targets, column)
     agree(lambda b, x, t, total: b.add_misclassified(x, t, 0.3, total), x.round(), targets)
 
@@ -170,10 +170,10 @@ def test_cg_iterations(dtype, masked, sign, tolerance, stop, size, at_once):
         for _ in range(iterations):
             backend.multiply(matrix, cg.direction, cg.product)
             if at_once:
-                backend.cg_advance_and_turn(cg, state)
+                backend.cg_advance_and_conjugate(cg, state)
             else:
                 backend.cg_advance(cg, state)
-                backend.cg_turn(cg.residual, cg.direction, state)
+                backend.cg_conjugate(cg.residual, cg.direction, state)
         results.append([backend.download(x) for x in (*vectors[: 2 if stop else 3], state)])
     assert results[0][-1][CGState.STOP] == stop
     for expected, found in zip(*results, strict=True):

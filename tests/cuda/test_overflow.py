@@ -15,7 +15,7 @@ from hessianfree.training.learner import Request
 IMAGES = nn.Input(2, 4, 3), nn.Conv(3, 3, "tanh", padding=1), nn.LRN(3), nn.Conv(3, 1)
 POOLED = *IMAGES, nn.MaxPool(2), nn.Dropout(0.2), nn.Conv(3, 2, padding=1), nn.AvgPool(2)
 BOTH_WAYS = nn.LSTM(3, bidirectional=True), nn.Recurrent(2, bidirectional=True)
-# The layers, and the shape of an example. No size is a multiple of 8, so all have margins.
+# The layers, and the shape of an example. No size is a multiple of 8, so all have padding.
 NETS = {
     "dense": ([nn.Input(3), nn.Dense(5, "tanh"), nn.Dense(3)], (3,)),
     "dropout": ([nn.Input(3), nn.Dense(5), nn.Dropout(0.2), nn.LRN(3), nn.Dense(3)], (3,)),

@@ -1,4 +1,4 @@
-"""Training stays on the device, recordings follow what changes, and missing parts are reported."""
+"""Training stays on the device, replays follow what changes, and missing parts are reported."""
 
 import gc
 import os
@@ -212,7 +212,7 @@ def test_nets_work_from_another_thread(gpu):
     np.testing.assert_array_equal(nets[0].W, nets[1].W)
 
 
-def test_an_interrupt_in_a_sweep_leaves_the_net_usable(gpu, monkeypatch):
+def test_an_interrupt_in_a_pass_leaves_the_net_usable(gpu, monkeypatch):
     monkeypatch.setattr(GpuBackend, "can_chain", lambda *_: False)  # so that it sums on a branch
     net = hf.FFNet([5, 2], rng=0, use_gpu=True)
     net.cache_minibatch(X, Y)
@@ -280,7 +280,8 @@ def small_products_count(gpu, monkeypatch):
 
 
 def test_auto_precision_starts_fast_and_ends_precise(small_products_count):
-    x = RNG.standard_normal((24, 4)) * [1, 0.3, 0.1, 0.03] @ np.linalg.qr(RNG.random((4, 4)))[0]
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((24, 4)) * [1, 0.3, 0.1, 0.03] @ np.linalg.qr(rng.random((4, 4)))[0]
     net, used = hf.FFNet([4, 1], "linear", rng=0, use_gpu=True), []
     optimizer = hf.opt.HessianFree(CG_iter=8, init_damping=1e-5, preconditioner=None)
     history = net.run_epochs(

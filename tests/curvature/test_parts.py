@@ -6,7 +6,7 @@ from scipy.linalg import block_diag
 
 import hessianfree as hf
 from hessianfree.backend import Precision
-from hessianfree.curvature.diagonal import Untapped
+from hessianfree.curvature.diagonal import Uncovered
 from hessianfree.curvature.gram import Gram
 from hessianfree.curvature.kfac import KFACFactors, KFACSettings
 from hessianfree.curvature.kfac_inverse import KFACInverse
@@ -100,11 +100,11 @@ def test_lanczos_quadrature_is_exact_for_a_diagonal_matrix(case):
 
 
 @every_case
-def test_untapped_weights_have_their_mean_curvature(case):
+def test_uncovered_weights_have_their_mean_curvature(case):
     net, objective, matrix = problem(case)
     all_but_the_last = Block(0, net.W.size - 2, 1)
-    untapped = Untapped(objective.backend, net.W.size, [all_but_the_last])
-    assert untapped.curvature(objective, FULL) == pytest.approx(matrix[-1, -1])
+    uncovered = Uncovered(objective.backend, net.W.size, [all_but_the_last])
+    assert uncovered.curvature(objective, FULL) == pytest.approx(matrix[-1, -1])
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.steps])
@@ -132,7 +132,7 @@ def test_kfac_inverts_the_product_of_its_damped_factors(case):
         scale = np.sqrt(a.diagonal().mean() / len(s))  # gives both the same mean eigenvalue
         damped = (x * scale / (x.diagonal().mean() or 1) + 0.2 * np.eye(len(x)) for x in (a, s))
         products.append(np.kron(*damped))
-    tapped = np.concatenate([indices_of(blocks) for blocks in factors.layers])
+    covered = np.concatenate([indices_of(blocks) for blocks in factors.layers])
     found = as_matrix(lambda v, out: inverse.apply(v, out, FULL), net.W.size, net.W.size)
-    product = found[np.ix_(tapped, tapped)] @ block_diag(*products)
-    np.testing.assert_allclose(product, np.eye(len(tapped)), atol=1e-8)
+    product = found[np.ix_(covered, covered)] @ block_diag(*products)
+    np.testing.assert_allclose(product, np.eye(len(covered)), atol=1e-8)

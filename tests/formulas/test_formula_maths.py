@@ -92,7 +92,7 @@ def computed(backend, text, points):
     backend.upload(points[:, None], y)
     for row in range(count):
         backend.add_penalty(penalty, y[row : row + 1], TARGET, 1, totals[row : row + 1])
-    backend.add_penalty_slope(penalty, y, TARGET, 1, slope)
+    backend.add_penalty_gradient(penalty, y, TARGET, 1, slope)
     backend.add_penalty_curvature(penalty, y, TARGET, 1, curvature)
     return [backend.download(array).ravel() for array in (totals, slope, curvature)]
 

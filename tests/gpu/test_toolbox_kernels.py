@@ -438,7 +438,7 @@ def test_nvcc_takes_the_generated_text(rng, monkeypatch, dtype):
     monkeypatch.setattr(current_device(), "generated", texts := {})
     reductions._kernel.cache_clear()  # its plans hold kernels that were compiled before
     x = Twin(np.ones(3, dtype))
-    ElementwiseKernel(*(TOTAL if dtype == "i8" else SQUARED_DIFFERENCE))(x, x)
+    ElementwiseKernel(*(TOTAL if dtype == "i8" else SQUARED_DIFFERENCE))(x, Twin(np.ones(3, dtype)))
     hf.gpu.ops.sum(x) if dtype == "i1" else ReductionKernel(*MSE)(x, x)
     for text in texts:
         flags = ["-std=c++17", "-Werror", "all-warnings", "-arch=sm_75", "-ptx", "-x", "cu"]

@@ -39,7 +39,7 @@ def test_layer_objects_are_what_sizes_stand_for():
 
 @pytest.mark.parametrize(("activation", "variance"), [("tanh", 1), ("relu", 2)])
 def test_layer_objects_start_variance_scaled(activation, variance):
-    net = hf.FFNet([nn.Input(400), nn.Dense(300, activation)], rng=0)
+    net = hf.FFNet([nn.Input(400), nn.Dense(300, activation), nn.Dense(1)], rng=0)
     matrix, bias = net.get_weights(net.W, (0, 1))
     assert 400 * matrix.var() == pytest.approx(variance, rel=0.02) and not bias.any()
 

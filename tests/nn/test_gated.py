@@ -411,15 +411,6 @@ def test_resuming_is_exact():
     np.testing.assert_array_equal(train(4, "run.npz"), train(4, None))
 
 
-def test_recurrent_layers_from_before_the_options():
-    layer = nn.Recurrent(3)
-    assert list(layer.arguments()) == ["size", "activation"]
-    old = object.__new__(nn.Recurrent)
-    vars(old).update(layer.arguments())
-    inputs = np.ones((1, 4, 3))
-    assert_close(build([old]).predict(inputs), build([layer]).predict(inputs))
-
-
 # PyTorch's modules
 
 
@@ -525,7 +516,7 @@ BAD = [
     (lambda: two_way().forward(X, init_state=[None, None, X[:, 0], None]), r"2 must.*\(2, 4\)"),
     (lambda: two_way().forward(X, init_state=[None, X[:, 0], None, None]), "init_activations"),
     (lambda: Replaced([nn.Input(3), nn.LSTM(3)]).step(X[0, 0]), "LSTM's cells"),
-    (lambda: Replaced([nn.Input(3), nn.GRU(3)]).run_epochs(X, X), "the library's own sweep"),
+    (lambda: Replaced([nn.Input(3), nn.GRU(3)]).run_epochs(X, X), "the library's own pass"),
     (lambda: to_torch(build([nn.Recurrent(3)]), 1), "bias for step 0"),
 ]
 

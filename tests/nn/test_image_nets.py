@@ -9,7 +9,7 @@ import torch
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.nn import taps
+from hessianfree.nn import layer_ios
 from hessianfree.optimizers import HessianFree
 from hessianfree.pytorch import from_torch, to_torch
 from tests.cases import direction
@@ -53,7 +53,7 @@ def test_the_gpu_trains_like_the_cpu(gpu):
 @pytest.mark.parametrize("name", ["strides", "max", "skips", "one by one", "dropout"])
 @pytest.mark.parametrize("sampled_rows", [10**6, 40])
 def test_the_exact_preconditioner_is_the_inverse(name, sampled_rows, monkeypatch):
-    monkeypatch.setattr(taps, "_SAMPLED_ROWS", sampled_rows)
+    monkeypatch.setattr(layer_ios, "_SAMPLED_ROWS", sampled_rows)
     net = built(name)[0]
     objective, v = net._learner.objective(), direction(net)
     exact, solved = hf.optimizers.preconditioners.Exact(objective.backend, v.size), np.empty_like(v)
@@ -63,16 +63,16 @@ def test_the_exact_preconditioner_is_the_inverse(name, sampled_rows, monkeypatch
 
 
 def test_a_sample_of_patches_stands_for_them_all(use_gpu, monkeypatch):
-    monkeypatch.setattr(taps, "_SAMPLED_ROWS", 60)
+    monkeypatch.setattr(layer_ios, "_SAMPLED_ROWS", 60)
     net, images = hf.FFNet([IMAGE, FIRST], rng=0, use_gpu=use_gpu), built("max")[1]
     net.cache_minibatch(images, 0 * net.predict(images))
     objective, found = net._learner.objective(), []
-    objective.sweep_slopes(found.extend)
-    (tap,) = found
+    objective.backward_gradient(found.extend)
+    (io,) = found
     patches = torch.nn.functional.unfold(torch.tensor(images), 2, padding=1)
     rows = patches.reshape(5, 3, 4, -1).permute(3, 0, 2, 1).reshape(-1, 12)
-    assert tap.stands_for == 6  # 5 would always take the same one of the 5 examples
-    np.testing.assert_allclose(objective.backend.download(tap.feeds[0].source), rows[::6], 1e-6)
+    assert io.stands_for == 6  # 5 would always take the same one of the 5 examples
+    np.testing.assert_allclose(objective.backend.download(io.feeds[0].source), rows[::6], 1e-6)
 
 
 def test_dropout_keeps_one_mask_for_an_update_and_none_for_predictions(use_gpu):

@@ -95,7 +95,7 @@ def in_torch(net, inputs):
     """A function from the weights to every layer's output and the last one's logits."""
     masks = [torch.tensor(output != 0) for output in net.activations]
 
-    def sweep(weights):
+    def forward(weights):
         outputs = []
         for post, layer in enumerate(net._learner.model.layers):
             z = 0 if post else torch.tensor(inputs)
@@ -106,7 +106,7 @@ def in_torch(net, inputs):
             outputs.append(function(layer.activation, z.movedim(1, -1)).movedim(-1, 1))
         return (*outputs, z)
 
-    return sweep
+    return forward
 
 
 def torch_loss(name, sites, targets):
@@ -121,9 +121,9 @@ def torch_loss(name, sites, targets):
 
 
 def assert_like_torch(name, net, inputs, targets):
-    sweep, v = in_torch(net, inputs), direction(net)
-    sites, pull_back = torch.func.vjp(sweep, torch.tensor(net.W))
-    _, tangents = torch.func.jvp(sweep, (torch.tensor(net.W),), (torch.tensor(v),))
+    forward, v = in_torch(net, inputs), direction(net)
+    sites, pull_back = torch.func.vjp(forward, torch.tensor(net.W))
+    _, tangents = torch.func.jvp(forward, (torch.tensor(net.W),), (torch.tensor(v),))
     slope = torch.func.grad(lambda at: torch_loss(name, at, torch.tensor(targets)))
     slopes, times_hessian = torch.func.vjp(slope, sites)
     for found, expected in zip(net.activations, sites, strict=False):

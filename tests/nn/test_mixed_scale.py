@@ -15,7 +15,7 @@ from hessianfree.curvature.kfac import KFACSettings
 from hessianfree.curvature.root import CurvatureRoot
 from hessianfree.demos import noisy_images
 from hessianfree.loss_funcs import CrossEntropy
-from hessianfree.nn import mixed_scale_sweeps
+from hessianfree.nn import mixed_scale_passes
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
@@ -102,9 +102,9 @@ def assert_like_torch(net, inputs, targets):
         each = -wanted * z.log_softmax(1) if is_softmax else (z - wanted) ** 2 / 2
         return each.sum() / len(z)
 
-    sweep, v = in_torch(net, inputs), direction(net)
-    z, pull_back = torch.func.vjp(sweep, torch.tensor(net.W))
-    _, tangent = torch.func.jvp(sweep, (torch.tensor(net.W),), (torch.tensor(v),))
+    forward, v = in_torch(net, inputs), direction(net)
+    z, pull_back = torch.func.vjp(forward, torch.tensor(net.W))
+    _, tangent = torch.func.jvp(forward, (torch.tensor(net.W),), (torch.tensor(v),))
     slope, times_hessian = torch.func.vjp(torch.func.grad(loss), z)
     np.testing.assert_allclose(net.predict(inputs), z.softmax(1) if is_softmax else z, atol=1e-12)
     assert net.error() == pytest.approx(loss(z).item(), 1e-12)
@@ -227,7 +227,7 @@ def dense_curvature(net):
 
 @pytest.mark.parametrize(("count", "patches"), [(4, 1000), (4, 10), (1, 1000)])
 def test_exact_is_a_multiple_of_the_inverse(count, patches, monkeypatch):
-    monkeypatch.setattr(mixed_scale_sweeps, "_SAMPLED_PATCHES", patches)
+    monkeypatch.setattr(mixed_scale_passes, "_SAMPLED_PATCHES", patches)
     net = built("small", count)[0]
     v = direction(net)
     expected = np.linalg.solve(dense_curvature(net) + SHIFT * np.eye(v.size), v)
@@ -240,8 +240,8 @@ def test_diagonal_squares_each_pixels_share(use_gpu):
     rng = np.random.default_rng(0)
     inputs, targets = rng.standard_normal((2, 2, 4, 5)), rng.standard_normal((2, 3, 4, 5))
     net.cache_minibatch(inputs, targets)
-    sweep, weights = in_torch(net, inputs), torch.tensor(net.W)
-    shares = torch.func.jacrev(lambda w: ((sweep(w) - torch.tensor(targets)) ** 2 / 2).flatten())
+    forward, weights = in_torch(net, inputs), torch.tensor(net.W)
+    shares = torch.func.jacrev(lambda w: ((forward(w) - torch.tensor(targets)) ** 2 / 2).flatten())
     expected = (shares(weights).square().sum(0).numpy() / 2 + SHIFT) ** -0.75
     np.testing.assert_allclose(
         applied(fitted(net, preconditioners.FisherDiagonal), 1 + 0 * net.W), expected
@@ -270,22 +270,22 @@ def test_kronecker_inverts_its_product_on_the_weights_that_exist(side):
 
 
 def test_kronecker_sees_the_patches_and_cotangents_of_a_sample(use_gpu, monkeypatch):
-    monkeypatch.setattr(mixed_scale_sweeps, "_SAMPLED_PATCHES", 20)
+    monkeypatch.setattr(mixed_scale_passes, "_SAMPLED_PATCHES", 20)
     net, inputs, _ = built("small", use_gpu=use_gpu)
     root = CurvatureRoot.of(next(net._learner.objective().pieces()), Precision.FULL)
     root.draw(0)
-    root.sweep_sample(lambda taps: None)
-    backend, tap = root.backend, root.taps[1]
-    sources = backend.matrix(*tap.sources_shape)
-    tap.write_sources(backend, sources)
+    root.backward_sample(lambda layer_ios: None)
+    backend, io = root.backend, root.layer_ios[1]
+    sources = backend.matrix(*io.sources_shape)
+    io.write_sources(backend, sources)
 
     channels = torch.tensor(net.forward(inputs)[1])
     patches = functional.unfold(functional.pad(channels[:, :2], 4 * [2], "reflect"), 3, dilation=2)
-    expected = patches.permute(2, 0, 1).flatten(0, 1)[:: tap.stands_for]
+    expected = patches.permute(2, 0, 1).flatten(0, 1)[:: io.stands_for]
     np.testing.assert_allclose(backend.download(sources), np.insert(expected.numpy(), 0, 1, 1))
-    is_on = channels[:, 2].permute(1, 2, 0).flatten()[:: tap.stands_for] > 0
-    np.testing.assert_array_equal(backend.download(tap.cotangent)[:, 0] != 0, is_on)
-    assert tap.stands_for == 4
+    is_on = channels[:, 2].permute(1, 2, 0).flatten()[:: io.stands_for] > 0
+    np.testing.assert_array_equal(backend.download(io.cotangent)[:, 0] != 0, is_on)
+    assert io.stands_for == 4
 
 
 @pytest.mark.parametrize("preconditioner", ["kronecker", "exact", "diagonal"])
@@ -296,7 +296,7 @@ def test_the_devices_train_alike(preconditioner, gpu, monkeypatch):
         net.run_epochs(inputs, targets, optimizer, 2, print_period=None)
         return net.W
 
-    monkeypatch.setattr(mixed_scale_sweeps, "_SAMPLED_PATCHES", 20)
+    monkeypatch.setattr(mixed_scale_passes, "_SAMPLED_PATCHES", 20)
     np.testing.assert_allclose(train(True), train(False), atol=1e-7)
 
 

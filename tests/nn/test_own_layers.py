@@ -6,8 +6,8 @@ import pytest
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.nn.activation import activate
-from hessianfree.nn.affine import AffineSweeps, affine
-from hessianfree.nn.taps import Tap
+from hessianfree.nn.affine import AffinePasses, affine
+from hessianfree.nn.layer_io import LayerIO
 
 
 class Affine(nn.Layer):
@@ -18,10 +18,10 @@ class Affine(nn.Layer):
         activate(backend, self.activation, state, affine(backend, wiring, state, rows), rows)
 
     def linearize(self, scratch, wiring, state, signals):
-        return Sweeps(scratch.backend, AffineSweeps(scratch, wiring, state), signals.output.array)
+        return Passes(scratch.backend, AffinePasses(scratch, wiring, state), signals.output.array)
 
 
-class Sweeps:
+class Passes:
     def __init__(self, backend, products, signal):
         self.backend, self.products, self.signal = backend, products, signal
 
@@ -32,8 +32,8 @@ class Sweeps:
     def vjp(self, out):
         self.products.vjp(self.signal, out)
 
-    def taps(self):
-        return [Tap(self.products.feeds, self.signal)]
+    def layer_ios(self):
+        return [LayerIO(self.products.feeds, self.signal)]
 
 
 def test_a_layer_of_the_users_own_trains_like_the_librarys(use_gpu):
@@ -45,13 +45,13 @@ def test_a_layer_of_the_users_own_trains_like_the_librarys(use_gpu):
     np.testing.assert_allclose(nets[0].W, nets[1].W, atol=1e-6)  # a chain sums in its own order
 
 
-class Untapped(Affine):
+class Uncovered(Affine):
     """One that shows the preconditioners nothing."""
 
     def linearize(self, scratch, wiring, state, signals):
-        sweeps = super().linearize(scratch, wiring, state, signals)
-        sweeps.taps = list
-        return sweeps
+        passes = super().linearize(scratch, wiring, state, signals)
+        passes.layer_ios = list
+        return passes
 
 
 def errors_with(kind, rows, preconditioner, epochs, use_gpu=False):
@@ -65,11 +65,11 @@ def errors_with(kind, rows, preconditioner, epochs, use_gpu=False):
 
 @pytest.mark.parametrize("rows", [20, 100], ids=["by residuals", "by weights"])
 def test_the_exact_matrix_has_the_weights_that_a_layer_does_not_tap(rows, use_gpu):
-    found = errors_with(Untapped, rows, "exact", 5, use_gpu)
+    found = errors_with(Uncovered, rows, "exact", 5, use_gpu)
     np.testing.assert_allclose(found, errors_with(nn.Dense, rows, "exact", 5), 1e-8)
 
 
 @pytest.mark.parametrize("preconditioner", ["kronecker", "diagonal"])
 def test_other_preconditioners_cope_with_them(preconditioner):
-    untapped, dense = (errors_with(x, 100, preconditioner, 100) for x in (Untapped, nn.Dense))
-    assert untapped[-1] < 10 * dense[-1] < 0.01
+    uncovered, dense = (errors_with(x, 100, preconditioner, 100) for x in (Uncovered, nn.Dense))
+    assert uncovered[-1] < 10 * dense[-1] < 0.01

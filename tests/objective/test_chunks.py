@@ -327,7 +327,7 @@ def test_kronecker_factors_of_a_deep_net_keep_to_the_plan(machine, monkeypatch):
     x = np.zeros((16_000, 8), np.float32)
     net = hf.FFNet([8, *[32] * 20, 8], "relu", rng=0, use_gpu=True, memory_limit=2**24)
     monkeypatch.setattr(budget, "_PARTS", 64)  # little slack
-    monkeypatch.setattr(bounded, "_LANES_SHARE", 128)
+    monkeypatch.setattr(bounded, "_STREAMS_SHARE", 128)
     net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner="kronecker"), 2, **QUIET)
     assert is_split(net)
 

@@ -60,7 +60,7 @@ def step(net, weights, x, past):
     return [*outputs, z], (outputs, next_memories)
 
 
-def sweep(net, weights, inputs):
+def forward(net, weights, inputs):
     """Every layer's output, and then the last layer's logits."""
     if inputs.ndim == 2:
         return step(net, weights, inputs, None)[0]
@@ -106,10 +106,10 @@ def loss_of(net, loss, sites, targets, anchors):
 def oracle(net, inputs, targets):
     """The loss, the gradient and the matrix JᵀHJ."""
     weights, inputs, targets = (torch.tensor(x).double() for x in (net.W, inputs, targets))
-    anchors = sweep(net, weights, inputs)
+    anchors = forward(net, weights, inputs)
 
     def flat_sites(weights):
-        return torch.cat([site.flatten() for site in sweep(net, weights, inputs)])
+        return torch.cat([site.flatten() for site in forward(net, weights, inputs)])
 
     def mean_loss(flat):
         pieces = flat.split([site.numel() for site in anchors])

@@ -748,7 +748,7 @@ def chunks_on_the_gpu_keep_to_the_limit_that_the_error_names():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(emulator.machine, "computes", False)
         patch.setattr(budget, "_PARTS", 128)  # little slack
-        patch.setattr(bounded, "_LANES_SHARE", 256)
+        patch.setattr(bounded, "_STREAMS_SHARE", 256)
         for name, batch in ("exact", None), ("kronecker", 101):
             net = ffnet(nn.Dense(41, "tanh"), use_gpu=True)
             data, optimizer = shard(table(200)), HF(preconditioner=name, curvature_batch=51)

@@ -159,7 +159,7 @@ def test_a_run_that_is_broken_off_leaves_the_best_weights(error, monkeypatch):
 def test_errors_from_before_a_change_of_the_loss_do_not_count():
     def add_penalty(net, history):
         if net.epoch == 3:
-            net.init_loss([net.loss, hf.loss_funcs.SparseL2(5)])
+            net.init_loss([net.loss, hf.loss_funcs.SparseL2(500)])
 
     net, history = train(callback=add_penalty)
     assert net.error(None, *TEST) == min(history.test_error[4:]) > min(history.test_error)

@@ -56,7 +56,7 @@ class GpuBackend(
                 return
         self._pointwise("fill", out, out=out, value=value)
 
-    def clear_margin(self, out: Array) -> None:
+    def clear_padding(self, out: Array) -> None:
         whole, (rows, cols) = out.padded, out.shape
         for strip in whole[rows:], whole[:rows, cols:]:
             self.fill(strip, 0)
@@ -151,7 +151,7 @@ class GpuBackend(
         arguments = self._penalty_arguments(penalty, x, targets, weights)
         self._sum("penalty_sum", self._filling(x), scale, total, increment=True, **arguments)
 
-    def add_penalty_slope(
+    def add_penalty_gradient(
         self,
         penalty: Penalty,
         x: Array,
@@ -179,8 +179,10 @@ class GpuBackend(
         grid = Grid.over_whole_rows(logits.shape, self.device.resident_blocks)
         self._sum("cross_entropy_sum", grid, scale, total, True, logits=logits, targets=targets)
 
-    def add_cross_entropy_slope(self, p: Array, targets: Array, scale: float, out: Array) -> None:
-        self._rowwise("add_cross_entropy_slope", p, p=p, targets=targets, scale=scale, out=out)
+    def add_cross_entropy_gradient(
+        self, p: Array, targets: Array, scale: float, out: Array
+    ) -> None:
+        self._rowwise("add_cross_entropy_gradient", p, p=p, targets=targets, scale=scale, out=out)
 
     def add_target_mass(self, targets: Array, scale: float, out: Array) -> None:
         self._rowwise("add_target_mass", targets, targets=targets, scale=scale, out=out)

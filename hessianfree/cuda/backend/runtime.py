@@ -19,7 +19,7 @@ from hessianfree.cuda.driver.device import Stream, current_device
 from hessianfree.cuda.driver.graphs import Replay
 from hessianfree.cuda.driver.kernels import NO_LIMIT, ONE_BLOCK, Grid, Kernels, ceil_div
 from hessianfree.cuda.driver.libraries import cuda
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 # Tensor cores want sizes in multiples of 8, and run a little faster on wide rows that start on
 # cache lines.
@@ -131,8 +131,8 @@ class GpuRuntime(Backend):
         self.device.enter()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        with gpu_turn.taken():
+    def lock(self) -> Iterator[None]:
+        with gpu_lock.taken():
             self.enter()
             yield
 

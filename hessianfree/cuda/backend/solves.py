@@ -20,12 +20,12 @@ class GpuSolves(GpuRuntime):
         model = state[CGState.MODEL :][:1]
         self._sum("cg_begin", self._filling(gradient), 0.5, model, False, **arguments)
 
-    def cg_advance_and_turn(self, vectors: CGVectors, state: Array) -> None:
-        if not self._cg_in_one_block(vectors, state, turns=True):
-            super().cg_advance_and_turn(vectors, state)
+    def cg_advance_and_conjugate(self, vectors: CGVectors, state: Array) -> None:
+        if not self._cg_in_one_block(vectors, state, conjugates=True):
+            super().cg_advance_and_conjugate(vectors, state)
 
     def cg_advance(self, vectors: CGVectors, state: Array) -> None:
-        if self._cg_in_one_block(vectors, state, turns=False):
+        if self._cg_in_one_block(vectors, state, conjugates=False):
             return
         solution, residual, direction, product, free = vectors
         grid = self._filling(solution)
@@ -51,15 +51,19 @@ class GpuSolves(GpuRuntime):
             state=state,
         )
 
-    def cg_turn(self, preconditioned: Array, direction: Array, state: Array) -> None:
+    def cg_conjugate(self, preconditioned: Array, direction: Array, state: Array) -> None:
         self._pointwise(
-            "cg_turn", direction, preconditioned=preconditioned, state=state, direction=direction
+            "cg_conjugate",
+            direction,
+            preconditioned=preconditioned,
+            state=state,
+            direction=direction,
         )
 
-    def _cg_in_one_block(self, vectors: CGVectors, state: Array, turns: bool) -> bool:
+    def _cg_in_one_block(self, vectors: CGVectors, state: Array, conjugates: bool) -> bool:
         if vectors.solution.size * self.dtype.itemsize > SHORT_VECTOR_BYTES:
             return False
-        scalars = {"residual_floor": RESIDUAL_FLOOR, "turns": turns, "state": state}
+        scalars = {"residual_floor": RESIDUAL_FLOOR, "conjugates": conjugates, "state": state}
         self.launch("cg_short", ONE_BLOCK, **vectors._asdict(), **scalars)
         return True
 

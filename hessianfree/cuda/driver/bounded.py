@@ -13,7 +13,7 @@ from hessianfree.cuda.driver.kernels import ceil_div
 _PAGE, _ALIGNMENT = 2**21, 512
 #: cuBLAS's documentation promises that half of this is enough for every product to run.
 LEAST_WORKSPACE = 2**15
-_LANES_SHARE = 32
+_STREAMS_SHARE = 32
 
 
 def driver_cost(size: int) -> int:
@@ -109,7 +109,7 @@ def streams_within(device: Device, pool: BoundedPool) -> list[Stream]:
     They have the device's raw streams, and scratch memory from `pool`.
     """
     usual = [device.main, *device.sides, *device.background]
-    share, partials = pool.limit // _LANES_SHARE, driver_cost(device.main.partials_bytes)
+    share, partials = pool.limit // _STREAMS_SHARE, driver_cost(device.main.partials_bytes)
     sizes = [stream.workspace_bytes for stream in usual]
     if sum(sizes) + len(sizes) * partials > share:
         only = max(LEAST_WORKSPACE, min(LIGHT_WORKSPACE, 2 ** share.bit_length() // 2))

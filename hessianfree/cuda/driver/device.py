@@ -23,8 +23,8 @@ from hessianfree.cuda.driver.libraries import (
 )
 from hessianfree.cuda.driver.memory import Pool
 from hessianfree.support.cache import RecentlyUsed
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.launchers import local_rank
-from hessianfree.support.turns import gpu_turn
 
 _SIDE_STREAMS = 4
 _BACKGROUND_STREAMS = 9
@@ -237,7 +237,7 @@ _devices: dict[int, Device] = {}
 _thread = threading.local()
 
 
-@gpu_turn
+@gpu_lock
 def current_device() -> Device:
     """The device of the current PyCUDA context; if there is none, of the primary context."""
     return device_under_lock()
@@ -257,7 +257,7 @@ def device_under_lock() -> Device:
     return _devices[context.handle]
 
 
-@gpu_turn
+@gpu_lock
 def init_kernels() -> None:
     """Get the GPU ready: take a context, and compile the float32 kernels or load them from disk.
 
@@ -273,7 +273,7 @@ def init_kernels() -> None:
     current_device().kernels.compile(sources.CORE, sources.FLOAT32)
 
 
-@gpu_turn
+@gpu_lock
 def free_memory() -> None:
     """Give back the device memory that discarded nets held, so that other libraries can have it."""
     for device in sorted(_devices.values(), key=lambda each: _is_current(each.context)):

@@ -13,7 +13,7 @@ from hessianfree.backend import Array, Backend
 from hessianfree.backend.images import Response, checked_probability, mask_key
 from hessianfree.gpu.ops.bridge import bridged
 from hessianfree.support import validation
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 
 def softmax(
@@ -131,7 +131,7 @@ def _response(n: int, strength: float, power: float, k: float) -> Response:
     return Response.checked(n, strength, power, k)
 
 
-@gpu_turn
+@gpu_lock
 def _across(
     work: Callable[..., None],
     arrays: dict[str, Any],

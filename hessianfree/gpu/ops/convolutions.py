@@ -11,13 +11,13 @@ from hessianfree.backend.images import Stencil, pooling_window, sliding
 from hessianfree.cuda.tensor import Shape, Tensor
 from hessianfree.gpu.ops.bridge import IMAGE, Bridge, bridged
 from hessianfree.support import validation
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 _IMAGES, _FILTERS = "(N, C, H, W)", "(filters, C, height, width)"
 _BY_CELL = 2, 3, 1, 0  # the filters' axes in a matrix
 
 
-@gpu_turn
+@gpu_lock
 def conv2d(
     x: Any,
     filters: Any,
@@ -62,7 +62,7 @@ def conv2d(
         return bridge.carried_out(result, shape, IMAGE, out, alpha, beta)
 
 
-@gpu_turn
+@gpu_lock
 def conv2d_grad_input(
     shape: Any,
     filters: Any,
@@ -91,7 +91,7 @@ def conv2d_grad_input(
         return bridge.carried_out(result, shape, IMAGE, out, alpha, beta)
 
 
-@gpu_turn
+@gpu_lock
 def conv2d_grad_filters(
     x: Any,
     shape: Any,
@@ -119,7 +119,7 @@ def conv2d_grad_filters(
         return bridge.carried_out(result, shape, _BY_CELL, out, alpha, beta)
 
 
-@gpu_turn
+@gpu_lock
 def conv2d_grad_bias(
     grad: Any, out: Any = None, *, alpha: float = 1, beta: float = 0, stream: Any = None
 ) -> Any:
@@ -131,7 +131,7 @@ def conv2d_grad_bias(
         return bridge.carried_out(result, result.shape, (0,), out, alpha, beta)
 
 
-@gpu_turn
+@gpu_lock
 def pool2d(
     x: Any,
     kind: str,
@@ -154,7 +154,7 @@ def pool2d(
         return bridge.carried_out(result, shape, IMAGE, out, alpha, beta)
 
 
-@gpu_turn
+@gpu_lock
 def pool2d_backward(
     x: Any,
     grad: Any,

@@ -13,7 +13,7 @@ from hessianfree.gpu.ops import pointwise
 from hessianfree.gpu.ops.matrices import product
 from hessianfree.gpu.ops.reductions import fold
 from hessianfree.gpu.toolbox.call import Call
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 _ACTIVATIONS = {
     None: ("add", pointwise.like(np.add)),
@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 }
 
 
-@gpu_turn
+@gpu_lock
 def dense(
     x: Any,
     weights: Any,
@@ -58,7 +58,7 @@ def dense(
         return pointwise.apply(call, *_ACTIVATIONS[activation], terms, out, spare=linear).result
 
 
-@gpu_turn
+@gpu_lock
 def dense_grad_input(weights: Any, grad: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``grad @ weights.T``."""
     with Call.on(stream) as call:
@@ -69,21 +69,21 @@ def dense_grad_input(weights: Any, grad: Any, out: Any = None, *, stream: Any = 
         return product(call, factors, out).result
 
 
-@gpu_turn
+@gpu_lock
 def dense_grad_weights(x: Any, grad: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x.T @ grad``, which sums over the rows."""
     with Call.on(stream) as call:
         return _grad_weights(call, _rows(call, "x", x), _rows(call, "grad", grad), out).result
 
 
-@gpu_turn
+@gpu_lock
 def dense_grad_bias(grad: Any, out: Any = None, *, stream: Any = None) -> Any:
     """The sum of the rows of `grad`."""
     with Call.on(stream) as call:
         return fold(call, "sum", _rows(call, "grad", grad), 0, out=out).result
 
 
-@gpu_turn
+@gpu_lock
 def step_weights(
     weights: Any, x: Any, grad: Any, rate: Any, out: Any = None, *, stream: Any = None
 ) -> Any:
@@ -94,7 +94,7 @@ def step_weights(
         return _step(call, "weights", weights, total, rate, grad.shape[0], out)
 
 
-@gpu_turn
+@gpu_lock
 def step_bias(bias: Any, grad: Any, rate: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``bias - rate * grad.mean(axis=0)``."""
     with Call.on(stream) as call:

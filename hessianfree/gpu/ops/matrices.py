@@ -23,10 +23,10 @@ from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.elementwise import COPY, copied
 from hessianfree.gpu.toolbox.reduction import as_axes
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 
-@gpu_turn
+@gpu_lock
 def matmul(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
     """``x1 @ x2``, for vectors, matrices and stacks of them, at full precision."""
     with Call.on(stream) as call:
@@ -34,7 +34,7 @@ def matmul(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
         return product(call, operands, out).result
 
 
-@gpu_turn
+@gpu_lock
 def transpose(
     a: Any, axes: Sequence[int] | None = None, out: Any = None, *, stream: Any = None
 ) -> Any:

@@ -15,7 +15,7 @@ from hessianfree.gpu.toolbox import ElementwiseKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.compiling import text_of
 from hessianfree.gpu.toolbox.parameters import C_TYPES, cast, supported
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 #: Gives the type of a result, from the common type of the operands.
 Rule = Callable[[np.dtype], np.dtype]
@@ -153,7 +153,7 @@ def apply(
     return result
 
 
-@gpu_turn
+@gpu_lock
 def _called(
     function: str,
     rule: Rule,

@@ -19,12 +19,12 @@ from hessianfree.objective.buffers import Batch
 from hessianfree.objective.data import Extent
 from hessianfree.objective.forward import ForwardPass, SequenceState
 from hessianfree.support import validation
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 _ROWS = 0, 1
 
 
-@gpu_turn
+@gpu_lock
 def recurrent(
     layers: Any,
     x: Any,
@@ -79,7 +79,7 @@ def recurrent(
         )
 
 
-@gpu_turn
+@gpu_lock
 def recurrent_backward(
     layers: Any,
     x: Any,

@@ -12,7 +12,7 @@ from hessianfree.gpu.toolbox import ReductionKernel
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.parameters import C_TYPES, supported
 from hessianfree.gpu.toolbox.reduction import Axes, as_axes, reduced_shape
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 _FOLDS = {"sum": ("a + b", 0), "prod": ("a * b", 1)}
 
@@ -21,7 +21,7 @@ class _NarrowSum(ReductionKernel):
     _sums_narrow_integers = True
 
 
-@gpu_turn
+@gpu_lock
 def sum(
     a: Any,
     axis: Axes = None,
@@ -52,7 +52,7 @@ def sum(
         return fold(call, "sum", call.take_array("a", a), axis, dtype, out, keepdims).result
 
 
-@gpu_turn
+@gpu_lock
 def prod(
     a: Any,
     axis: Axes = None,

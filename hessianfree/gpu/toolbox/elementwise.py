@@ -12,7 +12,7 @@ from hessianfree.gpu.toolbox import loops
 from hessianfree.gpu.toolbox.call import Call
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan
 from hessianfree.gpu.toolbox.loops import Axis, Loop
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.validation import whole_number
 
 # One compilation serves all loops that merge into so many axes.
@@ -55,7 +55,7 @@ class ElementwiseKernel(Kernel):
         super().__init__(in_params, out_params, name, preamble=preamble, operation=operation)
         self._needs_index = bool(re.search(r"\bi\b", f"{preamble} {operation}"))
 
-    @gpu_turn
+    @gpu_lock
     def __call__(self, *arguments: Any, size: int | None = None, stream: Any = None) -> Any:
         """Run it.
 

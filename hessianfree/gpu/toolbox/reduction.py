@@ -16,7 +16,7 @@ from hessianfree.gpu.toolbox.elementwise import copied
 from hessianfree.gpu.toolbox.kernel import Kernel, Plan
 from hessianfree.gpu.toolbox.loops import Axis, Loop
 from hessianfree.gpu.toolbox.parameters import C_TYPES, named_dtype
-from hessianfree.support.turns import gpu_turn
+from hessianfree.support.fair_lock import gpu_lock
 
 _KEPT, _FOLDED = 0, 1
 # One compilation serves all loops whose kept axes, and whose folded ones, merge into so many.
@@ -95,7 +95,7 @@ class ReductionKernel(Kernel):
         default = self.parameters[self.nin].type
         self._code["reduce_type"] = _c_type(default if reduce_type is None else reduce_type)
 
-    @gpu_turn
+    @gpu_lock
     def __call__(
         self,
         *arguments: Any,

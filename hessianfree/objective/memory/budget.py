@@ -14,7 +14,7 @@ from hessianfree.support.cache import RecentlyUsed
 
 # Of the free memory. A pool that has no limit rounds its blocks up, and others need some too.
 _DEFAULT_SHARE = 0.75
-# A sixteenth of the limit is left to the backend's lanes and to slack, and another to evaluation.
+# A sixteenth of the limit is left to the backend's streams and to slack, and another to evaluation.
 _PARTS = 16
 # No net holds more than so many arrays like its activations, or like its weights.
 _MOST_ARRAYS, _MOST_VECTORS = 32, 64
@@ -192,7 +192,7 @@ def _bytes_of(costs: TrainingCosts, count: int, layout: Layout) -> int:
     """Those of the buffers for a batch, and for its curvature batch."""
     sizes, part = layout.slot_sizes(count), min(count, costs.requirement.curvature_batch or 0)
     if costs.requirement.is_part:
-        # A process's share varies: any chunk may be left over, and recordings keep the last share.
+        # A process's share varies: any chunk may be left over, and replays keep the last share.
         most = Layout(layout.size, layout.slots + 1)
         sizes += 2 * most.slot_sizes(min(part, most.size * most.slots))
     elif part < count:

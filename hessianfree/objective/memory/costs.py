@@ -187,7 +187,7 @@ class TrainingCosts(Costs):
     def reserve(self) -> int:
         """What the optimizer holds, however many examples there are."""
         shared, largest = self._shared
-        # A matrix with a margin goes to other processes as a packed copy.
+        # A matrix with padding goes to other processes as a packed copy.
         packs = self.requirement.is_part and not self._backend.is_host
         passing = (self._backend.temporaries - 1 + packs) * max(largest, self.vector)
         return self.requirement.vectors * self.vector + shared + passing

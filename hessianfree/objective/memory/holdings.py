@@ -21,7 +21,7 @@ UNPLANNED = MemoryPlan()
 
 # An epoch has a whole and a remaining batch; two data sets have three sizes of chunk.
 _OBJECTIVES, _PASSES = 2, 4
-# An optimizer's recordings may keep the arrays of so many objectives that have been dropped.
+# An optimizer's replays may keep the arrays of so many objectives that have been dropped.
 _LINGERING = 4
 
 
@@ -151,7 +151,7 @@ class Holdings:
         self._objectives = RecentlyUsed(_OBJECTIVES)
         self._objective_bytes.clear()
         self._release()
-        gc.collect()  # recordings and their owners refer to each other
+        gc.collect()  # replays and their owners refer to each other
 
 
 def _lasting(requirement: MemoryRequirement | None) -> Hashable:

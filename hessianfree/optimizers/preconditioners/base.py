@@ -56,7 +56,7 @@ class Preconditioner(ABC, Generic[AnyObjective]):
         self.fit(Point(objective, precision, None, 0), 1.0)
         return self
 
-    def recording_key(self) -> Hashable | None:
+    def replay_key(self) -> Hashable | None:
         """What a CUDA graph of `apply` freezes; None if there can be none."""
         return self
 

@@ -66,5 +66,5 @@ class Exact(GivenInverse[Objective]):
         self._inverse.follow_gram()
         return passing
 
-    def recording_key(self) -> Hashable:
-        return self._inverse.recording_key()
+    def replay_key(self) -> Hashable:
+        return self._inverse.replay_key()

@@ -59,7 +59,7 @@ class Kronecker(Preconditioner[Objective]):
         samplers, self._factors.samplers = self._factors.samplers, RecentlyUsed(2)
         return samplers
 
-    def recording_key(self) -> Hashable:
+    def replay_key(self) -> Hashable:
         return self._inverse, self._precision
 
     def state_dict(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Supplied(Preconditioner[Objective]):
             )
         backend.upload(result, out)
 
-    def recording_key(self) -> None:
+    def replay_key(self) -> None:
         return None
 
 

@@ -53,7 +53,7 @@ class PlaneSearch:
         self._solver = solver
         self._scalars = backend.vector(_END, np.float64)
         # With and without a trial, for each of an epoch's two sizes of batch.
-        self._recordings: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
+        self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(4)
 
     def step_unchecked(self, task: Task, system: LinearSystem, most_gain: float) -> None:
         """Replace the last step with the next, shortened if the model promises too much of it."""
@@ -92,11 +92,11 @@ class PlaneSearch:
             self._solver.arm(system.shift)
         frozen = task.iterations, task.weight_decay, tries
         work = partial(self._work, task.objective, system, task.last_solution, *frozen)
-        keys = task.objective.recording_key(), system.recording_key()
+        keys = task.objective.replay_key(), system.replay_key()
         if None in keys:
             return work
         key = *keys, id(task.last_solution), *frozen
-        return self._recordings.get(key, lambda: self.backend.record(work))
+        return self._replays.get(key, lambda: self.backend.record(work))
 
     def _work(
         self,
@@ -138,7 +138,7 @@ class PlaneSearch:
         for position, (x, y) in pairs.items():
             with backend.branch():
                 backend.dot(x, y, self._at(position))
-        if not curvature.recordable:  # it may make recordings of its own, which cannot join these
+        if not curvature.recordable:  # it may make replays of its own, which cannot join these
             backend.join()
         if curvature.on_plane is not None:
             curvature.on_plane(u, v, self._scalars[PlaneState.UGU : PlaneState.U_SHARE])

@@ -93,10 +93,10 @@ class ShortSolves(Strategy):
         for _ in range(tuning.STEP.accelerations):
             if not math.isfinite(best) or best - trial.before < tuning.STEP.good_enough * expected:
                 break
-            slope = task.objective.gradient_after_trial()
-            if slope is None:
+            gradient = task.objective.gradient_after_trial()
+            if gradient is None:
                 break
-            backend.combine(1, slope, system.shift, step, candidate)
+            backend.combine(1, gradient, system.shift, step, candidate)
             backend.combine(1, candidate, task.weight_decay, task.objective.weights, candidate)
             if system.free is not None:
                 backend.multiply(candidate, system.free, candidate)

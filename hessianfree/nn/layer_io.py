@@ -22,20 +22,20 @@ class Feed(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Weights whose gradient is a product of some columns of a tap's sources and cotangent."""
+    """Weights whose gradient is a product of some columns of a layer IO's sources and cotangent."""
 
     block: Block
     sources: slice
     units: slice = ALL
 
 
-class Tap(NamedTuple):
+class LayerIO(NamedTuple):
     """Connections that add up to one affine map, whose gradient is ``sources.T @ cotangent``."""
 
     feeds: Sequence[Feed]
-    #: Of the map's result, as the last backward sweep left it.
+    #: Of the map's result, as the last backward pass left it.
     cotangent: Array
-    #: If the rows are a sample, how many each stands for. A sweep without `out` fills those.
+    #: If the rows are a sample, how many each stands for. A pass without `out` fills those.
     stands_for: int = 1
     #: What to add to each column of the sources, and then to multiply it by.
     standardization: tuple[Array, Array] | None = None
@@ -73,7 +73,7 @@ class Tap(NamedTuple):
             backend.fill(out[feed.bias_rows, ones : span.stop], 1)
 
 
-class NestedTap(Tap):
+class NestedLayerIO(LayerIO):
     """Maps to one unit each, whose sources are ever fewer of the first map's leading ones.
 
     The first feed's `source` is a function that writes them, because they are too many to keep.
@@ -90,7 +90,7 @@ class NestedTap(Tap):
 
 
 def nested_parts(blocks: Sequence[Block]) -> list[Part]:
-    """The bias and the matrix of each block of a `NestedTap`."""
+    """The bias and the matrix of each block of a `NestedLayerIO`."""
     parts = []
     for index, block in enumerate(blocks):
         unit = slice(index, index + 1)

@@ -1,4 +1,4 @@
-"""The three sweeps of a mixed-scale dense layer.
+"""The three passes of a mixed-scale dense layer.
 
 They work on planes (``backend/mixed_scale.py``): ones, for the biases; the input's channels; and
 the new channels, which are taken in groups. One matrix product mixes all that is known before a
@@ -15,9 +15,9 @@ import numpy as np
 
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.mixed_scale import CELLS, Footprint
+from hessianfree.nn.layer_io import Feed, LayerIO, NestedLayerIO, sampling_step
 from hessianfree.nn.parameters import Block
 from hessianfree.nn.scratch import Scratch, Signal
-from hessianfree.nn.taps import Feed, NestedTap, Tap, sampling_step
 
 # Larger groups read the known planes less often, but leave more to the small kernels.
 _GROUP = 8
@@ -61,7 +61,7 @@ class Group(NamedTuple):
         return table[self.top : self.top + self.reach, self.cells]
 
 
-class Plan:
+class StackPlan:
     """The groups, and a table that says where in ``W`` each of their filters' cells is."""
 
     def __init__(self, blocks: Sequence[Block], footprints: Sequence[Footprint]) -> None:
@@ -94,9 +94,9 @@ class Plan:
 
 
 class Stack:
-    """The planes of a batch, and the forward sweep that fills them."""
+    """The planes of a batch, and the forward pass that fills them."""
 
-    def __init__(self, scratch: Scratch, plan: Plan, weights: Array, source: Array) -> None:
+    def __init__(self, scratch: Scratch, plan: StackPlan, weights: Array, source: Array) -> None:
         backend, pixels = scratch.backend, source.shape[0]
         self.plan, self._scratch, self._source = plan, scratch, source
         self.planes = backend.matrix(plan.groups[-1].reach + 1, pixels)
@@ -119,7 +119,7 @@ class Stack:
         backend.copy(planes[1:].T, out)
 
 
-class StackSweeps:
+class StackPasses:
     """The derivatives of `Stack.forward`. `source` is None if the weights cannot change it."""
 
     def __init__(self, scratch: Scratch, stack: Stack, source: Signal | None, count: int) -> None:
@@ -136,7 +136,7 @@ class StackSweeps:
         self._table_cotangent = scratch.matrix(*plan.places.shape, Precision.FULL)
         self._addend = source and scratch.matrix(*source.array.shape)
         self._nests = _nests(scratch, plan, self._planes, count)
-        # Products add to the margin, where an overflow would stay for good.
+        # Products add to the padding, where an overflow would stay for good.
         scratch.keep_current(partial(backend.fill, self._signals, 0))
 
     def jvp(self, v: Array, out: Array) -> Array | None:
@@ -181,8 +181,8 @@ class StackSweeps:
         if self._source:
             self._pass_on(cotangents[self._inputs].T, self._source)
 
-    def taps(self, cotangent: Array) -> list[Tap]:
-        return [nest.tap for nest in self._nests]
+    def layer_ios(self, cotangent: Array) -> list[LayerIO]:
+        return [nest.io for nest in self._nests]
 
     def _varying_before(self, group: Group) -> slice | None:
         first = self._first_varying
@@ -212,15 +212,15 @@ class _Nest:
             backend.sample_footprints, last.footprint, planes[1 : last.plane.start], step
         )
         cotangent = scratch.matrix(len(range(0, planes.shape[1], step)), len(members))
-        self.tap = NestedTap([Feed(member.block, write) for member in members], cotangent, step)
+        self.io = NestedLayerIO([Feed(member.block, write) for member in members], cotangent, step)
 
     def sample(self, cotangents: Array) -> None:
         self._backend.sample_gated(
-            cotangents, self._planes, self._chosen, self._step, self.tap.cotangent
+            cotangents, self._planes, self._chosen, self._step, self.io.cotangent
         )
 
 
-def _nests(scratch: Scratch, plan: Plan, planes: Array, count: int) -> list[_Nest]:
+def _nests(scratch: Scratch, plan: StackPlan, planes: Array, count: int) -> list[_Nest]:
     alike: dict[Footprint, list[Member]] = {}
     for group in plan.groups:
         for member in group.members:

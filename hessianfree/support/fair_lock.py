@@ -1,4 +1,4 @@
-"""Taking turns at the GPU, whose streams, scratch memory and cuBLAS handle all nets share."""
+"""The lock of the GPU, whose streams, scratch memory and cuBLAS handle all nets share."""
 
 import functools
 import threading
@@ -10,7 +10,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-class Turns:
+class FairLock:
     """A re-entrant lock that a waiting thread gets before the one that has just let go."""
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class Turns:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """Have the turn inside."""
+        """Hold the lock inside."""
         if self.is_mine():
             yield
             return
@@ -31,7 +31,7 @@ class Turns:
 
     @contextmanager
     def passed_on(self) -> Iterator[None]:
-        """Let other threads have the turn inside, if this one has it."""
+        """Let other threads have the lock inside, if this one has it."""
         was_mine = self.is_mine()
         self._release()
         try:
@@ -41,16 +41,16 @@ class Turns:
                 self._acquire()
 
     def let_others_go(self) -> None:
-        """Give a waiting thread its turn now."""
+        """Give a waiting thread the lock now."""
         if self._next_in_line.locked():
             with self.passed_on():
                 pass
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        """Decorate a function that needs the turn."""
+        """Decorate a function that needs the lock."""
 
         @functools.wraps(function)
-        def in_turn(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             # Not `taken`, whose generator a small call would notice.
             if self.is_mine():
                 return function(*args, **kwargs)
@@ -60,10 +60,10 @@ class Turns:
             finally:
                 self._release()
 
-        return in_turn
+        return locked
 
     def is_mine(self) -> bool:
-        """Whether this thread has the turn."""
+        """Whether this thread has the lock."""
         return self._holder == threading.get_ident()
 
     def _acquire(self) -> None:
@@ -77,4 +77,4 @@ class Turns:
             self._lock.release()
 
 
-gpu_turn = Turns()
+gpu_lock = FairLock()
