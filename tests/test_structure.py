@@ -13,7 +13,7 @@ import pytest
 from tests.conftest import SEARCH_PATH
 
 PACKAGE = Path(__file__).parents[1] / "hessianfree"
-FLOORS = [
+LEVELS = [
     ["version", "support"],
     ["backend", "formulas"],
     ["cuda"],
@@ -31,7 +31,7 @@ FLOORS = [
     ["demos", "dataplotter", "gpu", "estimators"],
     ["__init__"],
 ]
-HEIGHT = {name: height for height, names in enumerate(FLOORS) for name in names}
+HEIGHT = {name: height for height, names in enumerate(LEVELS) for name in names}
 FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 

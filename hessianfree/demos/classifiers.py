@@ -75,6 +75,7 @@ def mnist(
         "print_period": 1,
         "test": (test.pixels, one_hot[test.labels]),
         "test_err": ClassificationError(),
+        "restore_best": False,  # or the test set would choose the weights that it then scores
     }
     net.run_epochs(train.pixels, one_hot[train.labels], **options | dict(run_args or {}))
     accuracy = np.mean(net.predict(test.pixels).argmax(axis=1) == test.labels)

@@ -9,6 +9,7 @@ from hessianfree.backend import Precision
 from hessianfree.cuda.backend.chains import CHAIN_TILE, MOST_LINKS
 from hessianfree.cuda.driver.kernels import NARROW
 from tests.cases import direction, relative_error
+from tests.internals import backend_of, objective_of
 
 TOLERANCE = {Precision.FULL: 1e-5, Precision.TF32: 3e-3, Precision.BF16: 3e-2}
 NETS = {
@@ -32,7 +33,7 @@ NETS = {
 
 def products(net, precision):
     """Gv, and the three products of v and W under G."""
-    backend, curvature = net._learner.backend, net._learner.objective().curvature(precision)
+    backend, curvature = backend_of(net), objective_of(net).curvature(precision)
     u, v = backend.to_device(net.W.copy()), backend.to_device(direction(net))
     product, plane = backend.vector(net.W.size), backend.vector(3, np.float64)
     curvature.apply(v, product)
@@ -52,7 +53,7 @@ def test_chains_equal_the_layers(widths, rows, options, dtype, thread_order):
     cpu.W = gpu.W = rng.standard_normal(cpu.W.size) / np.sqrt(max(widths))
     cpu.cache_minibatch(*data), gpu.cache_minibatch(*data)
     assert relative_error(gpu.calc_grad(), cpu.calc_grad()) < 100 * np.finfo(dtype).eps
-    for precision in gpu._learner.backend.precisions():
+    for precision in backend_of(gpu).precisions():
         pairs = zip(products(gpu, precision), products(cpu, Precision.FULL), strict=True)
         for found, expected in pairs:
             assert relative_error(found, expected) < TOLERANCE[precision]
@@ -61,7 +62,7 @@ def test_chains_equal_the_layers(widths, rows, options, dtype, thread_order):
 def launches_of_a_product(machine, widths, precision):
     net = hf.FFNet([nn.Input(widths[0]), *(nn.Dense(n, "tanh") for n in widths[1:])], use_gpu=True)
     net.cache_minibatch(np.ones((4, widths[0])), np.ones((4, widths[-1])))
-    curvature, backend = net._learner.objective().curvature(precision), net._learner.backend
+    curvature, backend = objective_of(net).curvature(precision), backend_of(net)
     v, out = backend.vector(net.W.size), backend.vector(net.W.size)
     before = machine.counts.copy()
     curvature.apply(v, out)

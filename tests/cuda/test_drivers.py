@@ -16,6 +16,7 @@ from hessianfree.gpu import GPUUnavailableError, ops
 from tests.conftest import EMULATED
 from tests.cuda.test_scans import TOLERANCE, cached, product
 from tests.emulator import compiler, driver, machine
+from tests.internals import backend_of
 from tests.strided import Twin
 
 X = np.random.default_rng(0).standard_normal((12, 3)).astype(np.float32)
@@ -121,7 +122,7 @@ def test_wide_scans_take_clusters_only_where_they_fit(facts, has_clusters, pose)
     error = np.linalg.norm(product(gpu, Precision.TF32) - expected) / np.linalg.norm(expected)
     assert error < TOLERANCE[Precision.TF32]
     assert bool(machine.counts["cluster launches"]) == has_clusters
-    for backend in gpu._learner.backend.dry(), gpu._learner.backend:
+    for backend in backend_of(gpu).dry(), backend_of(gpu):
         assert backend.can_scan(scans.CLUSTER_WIDTH, 48, Precision.TF32, False) == has_clusters
 
 

@@ -11,6 +11,7 @@ from hessianfree.objective.summed import Summed
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Kronecker, Point
 from hessianfree.training.learner import Request
+from tests.internals import backend_of, learner_of, objective_of
 
 IMAGES = nn.Input(2, 4, 3), nn.Conv(3, 3, "tanh", padding=1), nn.LRN(3), nn.Conv(3, 1)
 POOLED = *IMAGES, nn.MaxPool(2), nn.Dropout(0.2), nn.Conv(3, 2, padding=1), nn.AvgPool(2)
@@ -50,7 +51,7 @@ def net(request, level, gpu, monkeypatch):
         monkeypatch.setattr(convolution, "MOST_CHANNELS", 0)
     layers, example = NETS[request.param]
     net = (hf.RNNet if len(example) == 2 else hf.FFNet)(layers, rng=0, use_gpu=True)
-    if level not in net._learner.backend.precisions():
+    if level not in backend_of(net).precisions():
         pytest.skip("this card has only full precision")
     inputs = np.random.default_rng(0).standard_normal((3, *example))
     net.cache_minibatch(inputs, net.predict(inputs) + 1)
@@ -58,7 +59,7 @@ def net(request, level, gpu, monkeypatch):
 
 
 def test_an_overflow_does_not_reach_the_next_update(net, level):
-    learner, backend, weights = net._learner, net._learner.backend, net.W.copy()
+    learner, backend, weights = learner_of(net), backend_of(net), net.W.copy()
 
     def results_at(point):
         net.W = point.copy()
@@ -75,7 +76,7 @@ def test_an_overflow_does_not_reach_the_next_update(net, level):
 
 @pytest.mark.parametrize("how", ["whole", "summed", "preconditioned"])
 def test_a_warm_start_that_overflows_does_not_spoil_the_solve(net, level, how):
-    backend, objective = net._learner.backend, net._learner.objective(Request(level))
+    backend, objective = backend_of(net), objective_of(net, Request(level))
     objective = SumOfOne(objective) if how == "summed" else objective
     system = LinearSystem(objective.curvature(level), objective.gradient(), 1.0, None)
     if how == "preconditioned":

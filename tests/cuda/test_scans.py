@@ -9,6 +9,7 @@ from hessianfree.backend import Precision
 from hessianfree.cuda.backend import scans
 from hessianfree.cuda.driver.kernels import NARROW
 from tests.cases import direction
+from tests.internals import backend_of, objective_of
 
 TOLERANCE = {Precision.FULL: 1e-5, Precision.TF32: 3e-3, Precision.BF16: 3e-2}
 
@@ -24,8 +25,8 @@ def cached(width, count, steps, leaky, **options):
 
 
 def product(net, precision):
-    backend, out = net._learner.backend, net._learner.backend.vector(net.W.size)
-    net._learner.objective().curvature(precision).apply(backend.to_device(direction(net)), out)
+    backend, out = backend_of(net), backend_of(net).vector(net.W.size)
+    objective_of(net).curvature(precision).apply(backend.to_device(direction(net)), out)
     return backend.download(out)
 
 
@@ -45,7 +46,7 @@ def test_scans_equal_the_loops(width, count, steps, leaky, dtype, thread_order):
             expected
         )
     expected = product(cpu, Precision.FULL)
-    for precision in gpu._learner.backend.precisions():
+    for precision in backend_of(gpu).precisions():
         error = np.linalg.norm(product(gpu, precision) - expected) / np.linalg.norm(expected)
         assert error < TOLERANCE[precision]
 
@@ -64,9 +65,9 @@ def test_wide_scans_equal_the_loops(width, count, clusters, precision, thread_or
     cpu, gpu = (
         cached(width, count, 2 + clusters, leaky=False, use_gpu=flag) for flag in (False, True)
     )
-    if clusters and gpu._learner.backend.device.largest_cluster < scans.CLUSTER:
+    if clusters and backend_of(gpu).device.largest_cluster < scans.CLUSTER:
         pytest.skip("this card has no clusters")
-    if precision not in gpu._learner.backend.precisions():
+    if precision not in backend_of(gpu).precisions():
         pytest.skip(f"this card has no {precision}")
     expected = product(cpu, Precision.FULL)
     error = np.linalg.norm(product(gpu, precision) - expected) / np.linalg.norm(expected)

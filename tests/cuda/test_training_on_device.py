@@ -19,6 +19,7 @@ from hessianfree.cuda.backend import GpuBackend
 from hessianfree.optimizers import tuning
 from tests.cases import CASES
 from tests.conftest import SEARCH_PATH, tune
+from tests.internals import backend_of, objective_of
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((24, 5)), RNG.random((24, 2))
@@ -231,7 +232,7 @@ def test_an_interrupt_in_a_pass_leaves_the_net_usable(gpu, monkeypatch):
 def test_an_overflow_in_one_product_does_not_reach_the_next(name, level, small_products_count):
     net, inputs, targets = CASES[name].build(hf, use_gpu=True, dtype=np.float32)
     net.cache_minibatch(inputs, targets)
-    backend, curvature = net._learner.backend, net._learner.objective().curvature(level)
+    backend, curvature = backend_of(net), objective_of(net).curvature(level)
     results, out = [], backend.vector(net.W.size)
     for v in (net.W, np.full_like(net.W, np.inf), net.W):
         curvature.apply(backend.to_device(v), out)
@@ -245,7 +246,7 @@ def test_windows_share_their_copies_of_the_weights(machine):
         net.cache_minibatch(np.ones((1, 32, 1)), np.ones((1, 32, 1)))
         gc.collect()
         before = machine.bytes_in_use()
-        net._learner.objective().curvature(Precision.TF32)
+        objective_of(net).curvature(Precision.TF32)
         return machine.bytes_in_use() - before
 
     assert scratch_bytes((2, 2)) < 2 * scratch_bytes(None)

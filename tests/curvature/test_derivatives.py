@@ -10,6 +10,7 @@ from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
 from hessianfree.objective.formats import Weighted
 from tests.cases import CASES, direction, relative_error
+from tests.internals import backend_of, learner_of, model_of, objective_of
 from tests.oracles.torch_oracle import oracle
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -57,7 +58,7 @@ def test_against_finite_differences(case):
 @every_case
 def test_jvp_and_vjp_are_adjoint(case):
     net = cached(case)
-    model, objective = net._learner.model, net._learner.objective()
+    model, objective = model_of(net), objective_of(net)
     sites = [Site(layer) for layer in range(net.n_layers)]
     scratch = Scratch(objective.backend, Precision.FULL)
     jacobian = Linearization(model, scratch, objective.weights, objective.forward.states, sites)
@@ -91,13 +92,13 @@ def test_the_gpu_equals_the_cpu_in_float32(case, thread_order):
 )
 def test_products_at_reduced_precision(case, precision, tolerance, gpu):
     net = cached(case, dtype=np.float32, use_gpu=True)
-    backend, v = net._learner.backend, direction(net)
+    backend, v = backend_of(net), direction(net)
     if precision not in backend.precisions():
         pytest.skip(f"this card has no {precision}")
     product = backend.vector(v.size)
     for _ in range(3):  # directly, while being recorded, and replayed: each time at new weights
         net.W *= 0.9
-        net._learner.objective().curvature(precision).apply(backend.to_device(v), product)
+        objective_of(net).curvature(precision).apply(backend.to_device(v), product)
         assert relative_error(backend.download(product), net.calc_G(v)) < tolerance
 
 
@@ -108,7 +109,7 @@ def test_a_weight_is_a_repetition(name, use_gpu):
     repeated = np.repeat(np.arange(len(inputs)), counts)
     loss, gradient, matrix = oracle(net, inputs[repeated], targets[repeated])[:3]
     net.cache_minibatch(inputs, Weighted(targets, counts / counts.mean()))
-    if net._learner.own_objective()._criterion.calls_user_loss:
+    if learner_of(net).own_objective()._criterion.calls_user_loss:
         with pytest.raises(ValueError, match="weighted examples"):
             net.calc_grad()
         return

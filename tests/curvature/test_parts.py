@@ -17,6 +17,7 @@ from hessianfree.nn.parameters import Block
 from hessianfree.objective.standardized import Standardized
 from hessianfree.objective.transform import Transform
 from tests.cases import CASES, direction
+from tests.internals import model_of, objective_of
 from tests.oracles.torch_oracle import oracle
 
 FULL = Precision.FULL
@@ -28,7 +29,7 @@ def problem(case, rows=slice(None)):
     """A net, its objective on the CPU, and the dense G."""
     net, inputs, targets = case.build(hf)
     net.cache_minibatch(inputs[rows], targets[rows])
-    return net, net._learner.objective(), oracle(net, inputs[rows], targets[rows])[2]
+    return net, objective_of(net), oracle(net, inputs[rows], targets[rows])[2]
 
 
 def as_matrix(apply, rows, columns):
@@ -64,7 +65,7 @@ def test_the_root_and_the_gram_matrix(case, rows, standardized):
     if standardized:
         inputs, outputs = (2.0 + np.arange(net.shape[end]) for end in (0, -1))
         units = Units(inputs, inputs), outputs, 3, False, np.ones(size, bool)
-        transform = Transform(objective.backend, Coordinates(net._learner.model, *units))
+        transform = Transform(objective.backend, Coordinates(model_of(net), *units))
         objective, t = Standardized(objective, transform, 0), as_matrix(transform.apply, size, size)
         matrix = t.T @ matrix @ t / 3
 

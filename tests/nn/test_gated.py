@@ -18,6 +18,7 @@ from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch
 from hessianfree.training.learner import Request
 from tests.demos.test_demos import is_picture
+from tests.internals import backend_of, model_of, objective_of
 from tests.optimizers.test_preconditioners import SHIFT, applied, as_matrix, fitted, unit
 from tests.oracles import recurrent_oracle as oracle
 
@@ -70,9 +71,9 @@ def direction(net):
 
 def masks_of(net, count):
     """Those of the cached batch, for each sequence by layer."""
-    forward = net._learner.objective().forward
+    forward = objective_of(net).forward
     by_layer = {
-        index: net._learner.backend.download(state.work).reshape(-1, count, net.shape[index])
+        index: backend_of(net).download(state.work).reshape(-1, count, net.shape[index])
         for index, state in enumerate(forward.states)
         if forward.model.layers[index].drops
     }
@@ -80,9 +81,9 @@ def masks_of(net, count):
 
 
 def product(net, precision, scale=1.0, forward=Precision.FULL):
-    backend, out = net._learner.backend, net._learner.backend.vector(net.W.size)
+    backend, out = backend_of(net), backend_of(net).vector(net.W.size)
     v = backend.to_device(scale * direction(net))
-    net._learner.objective(Request(forward)).curvature(precision).apply(v, out)
+    objective_of(net, Request(forward)).curvature(precision).apply(v, out)
     return backend.download(out) / scale
 
 
@@ -120,8 +121,8 @@ def test_value_gradient_and_product_match_torch(name, cell, on_gpu):
 @pytest.mark.parametrize("name", [name for name in NETS if name != "truncated"])
 def test_jv_matches_torch_and_its_adjoint(name, cell, use_gpu):
     net, inputs, _ = cached(name, cell, use_gpu=use_gpu)
-    backend, v, site = net._learner.backend, direction(net), Site(net.n_layers - 1)
-    jacobian = net._learner.objective()._jacobian(Precision.FULL, [site]).pieces[0].jacobian
+    backend, v, site = backend_of(net), direction(net), Site(net.n_layers - 1)
+    jacobian = objective_of(net)._jacobian(Precision.FULL, [site]).pieces[0].jacobian
     jacobian.jvp(backend.to_device(v))
     tangent = backend.download(jacobian.signals[site])
     by_sequence = [tangent[i :: len(inputs)][:n] for i, n in enumerate(LENGTHS)]
@@ -211,8 +212,8 @@ def test_every_precision_equals_the_loops(width, count, steps, cell, thread_orde
     for net in cpu, gpu:
         net.cache_minibatch(*data(net, [steps] * count))
     expected = product(cpu, Precision.FULL)
-    for precision in gpu._learner.backend.precisions():
-        outputs = gpu._learner.objective(Request(precision)).forward.output(1)
+    for precision in backend_of(gpu).precisions():
+        outputs = objective_of(gpu, Request(precision)).forward.output(1)
         assert error(outputs, cpu.activations[1]) < TOLERANCE[precision]
         assert error(product(gpu, precision, forward=precision), expected) < TOLERANCE[precision]
 
@@ -222,9 +223,9 @@ def test_every_precision_equals_the_loops(width, count, steps, cell, thread_orde
 @pytest.mark.parametrize("precision", [Precision.TF32, Precision.BF16])
 def test_reduced_precision_throughout(name, cell, precision, on_gpu):
     exact, (net, *_) = cached(name, cell)[0], cached(name, cell, dtype=np.float32, use_gpu=on_gpu)
-    if precision not in net._learner.backend.precisions():
+    if precision not in backend_of(net).precisions():
         precision = Precision.FULL
-    objective = net._learner.objective(Request(precision))
+    objective = objective_of(net, Request(precision))
     assert objective._precision is precision
     with np.errstate(all="ignore"):
         product(net, precision, np.inf, precision)  # an overflow must leave nothing behind
@@ -237,7 +238,7 @@ def test_reduced_precision_throughout(name, cell, precision, on_gpu):
 
 def test_halves_carry_tangents_of_any_size(gpu):
     net = cached("plain", nn.LSTM, dtype=np.float32, use_gpu=True)[0]
-    if Precision.TF32 not in net._learner.backend.precisions():
+    if Precision.TF32 not in backend_of(net).precisions():
         pytest.skip("this card has no TF32")
     expected = product(net, Precision.FULL)
     for scale in 1e-18, 1e-11, 4e-3, 2e6, 1e13:
@@ -416,7 +417,7 @@ def test_resuming_is_exact():
 
 def without_first_step_bias(net, index):
     for key in net.offsets:
-        if key[:2] == (index, index) and isinstance(net._learner.model.layers[index], nn.Recurrent):
+        if key[:2] == (index, index) and isinstance(model_of(net).layers[index], nn.Recurrent):
             net.get_weights(net.W, key)[1][:] = 0
 
 

@@ -9,12 +9,13 @@ import torch
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.nn import layer_ios
+from hessianfree.nn import layer_io
 from hessianfree.optimizers import HessianFree
 from hessianfree.pytorch import from_torch, to_torch
 from tests.cases import direction
 from tests.cuda.test_sharing import OnGpu
 from tests.curvature.test_derivatives import relative_error
+from tests.internals import objective_of
 from tests.nn.test_images import FIRST, IMAGE, NETS, built
 
 QUIET = {"print_period": None, "target_err": 0}
@@ -53,9 +54,9 @@ def test_the_gpu_trains_like_the_cpu(gpu):
 @pytest.mark.parametrize("name", ["strides", "max", "skips", "one by one", "dropout"])
 @pytest.mark.parametrize("sampled_rows", [10**6, 40])
 def test_the_exact_preconditioner_is_the_inverse(name, sampled_rows, monkeypatch):
-    monkeypatch.setattr(layer_ios, "_SAMPLED_ROWS", sampled_rows)
+    monkeypatch.setattr(layer_io, "_SAMPLED_ROWS", sampled_rows)
     net = built(name)[0]
-    objective, v = net._learner.objective(), direction(net)
+    objective, v = objective_of(net), direction(net)
     exact, solved = hf.optimizers.preconditioners.Exact(objective.backend, v.size), np.empty_like(v)
     exact.fit(hf.optimizers.preconditioners.Point(objective, Precision.FULL, None, 0), 0.1)
     exact.apply(net.calc_G(v, 0.1), solved)
@@ -63,10 +64,10 @@ def test_the_exact_preconditioner_is_the_inverse(name, sampled_rows, monkeypatch
 
 
 def test_a_sample_of_patches_stands_for_them_all(use_gpu, monkeypatch):
-    monkeypatch.setattr(layer_ios, "_SAMPLED_ROWS", 60)
+    monkeypatch.setattr(layer_io, "_SAMPLED_ROWS", 60)
     net, images = hf.FFNet([IMAGE, FIRST], rng=0, use_gpu=use_gpu), built("max")[1]
     net.cache_minibatch(images, 0 * net.predict(images))
-    objective, found = net._learner.objective(), []
+    objective, found = objective_of(net), []
     objective.backward_gradient(found.extend)
     (io,) = found
     patches = torch.nn.functional.unfold(torch.tensor(images), 2, padding=1)
@@ -85,7 +86,7 @@ def test_dropout_keeps_one_mask_for_an_update_and_none_for_predictions(use_gpu):
     assert np.mean(second == 0) == pytest.approx(0.36, abs=0.01)
     assert abs(np.corrcoef(first) - np.eye(40)).max() < 0.2
     assert net.error(net.W) == net.error() != net.error(net.W, x, y)
-    part = net._learner.objective().part(7, seed=0)
+    part = objective_of(net).part(7, seed=0)
     np.testing.assert_array_equal(part.forward.output(1), first[part.rows.indices])
     net.W += 1
     np.testing.assert_array_equal(net.activations[1], first)

@@ -17,6 +17,7 @@ from hessianfree.nn.scratch import Scratch
 from hessianfree.training import finite_differences
 from tests.cases import direction, log_cosh, sine
 from tests.curvature.test_derivatives import relative_error
+from tests.internals import backend_of, model_of, objective_of
 from tests.oracles.torch_oracle import NONLINEARITIES
 
 # Forward-mode PyTorch uses a deprecated part of itself.
@@ -97,7 +98,7 @@ def in_torch(net, inputs):
 
     def forward(weights):
         outputs = []
-        for post, layer in enumerate(net._learner.model.layers):
+        for post, layer in enumerate(model_of(net).layers):
             z = 0 if post else torch.tensor(inputs)
             for pre in net.back_conns[post]:
                 parts = net.get_weights(weights, (pre, post)) or (None, None)
@@ -141,7 +142,7 @@ def test_value_gradient_and_both_products(name, use_gpu):
     net, inputs, targets = built(name, use_gpu=use_gpu)
     tangents = assert_like_torch(name, net, inputs, targets)
 
-    model, objective = net._learner.model, net._learner.objective()
+    model, objective = model_of(net), objective_of(net)
     backend, states, v = objective.backend, objective.forward.states, direction(net)
     scratch, sites = Scratch(backend, Precision.FULL), list(map(Site, range(net.n_layers)))
     jacobian = Linearization(model, scratch, objective.weights, states, sites)
@@ -199,13 +200,13 @@ def test_the_gathering_kernels_against_stored_patches(count, thread_order):
 
 def assert_close_at_every_precision(name):
     exact, net = built(name)[0], built(name, dtype=np.float32, use_gpu=True)[0]
-    backend, v = net._learner.backend, direction(net)
+    backend, v = backend_of(net), direction(net)
     product, tolerances = backend.vector(v.size), {"full": 1e-5, "tf32": 3e-3, "bf16": 3e-2}
     for _ in range(3):  # directly, while being recorded, and replayed
         net.W *= 0.9
         exact.W = net.W.astype(float)
         for precision in backend.precisions():
-            net._learner.objective().curvature(precision).apply(backend.to_device(v), product)
+            objective_of(net).curvature(precision).apply(backend.to_device(v), product)
             found = backend.download(product)
             assert relative_error(found, exact.calc_G(v)) < tolerances[precision]
 

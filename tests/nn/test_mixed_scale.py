@@ -25,6 +25,7 @@ from hessianfree.pytorch import from_torch, to_torch
 from hessianfree.training.batches import BatchSchedule
 from tests.cases import direction
 from tests.curvature.test_derivatives import relative_error
+from tests.internals import backend_of, model_of, objective_of
 from tests.optimizers.test_preconditioners import SHIFT, applied, as_matrix, fitted, unit
 
 # Forward-mode PyTorch uses a deprecated part of itself.
@@ -82,7 +83,7 @@ def in_torch(net, inputs):
 
     def logits(weights):
         outputs = [torch.tensor(inputs)]
-        for post, layer in enumerate(net._learner.model.layers[1:], 1):
+        for post, layer in enumerate(model_of(net).layers[1:], 1):
             z = 0
             for pre in net.back_conns[post]:
                 keys = [key for key in net.offsets if key[:2] == (pre, post)]
@@ -118,7 +119,7 @@ def test_value_gradient_jv_and_the_adjoint_identity(name, use_gpu):
     net, inputs, targets = built(name, use_gpu=use_gpu)
     expected = assert_like_torch(net, inputs, targets)
 
-    model, objective, v = net._learner.model, net._learner.objective(), direction(net)
+    model, objective, v = model_of(net), objective_of(net), direction(net)
     backend, site = objective.backend, Site(model.last, logits=True)
     scratch = Scratch(backend, Precision.FULL)
     jacobian = Linearization(model, scratch, objective.weights, objective.forward.states, [site])
@@ -148,13 +149,13 @@ def test_lines_longer_than_a_block_of_threads(gpu):
 @pytest.mark.parametrize("name", ["smallest", "classes", "stacked", "shared source"])
 def test_the_gpu_at_every_precision(name, thread_order):
     exact, net = built(name)[0], built(name, dtype=np.float32, use_gpu=True)[0]
-    backend, v = net._learner.backend, direction(net)
+    backend, v = backend_of(net), direction(net)
     product, tolerances = backend.vector(v.size), {"full": 1e-5, "tf32": 3e-3, "bf16": 3e-2}
     for _ in range(2):
         net.W *= 0.9
         exact.W = net.W.astype(float)
         for precision in backend.precisions():
-            net._learner.objective().curvature(precision).apply(backend.to_device(v), product)
+            objective_of(net).curvature(precision).apply(backend.to_device(v), product)
             assert (
                 relative_error(backend.download(product), exact.calc_G(v)) < tolerances[precision]
             )
@@ -163,18 +164,18 @@ def test_the_gpu_at_every_precision(name, thread_order):
 def test_an_overflow_leaves_nothing_behind(gpu):
     net = hf.FFNet([nn.Input(1, 3, 3), Mixed(10, 1)], rng=0, use_gpu=True)
     net.cache_minibatch(np.ones((1, 1, 3, 3)), np.ones((1, 11, 3, 3)))
-    backend, v = net._learner.backend, direction(net)
+    backend, v = backend_of(net), direction(net)
     product = backend.vector(v.size)
     for vector in [np.full_like(v, np.inf), v]:
         net.W *= 0.9
-        net._learner.objective().curvature(Precision.BF16).apply(backend.to_device(vector), product)
+        objective_of(net).curvature(Precision.BF16).apply(backend.to_device(vector), product)
     assert relative_error(backend.download(product), net.calc_G(v)) < 3e-2
 
 
 def test_the_published_net():
     net = hf.FFNet([nn.Input(1, 32, 32), Mixed(100), nn.Conv(1, 1)], rng=0)
     assert net.W.size == 45_652
-    assert net._learner.model.layers[1].all_dilations == [i % 10 + 1 for i in range(100)]
+    assert model_of(net).layers[1].all_dilations == [i % 10 + 1 for i in range(100)]
     image = np.random.default_rng(0).standard_normal((1, 1, 32, 32), np.float32)
     channels = net.forward(image)[1]
     np.testing.assert_array_equal(channels[:, :1], image)
@@ -272,7 +273,7 @@ def test_kronecker_inverts_its_product_on_the_weights_that_exist(side):
 def test_kronecker_sees_the_patches_and_cotangents_of_a_sample(use_gpu, monkeypatch):
     monkeypatch.setattr(mixed_scale_passes, "_SAMPLED_PATCHES", 20)
     net, inputs, _ = built("small", use_gpu=use_gpu)
-    root = CurvatureRoot.of(next(net._learner.objective().pieces()), Precision.FULL)
+    root = CurvatureRoot.of(next(objective_of(net).pieces()), Precision.FULL)
     root.draw(0)
     root.backward_sample(lambda layer_ios: None)
     backend, io = root.backend, root.layer_ios[1]
@@ -343,7 +344,7 @@ def test_saving_and_pickling():
     net, inputs, _ = built("stacked")
     net.save("net.npz")
     for copy in [hf.load("net.npz"), pickle.loads(pickle.dumps(net))]:
-        assert repr(copy._learner.model.layers) == repr(net._learner.model.layers)
+        assert repr(model_of(copy).layers) == repr(model_of(net).layers)
         np.testing.assert_array_equal(copy.predict(inputs), net.predict(inputs))
 
 

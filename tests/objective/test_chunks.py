@@ -20,6 +20,7 @@ from hessianfree.objective.memory import budget
 from hessianfree.objective.memory.budget import Budget, MemoryPlan
 from hessianfree.support import host_memory
 from tests.cases import cart
+from tests.internals import backend_of, learner_of
 
 QUIET = {"print_period": None, "target_err": None}
 RNG = np.random.default_rng(0)
@@ -141,7 +142,7 @@ def least_limit(net, *arguments, **options):
 
 
 def is_split(net):
-    return net._learner.own_objective().is_split
+    return learner_of(net).own_objective().is_split
 
 
 def measured(net, x, y):
@@ -319,7 +320,7 @@ def test_the_mnist_autoencoder_keeps_to_512_mib(machine, monkeypatch, request):
         history = net.run_epochs(images, images, None, 1, **QUIET)
     assert history.preconditioner == ["kronecker"] and history.minibatch_size == [60_000]
     assert limit / 2 < peak[0] <= limit
-    net._learner.let_go()
+    learner_of(net).let_go()
 
 
 def test_kronecker_factors_of_a_deep_net_keep_to_the_plan(machine, monkeypatch):
@@ -339,7 +340,7 @@ def test_long_solves_run_under_a_limit_that_leaves_one_lane(gpu):
     )
     for net in free, limited:
         net.run_epochs(X, np.tanh(Y) ** 2, hf.opt.HessianFree(20, preconditioner=None), 2, **QUIET)
-    assert not is_split(limited) and not limited._learner.backend._sides
+    assert not is_split(limited) and not backend_of(limited)._sides
     np.testing.assert_allclose(limited.W, free.W, rtol=0, atol=1e-8)
 
 
@@ -405,8 +406,8 @@ def test_the_default_limit_follows_the_free_memory(use_gpu, monkeypatch):
     x = np.random.default_rng(1).standard_normal((1500, 3))
     whole, net = dense(), dense(use_gpu=use_gpu)
     expected = measured(whole, x, x[:, :2])
-    free = 300_000 + net._learner.backend.least_overhead() * 3 // 2 * 65 // 64
-    monkeypatch.setattr(type(net._learner.backend), "free_bytes", lambda _: free)
+    free = 300_000 + backend_of(net).least_overhead() * 3 // 2 * 65 // 64
+    monkeypatch.setattr(type(backend_of(net)), "free_bytes", lambda _: free)
     np.testing.assert_allclose(measured(net, x, x[:, :2])[-1], expected[-1])
     assert is_split(net) and not is_split(whole)
 
@@ -574,7 +575,7 @@ def test_growing_batches_and_their_average_on_stored_data():
 
 def test_an_average_is_judged_on_a_large_sample_of_an_array_on_the_gpu(gpu):
     x, limit = np.tile(X, (30, 1)), 2**16
-    learner = dense(use_gpu=True)._learner
+    learner = learner_of(dense(use_gpu=True))
     data = learner.format._replace(memory_limit=limit).labelled(gpu.to_gpu(x), x[:, :2], False)
     sample = data.rows(np.arange(0, len(x), 2)).subset()
     assert sample.device_bytes(learner.backend)[1] == 0  # no copy is held on the device
@@ -599,8 +600,10 @@ def test_a_part_of_a_larger_batch_keeps_its_scale():
     expected = measured(net, X, Y)
     with laid_out(5):
         moment = Moment(0, 0, scale=1 / (4 * len(X)))
-        part = net._learner.engine().objective(
-            net._learner.rows, net.loss, None, moment, Precision.FULL
+        part = (
+            learner_of(net)
+            .engine()
+            .objective(learner_of(net).rows, net.loss, None, moment, Precision.FULL)
         )
     assert 4 * part.value() == pytest.approx(expected[0])
     np.testing.assert_allclose(4 * part.gradient(), expected[2])

@@ -11,6 +11,7 @@ from hessianfree.curvature.kfac import KFACSettings
 from hessianfree.optimizers import preconditioners
 from hessianfree.optimizers.preconditioners.base import Point
 from tests.cases import CASES
+from tests.internals import learner_of
 from tests.oracles.torch_oracle import oracle
 
 SHIFT = 0.03
@@ -24,7 +25,7 @@ def cached(name, use_gpu=False, rows=slice(None)):
 
 
 def fitted(net, kind, *options, number=0, precision=Precision.FULL):
-    objective, free = net._learner.problem()
+    objective, free = learner_of(net).problem()
     preconditioner = kind(objective.backend, net.W.size, *options)
     preconditioner.fit(Point(objective, precision, free, number), SHIFT)
     return preconditioner
@@ -83,7 +84,7 @@ def test_kronecker_is_the_inverse_where_the_curvature_is_one_product(use_gpu):
     x = np.random.default_rng(0).standard_normal((50, 3)) * [1, 3, 0.5] + 1
     net = hf.FFNet([3, 1], "linear", dtype=np.float64, rng=0, use_gpu=use_gpu)
     net.cache_minibatch(x, x[:, 0])
-    objective, _ = net._learner.problem()
+    objective, _ = learner_of(net).problem()
     kronecker = preconditioners.Kronecker(objective.backend, 4)
     kronecker.fit(Point(objective, Precision.FULL, None, 0), 1e-12)
     sources = np.column_stack([x, np.ones(50)])
@@ -94,7 +95,7 @@ def test_kronecker_keeps_the_diagonal_blocks_of_a_wide_factor(use_gpu):
     x = np.random.default_rng(0).standard_normal((50, 6)) + 0.5
     net = hf.FFNet([6, 1], "linear", dtype=np.float64, rng=0, use_gpu=use_gpu)
     net.cache_minibatch(x, x[:, 0])
-    objective, _ = net._learner.problem()
+    objective, _ = learner_of(net).problem()
     kronecker = preconditioners.Kronecker(objective.backend, 7, KFACSettings(largest_side=4))
     kronecker.fit(Point(objective, Precision.FULL, None, 0), 1e-12)
     sources, block = np.column_stack([x, np.ones(50)]), np.arange(7) // 4

@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 from hessianfree import nn
+from tests.internals import model_of
 
 POINTWISE = {"Linear": lambda z: z, "Tanh": torch.tanh, "Logistic": torch.sigmoid}
 
 
 def parameters(net, weights, index):
     """A layer's weights under torch's names, and the blocks of its loop."""
-    layer, named, loops = net._learner.model.layers[index], {}, []
+    layer, named, loops = model_of(net).layers[index], {}, []
     for way, suffix in enumerate(["_l0", "_l0_reverse"][: 1 + layer.bidirectional]):
         links = [
             net.get_weights(weights, (pre, index, way)[: 2 + way]) for pre in net.back_conns[index]
@@ -26,7 +27,7 @@ def parameters(net, weights, index):
 
 
 def run_layer(net, weights, index, x, start):
-    layer = net._learner.model.layers[index]
+    layer = model_of(net).layers[index]
     named, loops = parameters(net, weights, index)
     options = {"bidirectional": layer.bidirectional, "dtype": torch.float64}
     if isinstance(layer, nn.Recurrent):
@@ -43,7 +44,7 @@ def run_layer(net, weights, index, x, start):
 def run(net, weights, x, starts=None, masks=None):
     """For one sequence: every layer's output, and the modules' final states by layer."""
     outputs, ends = [x], {}
-    for index, layer in list(enumerate(net._learner.model.layers))[1:]:
+    for index, layer in list(enumerate(model_of(net).layers))[1:]:
         sources = [outputs[pre] for pre in net.back_conns[index]]
         if layer.recurs:
             start = (starts or {}).get(index)

@@ -25,6 +25,7 @@ from hessianfree.saving import checkpoints
 from hessianfree.training.learner import BY_HAND
 from tests import emulator
 from tests.cases import cart
+from tests.internals import backend_of, learner_of
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -144,7 +145,7 @@ def a_curvature_batch_is_a_mean_over_so_many_rows():
     net, v = hf.FFNet([1, 1], layers="linear", dtype=np.float64), np.array([0.0, 1])
     with taking_part(net, WORLD) as processes:
         feed = processes.training_data(
-            *shard((np.ones(100), np.ones(100))), net._learner.checked_data
+            *shard((np.ones(100), np.ones(100))), learner_of(net).checked_data
         )
         feed.select(np.arange(100), False, BY_HAND)
         for count in 1, 7, 60, 99:
@@ -157,7 +158,7 @@ def a_curvature_batch_is_a_mean_over_so_many_rows():
 def the_product_is_the_mean_over_all_rows():
     net, x = hf.FFNet([1, 3], layers="linear", dtype=np.float64), np.array([1.0, 2, 3])
     with taking_part(net, WORLD) as processes:
-        feed = processes.training_data(*shard((x, np.zeros((3, 3)))), net._learner.checked_data)
+        feed = processes.training_data(*shard((x, np.zeros((3, 3)))), learner_of(net).checked_data)
         feed.select(np.arange(3), False, BY_HAND)
         v, product = np.eye(6)[0], np.zeros(6)
         feed.objective(BY_HAND).curvature(hf.backend.Precision.FULL).apply(v, product)
@@ -192,7 +193,7 @@ def chunks_agree(**device):
         net.memory_limit = limit if LAST else None
         for each in whole, net:
             train(each, own, HF(3, **{"preconditioner": None} | settings), 2, minibatch_size=batch)
-        assert not LAST or net._learner._device.engine.holdings.plan.layout is not None
+        assert not LAST or learner_of(net)._device.engine.holdings.plan.layout is not None
         np.testing.assert_allclose(net.W, whole.W, rtol=0, atol=1e-8)
 
 
@@ -208,7 +209,7 @@ def sampled_factors_converge_alike_in_chunks():
         net, optimizer = ffnet(memory_limit=limit), HF(preconditioner="kronecker")
         errors = train(net, data, optimizer, 8).train_error
         gains.append(np.log(ffnet().error(None, *table(1200)) / errors[-1]))
-    assert not LAST or net._learner.own_objective().is_split
+    assert not LAST or learner_of(net).own_objective().is_split
     assert gains[0] > 2 and gains[1] == pytest.approx(gains[0], rel=0.25)
 
 
@@ -699,7 +700,7 @@ def long_messages_arrive(backend):
 
 @check("agreement")
 def long_messages_go_in_pieces():
-    long_messages_arrive(ffnet()._learner.backend)
+    long_messages_arrive(backend_of(ffnet()))
 
 
 @check("gpu")
@@ -707,7 +708,7 @@ def long_messages_from_the_gpu_go_in_pieces():
     for switch in ways_to_mpi():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("HESSIANFREE_CUDA_AWARE_MPI", switch)
-            long_messages_arrive(ffnet(use_gpu=True)._learner.backend)
+            long_messages_arrive(backend_of(ffnet(use_gpu=True)))
 
 
 def ways_to_mpi():
