@@ -57,4 +57,5 @@ class GradientDescent(Stepper[VectorObjective, StepPlan]):
         return update
 
     def summary(self) -> Summary:
-        return Summary(f"rate {np.mean(self._settings.l_rate):.3g}")
+        rate = getattr(self._settings, "l_rate", None)  # a subclass may do without one
+        return Summary("" if rate is None else f"rate {np.mean(rate):.3g}")

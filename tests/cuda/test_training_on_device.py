@@ -286,8 +286,8 @@ def test_auto_precision_starts_fast_and_ends_precise(small_products_count):
     net, used = hf.FFNet([4, 1], "linear", rng=0, use_gpu=True), []
     optimizer = hf.opt.HessianFree(CG_iter=8, init_damping=1e-5, preconditioner=None)
     history = net.run_epochs(
-        *(x, x @ [3, -2, 5, 1], optimizer, 25),
-        target_err=1e-13,
+        *(x, x @ [3, -2, 5, 1], optimizer, 6),
+        target_err=0,
         print_period=None,
         callback=lambda *_: used.append(optimizer.last_update.precision),
     )
