@@ -44,7 +44,7 @@ def check_training():
 
 
 def check_the_missing_extras():
-    net = hf.FFNet([1, 1])
+    net = hf.FFNet([1, 1], "linear")
     history = net.run_epochs(X, X, max_epochs=1, print_period=None)
     uses = {
         "gpu": [lambda: hf.FFNet([1, 1], use_gpu=True), hf.gpu.init_kernels],

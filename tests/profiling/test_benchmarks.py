@@ -43,7 +43,7 @@ ON_THE_GPU = [
     "curvature/cg_iteration --workloads tiny --precisions tf32 --peers --floor-side 16",
     "gpu/toolbox_speed --no-cupy --side 256 --samples 10",
     "gpu/wrapper_speed --side 256 --product-side 8",
-    "objective/memory_limit --data digits --rows 600 --limit 11 --updates 1 --seconds 0",
+    "objective/memory_limit --data digits --rows 600 --limit 13 --updates 1 --seconds 0",
     "objective/mixed_scale_memory --depths 2 --side 12 --batch 1",
     "training/checkpoint_cost --data digits --rows 16 --epochs 1",
     "training/formula_cost --nets small --batch 8 --epochs 1 --repeats 1",
