@@ -88,7 +88,9 @@ def test_a_released_pickle_goes_on_as_it_would_have(name, again):
     assert (net.epoch, net.best_error) == (2, min(history.test_error))
     np.testing.assert_allclose(net.predict(KINDS[name].data[0][:4]), stored["outputs"], 1e-9)
     go_on(name, net, 2)
-    np.testing.assert_allclose(net.W, stored["later"], 1e-6, 1e-8)
+    # The recurrent net's solves magnify the rounding of another CPU's BLAS to nearly 1e-6.
+    atol = 1e-5 if name.startswith("recurrent") else 1e-8
+    np.testing.assert_allclose(net.W, stored["later"], 1e-6, atol)
 
 
 def test_released_pickles_keep_what_users_can_see():
