@@ -365,7 +365,7 @@ class FFNet:
         twin._optimizer = None
         twin._learner.model = twin._learner.current_model().without_dropout()
         twin.cache_minibatch(x, y)
-        free = free_of([] if self.mask is None else self.mask, self.W.size)
+        free = free_of(self.mask, self.W.size)
         return GaussNewtonOperator(twin.calc_G, twin._learner.lent, free, damping, self.dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -24,7 +24,7 @@ class Translation(NamedTuple):
 
 @lru_cache(maxsize=256)
 def translate(text: str, variables: tuple[str, ...], curvature: bool = False) -> Translation:
-    """Check a formula, and derive its derivative and, if asked, its curvature, clipped at zero."""
+    """Check a formula, and find its derivative and, if asked, its curvature, clipped at zero."""
     graph = Graph()
     inputs = [graph.variable(index) for index in range(len(variables))]
     try:

@@ -1,6 +1,6 @@
 """The three passes of ``sum(source @ matrix + bias)`` over a layer's incoming connections.
 
-Where it saves a pass, a pass leaves one bias to its caller, who adds it while applying the
+Where that saves work, a pass leaves one bias to its caller, who adds it while applying the
 nonlinearity. A connection whose matrix has no rows adds its source as it is, to every gate.
 """
 

@@ -94,7 +94,7 @@ class Layer(ABC):
     looks_ahead = False
     #: Whether it takes images as they are. Otherwise it gets them flattened.
     takes_images = False
-    #: Whether its derivatives need more than the outputs of the layers, and their derivatives.
+    #: Whether its jvp and vjp need more than the layers' outputs and nonlinearities' derivatives.
     keeps_work = False
     #: About how many values its forward pass holds for each that it gives.
     bulk = 1

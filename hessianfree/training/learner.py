@@ -259,7 +259,7 @@ class Learner:
 
     def has_drawn_weights(self) -> bool:
         """Whether neither training nor a user has changed the weights that the net drew."""
-        return self.drawn == checksum(self.weights.copy())
+        return self.drawn is not None and self.drawn == checksum(self.weights.copy())
 
     def checked_vector(self, name: str, values: Any) -> np.ndarray:
         """Return a user's `values` as a vector like the weights."""

@@ -9,8 +9,10 @@ from hessianfree.backend import Array, Backend
 
 
 def free_of(mask: Any, size: int) -> np.ndarray:
-    """Whether each of so many weights is free of `mask`."""
+    """Whether each of so many weights is free of `mask`, which may be None."""
     free = np.ones(size, bool)
+    if mask is None:
+        return free
     try:
         free[mask if isinstance(mask, slice) else _as_index(mask, size)] = False
     except (IndexError, TypeError, ValueError) as error:

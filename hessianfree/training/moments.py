@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hessianfree.backend import Penalty
+from hessianfree.backend.rowwise import class_axis
 from hessianfree.nn.coordinates import Units
 from hessianfree.objective.data import Dataset
 from hessianfree.training import tuning
@@ -111,5 +112,10 @@ def rows_of(data: Dataset, values: np.ndarray) -> np.ndarray:
     """The inputs or targets of an excerpt, with a row for each real step or pixel."""
     if data.lengths is not None:
         return np.concatenate(data.trimmed(values))
-    by_channel = np.moveaxis(values, 1, -1) if values.ndim == 4 else values
+    return as_rows(values)
+
+
+def as_rows(values: np.ndarray) -> np.ndarray:
+    """With a row for each example, step or pixel."""
+    by_channel = np.moveaxis(values, class_axis(values), -1)
     return by_channel.reshape(-1, by_channel.shape[-1])

@@ -6,7 +6,6 @@ With several processes, all call these functions together.
 import numpy as np
 
 from hessianfree import nn
-from hessianfree.backend.rowwise import class_axis
 from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.loss_funcs import ClassificationError, LossFunction, pairing
 from hessianfree.loss_funcs.base import is_plain_loss, members
@@ -24,6 +23,7 @@ from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
+from hessianfree.training.moments import as_rows
 
 _ROUNDING = 1e-5
 
@@ -118,7 +118,7 @@ def _require_within_reach(model: Model, data: Feed) -> None:
         return
     # Where the extremes settle it, no examples need to leave the GPU.
     has_extremes = isinstance(own.targets, Resident) and not outputs.sums_to_one
-    if all(data.gather(has_extremes and outputs.holds(_as_rows(own.targets.survey)))):
+    if all(data.gather(has_extremes and outputs.holds(as_rows(own.targets.survey)))):
         return
     rows = _rows_of_targets(data)
     if outputs.holds(rows):
@@ -154,10 +154,4 @@ def _range_of_layer(model: Model, index: int) -> Range:
 def _rows_of_targets(data: Feed) -> np.ndarray:
     excerpt = data.excerpt
     assert excerpt is not None
-    return _as_rows(excerpt.targets)
-
-
-def _as_rows(targets: np.ndarray) -> np.ndarray:
-    """With a row for each example, step or pixel."""
-    classes_last = np.moveaxis(targets, class_axis(targets), -1)
-    return classes_last.reshape(-1, classes_last.shape[-1])
+    return as_rows(excerpt.targets)

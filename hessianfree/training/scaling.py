@@ -91,5 +91,4 @@ class Scaling:
         return is_alone and criterion.penalties_on_targets == [penalties.SQUARED]
 
     def _free(self) -> np.ndarray:
-        mask = self._learner.mask
-        return free_of([] if mask is None else mask, self._learner.model.size)
+        return free_of(self._learner.mask, self._learner.model.size)
