@@ -48,6 +48,8 @@ class Coordinates:
         Whether an objective has done that already.
     free : ndarray of bool
         The weights that may move.
+    output_shift : ndarray or float
+        What the net puts out when its standard weights are 0.
 
     Attributes
     ----------
@@ -55,6 +57,8 @@ class Coordinates:
         For the blocks that read the inputs, the `Units` of their matrices' rows.
     outputs : dict
         For the blocks that write the outputs, the scales of their columns.
+    centres : dict
+        For the block whose biases hold the `output_shift`, that shift.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Coordinates:
         loss_scale: float,
         is_loss_scaled: bool,
         free: np.ndarray,
+        output_shift: np.ndarray | float = 0.0,
     ) -> None:
         self.size, self.loss_scale, self.is_loss_scaled = model.size, loss_scale, is_loss_scaled
         self.sources = {
@@ -73,11 +78,13 @@ class Coordinates:
         }
         is_scaled = (output_scale != 1).any()
         self.outputs = dict.fromkeys(output_blocks(model) if is_scaled else [], output_scale)
+        shifted = output_blocks(model)[:1] if np.any(output_shift) else []
+        self.centres = {block: output_shift * block.bias(free) for block in shifted}
 
     @property
     def are_plain(self) -> bool:
-        """Whether T is the identity."""
-        return not self.sources and not self.outputs
+        """Whether T is the identity, and the standard weights are ``W``."""
+        return not (self.sources or self.outputs or self.centres)
 
     @property
     def offset(self) -> float:
@@ -98,12 +105,12 @@ def in_units(
     model: Model, weights: np.ndarray, inputs: Units, targets: Units, free: np.ndarray
 ) -> np.ndarray:
     """The weights that do to data in these units what `weights` do to standard data."""
-    coordinates = Coordinates(model, inputs, targets.scale, 1, True, free)
+    coordinates = Coordinates(model, inputs, targets.scale, 1, True, free, targets.shift)
     moved = np.where(free, coordinates.scales() * weights, weights)
     for block, units in coordinates.sources.items():
         block.bias(moved)[...] -= units.shift @ block.matrix(moved)
-    for block in output_blocks(model)[:1]:
-        block.bias(moved)[...] += targets.shift * block.bias(free)
+    for block, centre in coordinates.centres.items():
+        block.bias(moved)[...] += centre
     return moved.astype(weights.dtype)
 
 

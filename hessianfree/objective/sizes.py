@@ -58,6 +58,8 @@ class Sizes(NamedTuple):
     has_kinks: bool = False
     #: Those to take steps in, if the data is in units that do not suit ``W`` itself.
     coordinates: Coordinates | None = None
+    #: Whether the data has been measured, so that those, or else ``W``, are known to be standard.
+    is_standard: bool = False
 
     @classmethod
     def of(cls, model: Model, criterion: Criterion, data: Source, batch: int) -> Self:

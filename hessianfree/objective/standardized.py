@@ -29,9 +29,9 @@ class Ridge:
 
 
 class Standardized:
-    """An `Objective` whose weights are the step in standard coordinates.
+    """An `Objective` in standard coordinates, whose weights are the transform's `origin`.
 
-    It includes the weight decay, which stays that of ``W``.
+    It includes any decay of ``W`` itself. One of the standard weights is left to the strategy.
     """
 
     def __init__(self, objective: Objective, transform: Transform, decay: float) -> None:
@@ -53,7 +53,9 @@ class Standardized:
     def write_value(self, out: Array, weights: Array | None = None) -> None:
         at = self._objective.weights
         if weights is not None:
-            trial = self._transform.apply(weights, self._transform.trial)
+            trial = self._transform.trial
+            self.backend.combine(1, weights, -1, self.weights, trial)
+            self._transform.apply(trial, trial)
             self.backend.combine(1, at, 1, trial, trial)
             at = trial
         self._objective.write_value(out, None if weights is None else at)

@@ -15,7 +15,7 @@ class Transform:
     """The map T of some `Coordinates` on a device, with the vectors that its users work in."""
 
     #: How many vectors like the weights it has.
-    VECTORS = 8
+    VECTORS = 9
 
     def __init__(self, backend: Backend, coordinates: Coordinates) -> None:
         self.backend, self.coordinates = backend, coordinates
@@ -23,24 +23,35 @@ class Transform:
         self.loss_factor = 1 if coordinates.is_loss_scaled else 1 / coordinates.loss_scale
         scales = coordinates.scales()
         self.typical_scale = float(np.median(scales))
-        self._scales = self._upload(scales)
+        self._scales, self._reciprocals = self._upload(scales), self._upload(1 / scales)
+        self._centres = [(block, self._upload(c)) for block, c in coordinates.centres.items()]
         self._shears = [
             (block, self._upload(-units.shift))
             for block, units in coordinates.sources.items()
             if units.shift.any()
         ]
         self._io_rows: dict[tuple[Block, ...], _IORows] = {}
+        #: `origin` is where steps start: zeros, until `standardize` writes the weights there.
         self.origin, self.gradient, self.trial, self.update, self.u, self.v, self.spare = (
-            backend.vector(coordinates.size) for _ in range(self.VECTORS - 1)
+            backend.vector(coordinates.size) for _ in range(self.VECTORS - 2)
         )
         self.total = backend.vector(1, np.float64)
 
     def apply(self, step: Array, out: Array) -> Array:
         """``out = T step``, which is returned."""
         self.backend.multiply(step, self._scales, out)
-        for block, shifts in self._shears:
-            bias = block.bias(out).reshape(1, block.cols)
-            self.backend.matmul(shifts.reshape(1, block.rows), block.matrix(out), bias, True)
+        self._shear(out, out)
+        return out
+
+    def standardize(self, weights: Array, out: Array) -> Array:
+        """The standard weights ``T⁻¹ (weights - centres)``, in `out`, which is returned."""
+        backend = self.backend
+        backend.combine(-1, weights, 0, weights, out)
+        for block, centre in self._centres:
+            backend.combine(1, block.bias(out), 1, centre, block.bias(out))
+        self._shear(weights, out)
+        backend.multiply(out, self._reciprocals, out)
+        backend.combine(-1, out, 0, out, out)
         return out
 
     def pull_back(self, gradient: Array) -> None:
@@ -64,6 +75,12 @@ class Transform:
                 self.backend.scale_columns(io.cotangent, scales)
             standard.append(io._replace(standardization=standardization))
         return standard
+
+    def _shear(self, weights: Array, out: Array) -> None:
+        """Take what the matrices of `weights` make of the inputs' means out of `out`'s biases."""
+        for block, shifts in self._shears:
+            bias = block.bias(out).reshape(1, block.cols)
+            self.backend.matmul(shifts.reshape(1, block.rows), block.matrix(weights), bias, True)
 
     def _rows_for(self, io: LayerIO) -> _IORows:
         if io.blocks not in self._io_rows:

@@ -16,6 +16,7 @@ from hessianfree.backend import Array, Backend, VectorBackend
 from hessianfree.objective import Objective
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.decay import AutomaticDecay
 from hessianfree.optimizers.stepper import NetStepper, Stepper, StepPlan, Summary, Traits
 from hessianfree.support.overrides import built_in, is_overridden
 
@@ -135,6 +136,9 @@ class _SubclassStepper(UserStepper):
 
     def summary(self) -> Summary:
         return self._inherited.summary()
+
+    def automatic_decay(self) -> AutomaticDecay | None:
+        return self._inherited.automatic_decay()
 
 
 def stepper_of(optimizer: Any, ask: Callable[[], Array] | None = None) -> NetStepper:

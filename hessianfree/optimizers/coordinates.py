@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from hessianfree.backend import Array
+from hessianfree.backend import Array, Backend
+from hessianfree.nn.coordinates import Coordinates
 from hessianfree.objective import AnyObjective, Objective
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.standardized import Ridge, Standardized
 from hessianfree.objective.transform import Transform
+
+
+class Decay(NamedTuple):
+    """The strengths of a decay of ``W``, and of one of the standard weights."""
+
+    given: float = 0.0
+    standard: float = 0.0
 
 
 class Frame(NamedTuple, Generic[AnyObjective]):
@@ -27,10 +35,10 @@ class GivenCoordinates(Generic[AnyObjective]):
     """Those that the objective has, with curvature from all its examples."""
 
     def frame(
-        self, objective: AnyObjective, sizes: Sizes, decay: float, count: int, seed: int
+        self, objective: AnyObjective, sizes: Sizes, decay: Decay, count: int, seed: int
     ) -> Frame[AnyObjective]:
         """That of an update whose curvature needs `count` of the examples."""
-        return Frame(objective, objective, decay)
+        return Frame(objective, objective, sum(decay))
 
     def release(self) -> None:
         """Free any device memory."""
@@ -42,23 +50,41 @@ class StandardCoordinates(GivenCoordinates[Objective]):
     _transform: Transform | None = None
 
     def frame(
-        self, objective: Objective, sizes: Sizes, decay: float, count: int, seed: int
+        self, objective: Objective, sizes: Sizes, decay: Decay, count: int, seed: int
     ) -> Frame[Objective]:
-        wanted = objective.backend, sizes.coordinates
-        if self._transform and (self._transform.backend, self._transform.coordinates) != wanted:
-            self.release()  # first, so that its memory is free
-        if not sizes.coordinates:
-            return Frame(objective, objective.part(count, seed), decay)
-        self._transform = transform = self._transform or Transform(
-            objective.backend, sizes.coordinates
-        )
+        transform = self._transform_for(objective.backend, sizes.coordinates)
+        if transform is None:
+            return Frame(objective, objective.part(count, seed), sum(decay))
+        if decay.standard:
+            transform.standardize(objective.weights, transform.origin)
+        else:  # so that no step is rounded to the size of the weights
+            objective.backend.fill(transform.origin, 0)
         scale = transform.coordinates.loss_scale
-        standard = Standardized(objective, transform, decay / scale / transform.loss_factor)
+        standard = Standardized(objective, transform, decay.given / scale / transform.loss_factor)
 
         def to_update(step: Array) -> Array:
             return transform.apply(step, transform.update)
 
-        return Frame(standard, standard.part(count, seed), 0.0, standard.ridge, scale, to_update)
+        sample = standard.part(count, seed)
+        return Frame(standard, sample, decay.standard, standard.ridge, scale, to_update)
+
+    def squared_norm(
+        self, backend: Backend, coordinates: Coordinates | None, weights: Array, free: Array | None
+    ) -> float:
+        """That of the standard weights which are free to move."""
+        if transform := self._transform_for(backend, coordinates):
+            weights = transform.standardize(weights, transform.spare)
+        if free is None:
+            return backend.inner(weights, weights)
+        backend.multiply(weights, free, moving := backend.vector(weights.shape[0]))
+        return backend.inner(moving, moving)
 
     def release(self) -> None:
         self._transform = None
+
+    def _transform_for(self, backend: Backend, coordinates: Coordinates | None) -> Transform | None:
+        last = self._transform and (self._transform.backend, self._transform.coordinates)
+        if last != (backend, coordinates):
+            self.release()  # first, so that its memory is free
+            self._transform = Transform(backend, coordinates) if coordinates else None
+        return self._transform

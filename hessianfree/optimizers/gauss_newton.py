@@ -15,7 +15,8 @@ from hessianfree.optimizers import memory
 from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.choice import Choice, Method
-from hessianfree.optimizers.coordinates import GivenCoordinates
+from hessianfree.optimizers.coordinates import Decay, GivenCoordinates, StandardCoordinates
+from hessianfree.optimizers.decay import AutomaticDecay, DecayState
 from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.precision import AutoPrecision, available, parse_precision
@@ -43,6 +44,7 @@ class GaussNewtonState:
     safeguards: Safeguards = field(default_factory=Safeguards)
     kinks: Kinks = field(default_factory=Kinks)
     precision: AutoPrecision = field(default_factory=AutoPrecision)
+    decay: DecayState = field(default_factory=DecayState)
     #: `Options.model` in the last update.
     model: Callable[[], object] | None = None
 
@@ -111,8 +113,10 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             state.safeguards = Safeguards()  # the damping was right for another model
         state.model = options.model
 
+        is_automatic = options.has_automatic_decay and plan.sizes.is_standard
+        decay = Decay(options.weight_decay, state.decay.strength if is_automatic else 0.0)
         frame = self._coordinates.frame(
-            objective, plan.sizes, options.weight_decay, choice.curvature_batch, state.updates
+            objective, plan.sizes, decay, choice.curvature_batch, state.updates
         )
         point = Point(
             frame.sample,
@@ -165,6 +169,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             "kinks": state.kinks.state_dict(),
             "last_solution": state.last_solution and state.last_solution.copy(),
             "precision": state.precision.state(),
+            "decay": asdict(state.decay),
             "recipe": self._strategy_state(),
         }
 
@@ -176,6 +181,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             None if solution is None else Carried(np.array(solution)),
             Safeguards(**state["safeguards"]),
             Kinks.from_state_dict(state["kinks"]),
+            decay=DecayState(**state.get("decay", {})),  # older optimizers had only a number
         )
         self.state.precision.restore(state["precision"])
         self._strategy, self._stored = None, state["recipe"]
@@ -210,6 +216,12 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             how = f"{name}, {report.precision}" if name else report.precision
             words += f", {report.iterations} CG iteration{plural} ({how})"
         return Summary(words, choice)
+
+    def automatic_decay(self) -> AutomaticDecay | None:
+        coordinates = self._coordinates
+        if self._options().has_automatic_decay and isinstance(coordinates, StandardCoordinates):
+            return AutomaticDecay(self.state.decay, coordinates)
+        return None
 
     def solver_for(self, objective: AnyObjective) -> ConjugateGradient:
         """Its CG, which serves solves by hand too."""

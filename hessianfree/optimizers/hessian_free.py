@@ -45,8 +45,10 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
     curvature_batch : int, optional
         How many of a batch's examples the curvature is measured on; the gradient and the loss use
         all. By default that is chosen with the preconditioner.
-    weight_decay : float
-        Adds ``weight_decay / 2 * |W|²`` to the objective. Reported errors leave it out.
+    weight_decay : "auto" or float
+        A number adds ``weight_decay / 2 * |W|²`` to the objective. With "auto", ``run_epochs``
+        chooses a decay that suits the noise in the data, whatever its units. Reported errors leave
+        either out.
     CG_tol : float
         A long solve stops when its relative progress per iteration is below this; 0 turns the test
         off.
@@ -84,7 +86,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         *,
         preconditioner: Any = "auto",
         curvature_batch: int | None = None,
-        weight_decay: float = 0.0,
+        weight_decay: float | str = 0.0,
         CG_tol: float = 5e-6,
         precision: str = "auto",
     ) -> None:
@@ -94,7 +96,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         self.damping = validation.non_negative("init_damping", init_damping)
         self.preconditioner = preconditioner
         self.curvature_batch = curvature_batch
-        self.weight_decay = validation.non_negative("weight_decay", weight_decay)
+        self.weight_decay = _checked_decay(weight_decay)
         self.CG_tol = validation.non_negative("CG_tol", CG_tol)
         self.precision = precision
         is_named = self._checked_preconditioner() not in ((None, None), ("auto", None))
@@ -122,7 +124,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
     ) -> list[tuple[int, np.ndarray]]:
         """Solve ``(G + (damping + weight_decay) I) delta = -grad`` on the net's cached batch.
 
-        This is plain CG on the whole batch, whatever the preconditioner.
+        This is plain CG on the whole batch, whatever the preconditioner. A decay of "auto" is 0.
 
         Parameters
         ----------
@@ -148,7 +150,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
                 for name, vector in [("init_delta", init_delta), ("grad", grad)]
             )
             precision = available(parse_precision(self.precision) or Precision.FULL, backend)
-            shift = validation.non_negative("damping", self.damping) + self.weight_decay
+            shift = validation.non_negative("damping", self.damping) + self._given_decay()
             system = LinearSystem(objective.curvature(precision), gradient, shift, free)
             iters = validation.whole_number("iters", iters, 1)
             iterates = self._stepper.solver_for(objective).solve(system, start, iters, self.CG_tol)
@@ -175,12 +177,17 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
             tolerance=self.CG_tol,
             operator=self.preconditioner if name == "user" else None,
             curvature_batch=curvature_batch,
-            weight_decay=self.weight_decay,
+            weight_decay=self._given_decay(),
+            has_automatic_decay=isinstance(self.weight_decay, str),
             precision=self.precision,
             solve=solve,
             model=None if self.net is None else weakref.ref(self.net),
             on_report=self._plot,
         )
+
+    def _given_decay(self) -> float:
+        decay = _checked_decay(self.weight_decay)
+        return 0.0 if isinstance(decay, str) else decay
 
     def _checked_preconditioner(self) -> tuple[str | None, int | None]:
         """Its name, and its curvature batch."""
@@ -229,3 +236,11 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         if report := stored["last_update"]:
             precision = Precision(report["precision"])
             self.last_update = UpdateReport(**report | {"precision": precision})
+
+
+def _checked_decay(decay: Any) -> float | str:
+    if not isinstance(decay, str):
+        return validation.non_negative("weight_decay", decay)
+    if decay != "auto":
+        raise ValueError(f"weight_decay must be 'auto' or a number, not {decay!r}")
+    return decay

@@ -15,7 +15,9 @@ class Options(NamedTuple):
     tolerance: float
     operator: Any = None
     curvature_batch: int | None = None
+    #: That of ``W`` itself. It is 0 if the stepper has an automatic one instead.
     weight_decay: float = 0.0
+    has_automatic_decay: bool = False
     precision: str = "full"
     #: A user's replacement for CG. Given a start and a gradient, it returns numbered solutions.
     solve: Callable[[np.ndarray, np.ndarray], list[tuple[int, np.ndarray]]] | None = None

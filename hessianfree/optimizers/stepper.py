@@ -12,6 +12,7 @@ from hessianfree.objective import Objective, VectorObjective
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.choice import Choice
+from hessianfree.optimizers.decay import AutomaticDecay
 
 
 class Traits(NamedTuple):
@@ -26,6 +27,7 @@ class Traits(NamedTuple):
     takes_coordinates: bool = False
     is_damped: bool = False
     is_preconditioned: bool = False
+    #: That of ``W``, as a user gave it.
     weight_decay: float = 0.0
 
 
@@ -81,6 +83,10 @@ class Stepper(Protocol[Needed, OwnPlan]):
     def summary(self) -> Summary:
         """Of the last update."""
         return Summary()
+
+    def automatic_decay(self) -> AutomaticDecay | None:
+        """Its weight decay, if the loop is to choose that."""
+        return None
 
 
 NetStepper: TypeAlias = Stepper[Objective, Any]

@@ -180,5 +180,5 @@ def optimizer_state(state: Any) -> Any:
 def history_state(state: State) -> State:
     """The fields of a pickled `History`. What the first ones did not record is unknown."""
     later = "minibatch_size", "averaged", "preconditioner", "CG_iter", "curvature_batch"
-    unknown = {name: [None] * len(state["seconds"]) for name in later}
+    unknown = {name: [None] * len(state["seconds"]) for name in (*later, "weight_decay")}
     return unknown | {"restored_epoch": None} | state

@@ -43,7 +43,8 @@ class Feed:
 
     def planned(self, batch: int, scaled: Scaled) -> Sizes:
         """Like `sizes`, with a plan for the memory, whose limit may be refused."""
-        sizes = self.sizes(batch, scaled.loss)._replace(coordinates=scaled.coordinates)
+        sizes = self.sizes(batch, scaled.loss)
+        sizes = sizes._replace(coordinates=scaled.coordinates, is_standard=scaled.is_standard)
         return self._learner.planned(sizes, self._data, self._share_of(batch), scaled.loss)
 
     def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:

@@ -35,6 +35,8 @@ class History:
     CG_iter, curvature_batch : list of int or None
         The most CG iterations of an update, and the most rows of a product; None for optimizers
         other than `HessianFree`.
+    weight_decay : list of float
+        The decay that the epoch trained with. That of "auto" is for standardised data.
     restored_epoch : int or None
         The epoch whose weights the net went back to, because they were the best; -1 for those
         that the run started from. None if it has the last weights.
@@ -50,6 +52,7 @@ class History:
     CG_iter: list[int | None] = field(default_factory=list)
     curvature_batch: list[int | None] = field(default_factory=list)
     restored_epoch: int | None = None
+    weight_decay: list[float] = field(default_factory=list)
 
     def plot(self, path: str | os.PathLike[str] | None = None, ax: Any = None) -> Any:
         """Draw the errors against time, with matplotlib.

@@ -71,6 +71,8 @@ class Scaled(NamedTuple):
 
     coordinates: Coordinates | None = None
     loss: LossFunction | None = None
+    #: Whether the units are known, be they unusual or not.
+    is_standard: bool = False
 
 
 class Epoch(NamedTuple):

@@ -13,8 +13,7 @@ from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.state import OptimizerMemory
-from hessianfree.optimizers.strategies.base import weight_penalty
-from hessianfree.support import validation
+from hessianfree.support import old_pickles, validation
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.best import BestWeights
@@ -24,6 +23,7 @@ from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
 from hessianfree.training.outputs import Outputs
 from hessianfree.training.preflight import require_testable
+from hessianfree.training.regularisation import Regulariser
 from hessianfree.training.stopping import Limits
 from hessianfree.training.updates import Updater
 
@@ -69,6 +69,7 @@ class Run:
         require_testable(self.learner, self.data, self.test, self.test_err)
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._updater.require_room(self.optimizer)
+        self._regulariser = Regulariser(self.learner, self.optimizer, self._updater)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
         self._best = BestWeights(
@@ -177,6 +178,8 @@ class Run:
         history.preconditioner.append(choice.preconditioner if choice else None)
         history.CG_iter.append(choice.iterations if choice else None)
         history.curvature_batch.append(choice.curvature_batch if choice else None)
+        history.weight_decay.append(self._regulariser.strength)
+        self._regulariser.after_epoch(history.train_error[-1], None)
         self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
         self.outputs.write_weights(self._best.model)
 
@@ -185,9 +188,7 @@ class Run:
         train_error, test_error = self._errors(self._updater.precision)
         self._best.offer(test_error, self._epochs)
 
-        decay = stepper_of(self.optimizer).traits().weight_decay
-        penalty = weight_penalty(learner.backend, learner.device_weights(), decay)
-        self._objectives.append(train_error + penalty)
+        self._objectives.append(train_error + self._regulariser.penalty())
         self._test_errors.append(test_error)
         history.train_error.append(train_error)
         history.test_error.append(test_error)
@@ -257,7 +258,8 @@ class Run:
     def _restore(self, state: dict[str, Any]) -> None:
         self._epochs = validation.whole_number("epochs", state["epochs"], 0)
         self._earlier_seconds = validation.non_negative("seconds", state["seconds"])
-        history = {name: state["history"][name] for name in vars(self._history)}
+        stored = old_pickles.history_state(state["history"])
+        history = {name: stored[name] for name in vars(self._history)}
         vars(self._history).update(history, stop_reason=None)
         self._objectives, self._test_errors = state["objectives"], state["test_errors"]
         self._updater.restore(state["updater"], self.identity.fits_batches)

@@ -40,15 +40,20 @@ class Scaling:
     def of_epoch(self, optimizer: Optimizer) -> Scaled:
         """The coordinates and the loss to train in."""
         found = self._unusual_units(optimizer)
-        return self._choose(optimizer, *found) if found else Scaled()
+        scaled = self._choose(optimizer, *found) if found else Scaled()
+        return scaled._replace(is_standard=self.knows_units(optimizer))
+
+    def knows_units(self, optimizer: Optimizer) -> bool:
+        """Whether the data could be measured, and the optimizer can make use of that."""
+        is_known = self._survey.inputs is not None and self._learner.sees_data_as_given()
+        return is_known and stepper_of(optimizer).traits().takes_coordinates
 
     def _unusual_units(self, optimizer: Optimizer) -> tuple[Units, Units, float] | None:
         """Those of the inputs and the outputs, and the size of the loss in them."""
         learner, traits = self._learner, stepper_of(optimizer).traits()
-        is_known = self._survey.inputs is not None and learner.sees_data_as_given()
-        if not is_known or not traits.takes_coordinates:
+        if not self.knows_units(optimizer):
             return None
-        # A start, a decay or plain CG is meant for ``W`` itself, as far as that can serve.
+        # A start, a given decay or plain CG is meant for ``W`` itself, as far as that can serve.
         is_plain = not traits.is_preconditioned or learner.has_replaced_methods()
         is_narrow = learner.has_default_start and not (traits.weight_decay or is_plain)
         key = is_narrow, learner.current_model(), id(learner.loss)  # a callback may change them
@@ -79,8 +84,10 @@ class Scaling:
             if (scale != targets.scale).any() and self._is_plain_least_squares(optimizer):
                 scale, loss = targets.scale, ScaledLoss(learner.loss, cost, tuple(targets.scale))
         free = self._free()
-        key = cost, loss is None, *(x.tobytes() for x in (*inputs, scale, np.packbits(free)))
-        build = partial(Coordinates, model, inputs, scale, cost, loss is not None, free)
+        # Only a decay of the standard weights depends on where they are 0.
+        shift = targets.shift * (stepper_of(optimizer).automatic_decay() is not None)
+        key = cost, loss is None, *(x.tobytes() for x in (*inputs, scale, shift, np.packbits(free)))
+        build = partial(Coordinates, model, inputs, scale, cost, loss is not None, free, shift)
         coordinates = self._coordinates.get(key, build)
         return Scaled() if coordinates.are_plain else Scaled(coordinates, loss)
 

@@ -47,4 +47,18 @@ class DataTuning:
     most_separate_columns: int = 32
 
 
-LOOP, DATA = LoopTuning(), DataTuning()
+@dataclass(frozen=True)
+class DecayTuning:
+    """How ``weight_decay="auto"`` follows the generalisation gap on held-out rows."""
+
+    # The gap is noisy, so an epoch moves the level's logarithm by this share of the way, and the
+    # way counts as a factor of at most `reach`.
+    rate: float = 0.5
+    reach: float = 4
+    # The first gap is mostly chance, so the level starts at this share of what it asks for.
+    first_share: float = 0.1
+    # A CUDA graph freezes the strength, which so waits until the level is this factor away.
+    step: float = 1.5
+
+
+LOOP, DATA, DECAY = LoopTuning(), DataTuning(), DecayTuning()

@@ -18,7 +18,7 @@ from hessianfree.optimizers.stepper import NetStepper, Traits
 from hessianfree.optimizers.strategies.base import LossNotFiniteError
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
-from hessianfree.training.learner import Epoch, Learner, Request
+from hessianfree.training.learner import Epoch, Learner, Request, Scaled
 from hessianfree.training.preflight import require_trainable
 from hessianfree.training.scaling import Scaling
 from hessianfree.training.survey import Survey
@@ -35,6 +35,8 @@ class Updater:
         That of the last update's gradient.
     survey : Survey
     scaling : Scaling
+    scaled : Scaled
+        The coordinates and the loss of the latest epoch.
     schedule : BatchSchedule
     remaining : deque of ndarray
         The rows of each batch that the current epoch has yet to see.
@@ -44,6 +46,7 @@ class Updater:
         require_trainable(learner, data)
         self.survey = Survey(learner, data)
         self.scaling = Scaling(learner, data, self.survey)
+        self.scaled = Scaled()
         self.last_update: Array = None
         self.precision = Precision.FULL
         self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
@@ -68,7 +71,7 @@ class Updater:
         seen = total - sum(map(len, self.remaining))
         stepper = stepper_of(optimizer, partial(self._ask_user, optimizer, printing))
         traits = stepper.traits()._replace(calls_user_code=learner.calls_user_code(optimizer))
-        scaled = self.scaling.of_epoch(optimizer)
+        self.scaled = scaled = self.scaling.of_epoch(optimizer)
         sizes = self._data.planned(self.schedule.size, scaled)
         is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
         with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):

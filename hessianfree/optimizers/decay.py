@@ -1,0 +1,25 @@
+"""What a stepper keeps of a weight decay that chooses itself. The training loop steers it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hessianfree.optimizers.coordinates import StandardCoordinates
+
+
+@dataclass
+class DecayState:
+    """Plain data, which carries over from one run to the next."""
+
+    #: That in force: on the standard weights, beside the loss in its standard scale.
+    strength: float = 0.0
+    #: What the gap on held-out rows asks for, smoothed. The strength follows it in coarse steps.
+    level: float = 0.0
+    #: The state of the search that runs without held-out rows have.
+    search: dict[str, Any] | None = None
+
+
+class AutomaticDecay(NamedTuple):
+    """The state to steer, and the coordinates that the decay acts in."""
+
+    state: DecayState
+    coordinates: StandardCoordinates
