@@ -1,4 +1,4 @@
-"""Adam and Muon in PyTorch, at their fastest: fused, on tensor cores, and replayed as a graph."""
+"""Adam, Muon and SOAP in PyTorch, at their fastest: on tensor cores, and replayed as a graph."""
 
 import math
 import time
@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from profiling.optimizers.matrix_rules import Muon, Soap
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# The quintic of Jordan et al. (2024), which pushes singular values toward 1.
-_QUINTIC, _QUINTIC_STEPS = (3.4445, -4.775, 2.0315), 5
-_MOMENTUM = 0.95
+_MATRIX_RULES = {"Muon": Muon, "SOAP": Soap}
+_IDLE_STEPS = 5  # at a rate of 0, before the clock starts
+_EARLY_REFRESHES = 10, 30  # SOAP's bases change fastest at the start
 _WARM_SHARE = 1 / 30
 _STEPS_PER_LOOK = 20
 
@@ -30,10 +32,15 @@ class Setting(NamedTuple):
 class Trainer:
     """Minimises ``loss(batch)``, which draws its own rows, over `parameters`.
 
+    Muon and SOAP move the matrices, and leave the rest to Adam. `weight_decay` is a penalty in the
+    loss, unless it is `decoupled` as in AdamW. SOAP renews its bases every `refresh_period` steps.
+
     Attributes
     ----------
     warm_up : float
         The seconds that capture took. They are not on the clock of `train`.
+    steps : int
+        How many `train` has made.
     """
 
     def __init__(
@@ -43,26 +50,34 @@ class Trainer:
         setting: Setting,
         weight_decay: float = 0,
         clip: float | None = None,
+        *,
+        decoupled: bool = False,
+        epsilon: float = 1e-8,
+        refresh_period: int = 80,
     ) -> None:
         started = time.perf_counter()
         self._parameters, self._loss, self._setting = parameters, loss, setting
-        self._weight_decay, self._clip = weight_decay, clip
+        self._weight_decay, self._decoupled, self._clip = weight_decay, decoupled, clip
+        self._refresh_period = refresh_period
         self._rate = torch.zeros((), device=DEVICE)  # so warming up moves nothing
-        self._momenta = {
-            p: torch.zeros_like(p)
+        rule = _MATRIX_RULES.get(setting.method)
+        self._rules = {
+            p: rule(p.detach().flatten(1))
             for p in parameters
-            if setting.method == "Muon" and p.dim() == 2 and min(p.shape) > 2
+            if rule and p.dim() > 1 and min(len(p), p[0].numel()) >= rule.least_side
         }
-        self._adam = torch.optim.Adam(
-            [p for p in parameters if p not in self._momenta],
+        self._adam = (torch.optim.AdamW if decoupled else torch.optim.Adam)(
+            [p for p in parameters if p not in self._rules],
             lr=self._rate,
             betas=(0.9, 0.99),
+            eps=epsilon,
             weight_decay=weight_decay,
             fused=True,
             capturable=DEVICE == "cuda",
         )
         torch.backends.cuda.matmul.allow_tf32 = True
-        self._replay = self._captured() if DEVICE == "cuda" else self._step
+        self._replay = self._captured()
+        self.steps = 0
         self.warm_up = time.perf_counter() - started
 
     def train(self, seconds: float, looks: int, at_once: int = _STEPS_PER_LOOK) -> Iterator[float]:
@@ -75,20 +90,36 @@ class Trainer:
                 self._rate.fill_(self._setting.rate * envelope)
                 for _ in range(at_once):
                     self._replay()
+                    self.steps += 1
+                    if self.steps in _EARLY_REFRESHES or self.steps % self._refresh_period == 0:
+                        self._refresh()
                 self._rate.item()  # waits for the device
                 spent += time.perf_counter() - started
             yield spent
 
     def _captured(self) -> Callable[[], None]:
+        if DEVICE != "cuda":
+            self._idle()
+            self._refresh()
+            return self._step
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            self._step()
-            self._step()
+            self._idle()
+        torch.cuda.synchronize()
+        self._refresh()
         torch.cuda.synchronize()
         with torch.cuda.graph(graph, stream=stream):
             self._step()
         return graph.replay
+
+    def _idle(self) -> None:
+        for _ in range(_IDLE_STEPS):
+            self._step()
+
+    def _refresh(self) -> None:
+        for rule in self._rules.values():
+            rule.refresh()
 
     def _step(self) -> None:
         with torch.autocast(DEVICE, torch.bfloat16, self._setting.bf16, cache_enabled=False):
@@ -100,21 +131,11 @@ class Trainer:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._clip)
         self._adam.step()
         with torch.no_grad():
-            for matrix, momentum in self._momenta.items():
-                gradient = torch.add(matrix.grad, matrix, alpha=self._weight_decay)
-                momentum.lerp_(gradient, 1 - _MOMENTUM)
-                direction = _orthogonalised(gradient.lerp_(momentum, _MOMENTUM))
-                # This size of step matches Adam's (Liu et al. 2025), so one rate serves both.
-                matrix.addcmul_(direction, self._rate, value=-0.2 * math.sqrt(max(matrix.shape)))
-
-
-def _orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    linear, cubic, quintic = _QUINTIC
-    x = matrix.bfloat16()
-    x = x / x.norm().clamp_min(1e-7)
-    for _ in range(_QUINTIC_STEPS):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+            for weights, rule in self._rules.items():
+                gradient = weights.grad
+                if not self._decoupled:
+                    gradient = torch.add(gradient, weights, alpha=self._weight_decay)
+                elif self._weight_decay:
+                    weights.mul_(1 - self._weight_decay * self._rate)
+                direction = rule.direction(gradient.flatten(1)).reshape(weights.shape)
+                weights.addcmul_(direction, self._rate, value=-rule.gain)

@@ -28,13 +28,23 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
+def device_name(use_gpu: bool) -> str:
+    """What the figures were measured on."""
+    return current_device().name if use_gpu else f"{platform.machine()} CPU"
+
+
 def report(rows: list[dict[str, Any]], use_gpu: bool, path: Path) -> None:
-    """Print a Markdown table, and write it as JSON, with the columns whose names start with _."""
-    device = current_device().name if use_gpu else f"{platform.machine()} CPU"
+    """Print a table, and write it as JSON."""
+    device = device_name(use_gpu)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"device": device, "results": rows}, indent=1))
+    print(f"\n{device}; also in {path}\n")
+    print_table(rows)
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    """Print in Markdown, without the columns whose names start with _."""
     columns = list(dict.fromkeys(column for row in rows for column in row if column[0] != "_"))
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
-    print(f"\n{device}; also in {path}\n")
     for line in lines:
         print("|", " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in line), "|")

@@ -56,7 +56,8 @@ ON_THE_GPU = [
     "threshold_rnn_calc_G --widths 2 --batches 1 3 --steps 2",
 ]
 TRACED = "training/update_overhead --data digits --rows 16 --batches 8 --updates 4"
-NAMES = sorted({command.split()[0] for command in [*ON_THE_CPU, *ON_THE_GPU, TRACED]})
+TEST_ERROR = "optimizers/race_test_error --seconds 0.01 --rows 20 --seeds 1 --shorter 0.5"
+NAMES = sorted({command.split()[0] for command in [*ON_THE_CPU, *ON_THE_GPU, TRACED, TEST_ERROR]})
 
 
 def name_of(command):
@@ -118,6 +119,17 @@ def test_runs_on_the_gpu(command, gpu):
     if "--processes" in command:
         need(shutil.which("mpiexec"), "MPI is not installed")
     run(command, *[str(ROOT / "tests/emulator/site")] * EMULATED)
+
+
+def test_runs_the_race_on_test_error_in_parts_and_draws_it():
+    run(f"{TEST_ERROR} --tasks smoother noisy --rates 0.001 0.01")
+    run(f"{TEST_ERROR} --tasks convnet cluttered --rates 0.001 --peers Muon")
+    results = json.loads(Path("results/race_test_error.json").read_text())["results"]
+    assert len(results) == 2 * (3 + 6 + 1) + 2 * (3 + 1 + 1)
+    assert np.isfinite([result["error"] for result in results]).all()
+    table = run(f"{name_of(TEST_ERROR)} --draw results/race_test_error.json")
+    assert table.count("(rate ") == 4
+    assert Path("results/race_test_error.png").exists()
 
 
 def test_runs_under_a_tracer(gpu, monkeypatch):
