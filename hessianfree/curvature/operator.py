@@ -35,7 +35,8 @@ class GaussNewtonOperator(LinearOperator):
         with self._lend() as objective:
             if objective.is_split and self._free.size > most_weights:
                 return None
-            return Spectrum.exact(objective, self._free)
+            free = objective.backend.to_device(self._free.astype(self.dtype))
+            return Spectrum.exact(objective, None if self._free.all() else free)
 
     def _matvec(self, v: np.ndarray) -> np.ndarray:
         free, damping = self._free, self._damping

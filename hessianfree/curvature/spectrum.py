@@ -1,41 +1,51 @@
 """The eigenvalues of G, exactly or as an estimate, and the log-determinant that they give."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from hessianfree.backend import Array, Precision
 from hessianfree.curvature.gram import Gram
 from hessianfree.objective import Objective
 
-_PROBES, _LANCZOS_STEPS = 2, 40
+#: How many vectors like the weights an estimate works in.
+LANCZOS_VECTORS = 3
 
 
 class Spectrum(NamedTuple):
-    """Eigenvalues, and how many of G's each stands for."""
+    """Eigenvalues, and how many of G's each stands for. Those that rounding hides are 0."""
 
     values: np.ndarray
     multiplicities: np.ndarray
 
     @classmethod
-    def exact(cls, objective: Objective, free: np.ndarray) -> Self:
-        """From the Gram matrix of the weights that are `free`. It may leave out zeros."""
-        backend, gram = objective.backend, Gram(objective.backend, free.size)
-        gram.form(objective, None if free.all() else backend.to_device(free.astype(backend.dtype)))
-        values = np.linalg.eigvalsh(backend.download(gram.matrix))
-        return cls(values.clip(0), np.ones(len(values)))
+    def exact(cls, objective: Objective, free: Array | None) -> Self:
+        """From the Gram matrix of the weights where `free` is not 0. It may leave out zeros."""
+        backend = objective.backend
+        gram = Gram(backend, objective.weights.shape[0])
+        gram.form(objective, free)
+        values = np.linalg.eigvalsh(_finite(backend.download(gram.matrix)))
+        return cls(_resolved(values, backend.dtype), np.ones(len(values)))
 
     @classmethod
-    def estimated(
-        cls, multiply: Callable[[np.ndarray], np.ndarray], size: int, rng: np.random.Generator
-    ) -> Self:
-        """By stochastic Lanczos quadrature. Until that converges, it counts too many parameters."""
-        values, shares = [], []
-        for _ in range(_PROBES):
-            nodes, vectors = np.linalg.eigh(_tridiagonal(multiply, rng.choice([-1.0, 1.0], size)))
-            values.append(nodes.clip(0))
-            shares.append(vectors[0] ** 2)
-        return cls(np.concatenate(values), np.concatenate(shares) * size / _PROBES)
+    def estimated(cls, objective: Objective, free: Array | None, products: int) -> Self:
+        """By stochastic Lanczos quadrature, with a node at 0 (Gauss-Radau).
+
+        Until that converges, it counts too few parameters. The probe is always the same, so
+        estimates err alike, which leaves their differences more accurate than they are.
+        """
+        matrix, size = _tridiagonal(objective, free, products)
+        if len(matrix) == products > 1:  # the last entry that makes it singular
+            values, vectors = np.linalg.eigh(matrix[:-1, :-1])
+            if values[0] > 0:
+                matrix[-1, -1] = matrix[-1, -2] ** 2 * np.sum(vectors[-1] ** 2 / values)
+        values, vectors = np.linalg.eigh(matrix)
+        return cls(_resolved(values, objective.backend.dtype), size * vectors[0] ** 2)
+
+    @property
+    def trace(self) -> float:
+        """The sum of the eigenvalues."""
+        return float(self.multiplicities @ self.values)
 
     def effective_parameters(self, decay: float) -> float:
         """``trace(G / (G + decay))``: how many weights the data determine, and not the decay."""
@@ -46,17 +56,39 @@ class Spectrum(NamedTuple):
         return float(self.multiplicities @ np.log1p(self.values / decay))
 
 
-def _tridiagonal(multiply: Callable[[np.ndarray], np.ndarray], start: np.ndarray) -> np.ndarray:
-    """Lanczos' matrix. Quadrature survives the loss of orthogonality, so no basis is kept."""
-    previous, vector, norm = np.zeros_like(start), start / np.linalg.norm(start), 0.0
-    diagonal, beside = [], []
-    for _ in range(_LANCZOS_STEPS):
-        product = multiply(vector) - norm * previous
-        diagonal.append(vector @ product)
-        product -= diagonal[-1] * vector
-        norm = float(np.linalg.norm(product))
-        beside.append(norm)
-        if norm <= np.finfo(float).eps * max(map(abs, diagonal)):
+def _finite(matrix: np.ndarray) -> np.ndarray:
+    """A curvature that has overflowed tells nothing, and counts as none."""
+    return matrix if np.isfinite(matrix).all() else np.zeros_like(matrix)
+
+
+def _resolved(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.where(values > np.finfo(dtype).eps * values.max(initial=0), values, 0).astype(float)
+
+
+def _tridiagonal(objective: Objective, free: Array | None, most: int) -> tuple[np.ndarray, float]:
+    """Lanczos' matrix, and the number of free weights.
+
+    Quadrature survives the loss of orthogonality, so no basis is kept.
+    """
+    backend, size = objective.backend, objective.weights.shape[0]
+    multiply = objective.curvature(Precision.FULL).apply
+    previous, vector, product = (backend.vector(size) for _ in range(LANCZOS_VECTORS))
+    signs = np.random.default_rng(0).integers(2, size=size, dtype=np.int8) * 2 - 1
+    backend.upload(signs.astype(backend.dtype), product)
+    diagonal: list[float] = []
+    norms: list[float] = []
+    while len(diagonal) < most:
+        if free is not None:
+            backend.multiply(product, free, product)
+        norms.append(norm := backend.inner(product, product) ** 0.5)
+        if not norm > np.finfo(backend.dtype).eps * max(diagonal, default=0):
             break
-        previous, vector = vector, product / norm
-    return np.diag(diagonal) + np.diag(beside[:-1], 1) + np.diag(beside[:-1], -1)
+        backend.copy(vector, previous)
+        backend.combine(1 / norm, product, 0, product, vector)
+        multiply(vector, product)
+        backend.combine(1, product, -norm, previous, product)
+        diagonal.append(backend.inner(vector, product))
+        backend.combine(1, product, -diagonal[-1], vector, product)
+    beside = norms[1 : len(diagonal)]
+    matrix = np.diag(diagonal or [0.0]) + np.diag(beside, 1) + np.diag(beside, -1)
+    return _finite(matrix), norms[0] ** 2

@@ -63,7 +63,7 @@ def measured_spectrum(net: FFNet, table: Table, rng: np.random.Generator) -> Spe
     if min(net.W.size, table.targets.size) <= _EXACT_SIDE and (found := exact_spectrum(net, table)):
         return found
     net.cache_minibatch(*table.for_net())
-    return Spectrum.estimated(net.calc_G, net.W.size, rng)
+    return Spectrum.estimated(net._learner.own_objective(), None, 80)
 
 
 def exact_spectrum(net: FFNet, table: Table) -> Spectrum | None:

@@ -111,7 +111,7 @@ def _kronecker_iterations(sizes: Sizes) -> int:
 def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:
     if sizes.drops or sizes.sharing > 1:  # it would fit one mask, or take a pass per pixel
         return False
-    side, tuned = _exact_side(sizes, count), tuning.CHOICE
+    side, tuned = exact_side(sizes, count), tuning.CHOICE
     most_products = tuned.exact_products if dtype == np.float64 else tuned.rounded_exact_products
     is_rounded = side != sizes.weights and dtype != np.float64
     # An exact step fits its own examples as well as it can, so they must stand for all.
@@ -119,25 +119,26 @@ def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:
     return (
         side <= (tuned.rounded_residual_side if is_rounded else tuned.exact_side)
         and (count == sizes.examples or is_enough)
-        and _factor_cost(sizes, count) <= most_products
+        and factor_cost(sizes, count) <= most_products
     )
 
 
 def _lead_in(sizes: Sizes, count: int) -> float:
     """How many updates of K-FAC come before exact ones."""
     tuned = tuning.CHOICE
-    exact = _factor_cost(sizes, count) + tuned.other_products
+    exact = factor_cost(sizes, count) + tuned.other_products
     ratio = exact / (_kronecker_iterations(sizes) + tuned.other_products)
     return tuned.lead_in * ratio if ratio > tuned.cheap_exact else 0
 
 
-def _exact_side(sizes: Sizes, count: int) -> int:
+def exact_side(sizes: Sizes, count: int) -> int:
+    """The rows of the Gram matrix of so many examples."""
     return sizes.weights if sizes.is_split else min(sizes.weights, sizes.residuals * count)
 
 
-def _factor_cost(sizes: Sizes, count: int) -> float:
+def factor_cost(sizes: Sizes, count: int) -> float:
     """That of forming and factoring the exact matrix, as `Gram` does, in products on the batch."""
-    side, dense, tuned = _exact_side(sizes, count), 0, tuning.CHOICE
+    side, dense, tuned = exact_side(sizes, count), 0, tuning.CHOICE
     if side < sizes.weights and sizes.steps == 1:
         passes, dense = sizes.residuals / 2, 2 * sizes.units * side**2
     elif side < sizes.weights or sizes.residuals > 2 * side:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hessianfree.optimizers.coordinates import StandardCoordinates
 
 
@@ -16,6 +18,12 @@ class DecayState:
     level: float = 0.0
     #: The state of the search that runs without held-out rows have.
     search: dict[str, Any] | None = None
+    #: The weights that it trains, while the net has better ones between two epochs.
+    trial: np.ndarray | None = None
+    #: The training loss after the last epoch, by which a later run knows that nothing has changed.
+    loss: float = 0.0
+    #: How many observations a row stands for, on average.
+    repeats: float = 1.0
 
 
 class AutomaticDecay(NamedTuple):

@@ -69,7 +69,7 @@ class Run:
         require_testable(self.learner, self.data, self.test, self.test_err)
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
         self._updater.require_room(self.optimizer)
-        self._regulariser = Regulariser(self.learner, self.optimizer, self._updater)
+        self._regulariser = Regulariser(self.learner, self.optimizer, self.data, self._updater)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
         self._best = BestWeights(
@@ -116,6 +116,7 @@ class Run:
         self._best.start(will_train)
         if will_train:
             self._updater.scaling.adapt_start(self.optimizer)
+            self._regulariser.start()
 
     def _interrupts(self) -> AbstractContextManager[Callable[[], bool]]:
         return deferred_interrupt(self.checkpoint is not None)
@@ -153,6 +154,7 @@ class Run:
         updater = self._updater
         if not updater.remaining:
             self._average.step_back()
+            self._regulariser.before_epoch()
         with closing(updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
             for share in updates:
                 self._after_update()
@@ -170,6 +172,7 @@ class Run:
     def _close_epoch(self) -> None:
         history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
         averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
+        history.weight_decay.append(self._regulariser.strength)
         self._score()
         self._epochs += 1
         choice = stepper_of(optimizer).summary().choice
@@ -178,7 +181,6 @@ class Run:
         history.preconditioner.append(choice.preconditioner if choice else None)
         history.CG_iter.append(choice.iterations if choice else None)
         history.curvature_batch.append(choice.curvature_batch if choice else None)
-        history.weight_decay.append(self._regulariser.strength)
         self._regulariser.after_epoch(history.train_error[-1], None)
         self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
         self.outputs.write_weights(self._best.model)
@@ -186,6 +188,8 @@ class Run:
     def _score(self) -> None:
         learner, history = self.learner, self._history
         train_error, test_error = self._errors(self._updater.precision)
+        if self._regulariser.choose_weights(train_error):  # only in a run without held-out rows
+            train_error, test_error = self._errors(self._updater.precision)
         self._best.offer(test_error, self._epochs)
 
         self._objectives.append(train_error + self._regulariser.penalty())
@@ -231,7 +235,8 @@ class Run:
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
         errors, dtype = self._test_errors, self.learner.format.dtype
         exact = partial(self._updater.survey.target_error, self.test_err or self.learner.loss)
-        return self.limits.reason(errors, self._objectives, dtype, exact, called_off, out_of_time)
+        flags = called_off, out_of_time, self._regulariser.is_searching
+        return self.limits.reason(errors, self._objectives, dtype, exact, *flags)
 
     def _save(self, is_last: bool) -> None:
         if self.checkpoint is not None and (is_last or self.checkpoint.is_due()):

@@ -1,25 +1,46 @@
-"""Choosing the strength of ``weight_decay="auto"``, from one epoch to the next."""
+"""Choosing the strength of ``weight_decay="auto"``, from one epoch to the next.
+
+With held-out rows it follows the generalisation gap. Without, `Search` goes by the evidence.
+"""
 
 import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.decay import AutomaticDecay, DecayState
 from hessianfree.optimizers.strategies.base import weight_penalty
 from hessianfree.training import tuning
+from hessianfree.training.evidence import Evidence
+from hessianfree.training.feed import Feed
+from hessianfree.training.gauge import Gauge
 from hessianfree.training.learner import Learner
+from hessianfree.training.mask import free_of
+from hessianfree.training.search import Fit, Search
 from hessianfree.training.updates import Updater
 
 
 class Regulariser:
     """The weight decay of a run. All its state is the stepper's, and so outlasts the run."""
 
-    def __init__(self, learner: Learner, optimizer: Optimizer, updater: Updater) -> None:
-        self._learner, self._optimizer, self._updater = learner, optimizer, updater
+    def __init__(
+        self, learner: Learner, optimizer: Optimizer, data: Feed, updater: Updater
+    ) -> None:
+        self._learner, self._optimizer = learner, optimizer
+        self._data, self._updater = data, updater
 
     @property
     def is_automatic(self) -> bool:
         """Whether the decay is chosen here. A plant's is not, nor that of data in unknown units."""
         return self._automatic() is not None
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether errors may rise or stand still because strengths are being tried."""
+        decay = self._automatic()
+        return decay is not None and _search_of(decay.state).is_under_way
 
     @property
     def strength(self) -> float:
@@ -32,26 +53,104 @@ class Regulariser:
         """What the decay adds to the loss at the current weights, in the loss's own units."""
         learner, strength = self._learner, self.strength
         if strength and (decay := self._automatic()):
-            return strength / 2 * self._squared_norm(decay)
+            gauge = self._gauge(decay)
+            return strength / 2 * gauge.squared_norm() * gauge.loss_scale
         return weight_penalty(learner.backend, learner.device_weights(), strength)
 
-    def after_epoch(self, train_loss: float, held_out_loss: float | None) -> None:
-        """Set the strength of the next epoch, given the net's loss at the current weights."""
+    def start(self) -> None:
+        """Go on with the last run's search, unless its weights, data or loss have changed."""
         decay = self._automatic()
-        if decay and held_out_loss is not None and (squared_norm := self._squared_norm(decay)):
+        if decay is None or decay.state.search is None:
+            return
+        state, loss = decay.state, self._data.scores([None])[0]
+        if not math.isclose(loss, state.loss, rel_tol=tuning.SEARCH.same_loss):
+            state.search = state.trial = None
+
+    def before_epoch(self) -> None:
+        """Put the weights that are on trial in the place of their stand-in."""
+        if (decay := self._automatic()) is None or decay.state.trial is None:
+            return
+        state = decay.state
+        stand_in, trial, state.trial = _search_of(state).stand_in, state.trial, None
+        assert stand_in is not None and trial is not None
+        if np.array_equal(self._learner.weights.copy(), stand_in.weights):
+            _assign(self._learner, trial)
+        else:  # a user has edited them
+            state.search = None
+
+    def choose_weights(self, train_loss: float) -> bool:
+        """End an epoch without held-out rows; return whether other weights have been put in."""
+        decay, learner = self._automatic(), self._learner
+        if decay is None or learner.has_replaced_methods():
+            return False
+        state, version = decay.state, learner.weights.version
+        search, state.level = _search_of(state), 0.0
+        net = _Trainee(learner, self._optimizer, self._gauge(decay), state, train_loss)
+        if state.search is None and state.strength:
+            search = Search.afresh(net)
+        else:
+            search.advance(net)
+        state.search = search.state()
+        if stand_in := search.stand_in:
+            state.trial = learner.weights.copy()
+            _assign(learner, stand_in.weights)
+        return learner.weights.version != version
+
+    def after_epoch(self, train_loss: float, held_out_loss: float | None) -> None:
+        """Take in the losses of the weights that the epoch has ended with."""
+        if (decay := self._automatic()) is None:
+            return
+        decay.state.loss, gauge = train_loss, self._gauge(decay)
+        if held_out_loss is not None and (squared_norm := gauge.squared_norm()):
             # At MacKay's fixed point, decay * |w|² is the generalisation gap.
-            follow(decay.state, max(held_out_loss - train_loss, 0) / squared_norm)
+            gap = max(held_out_loss - train_loss, 0) / gauge.loss_scale
+            decay.state.search = None
+            follow(decay.state, gap / squared_norm)
 
     def _automatic(self) -> AutomaticDecay | None:
         decay = stepper_of(self._optimizer).automatic_decay()
         return decay if decay and self._updater.scaling.knows_units(self._optimizer) else None
 
-    def _squared_norm(self, decay: AutomaticDecay) -> float:
-        """That of the standard weights, times the scale of the loss."""
-        learner, coordinates = self._learner, self._updater.scaled.coordinates
-        weights, free = learner.device_weights(), learner.free_weights()
-        found = decay.coordinates.squared_norm(learner.backend, coordinates, weights, free)
-        return found * (coordinates.loss_scale if coordinates else 1)
+    def _gauge(self, decay: AutomaticDecay) -> Gauge:
+        updater = self._updater
+        return Gauge(self._learner, self._data, updater.survey, updater.scaled, decay)
+
+
+class _Trainee:
+    """The `Trainee` of a run."""
+
+    def __init__(
+        self, learner: Learner, optimizer: Any, gauge: Gauge, state: DecayState, train_loss: float
+    ) -> None:
+        self._learner, self._optimizer, self._gauge = learner, optimizer, gauge
+        self._state, self._train_loss = state, train_loss
+        self.data = gauge.observations()
+        self.size = learner.model.size
+
+    @property
+    def strength(self) -> float:
+        return self._state.strength
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        self._state.strength = value
+
+    @cached_property
+    def loss(self) -> float:
+        return self._gauge.standard_loss(self._train_loss)
+
+    def objective(self) -> float:
+        return self.loss + self.strength / 2 * self._gauge.squared_norm()
+
+    def evidence(self) -> Evidence:
+        return self._gauge.evidence(self.loss, self.strength)
+
+    def keep(self, evidence: Evidence) -> Fit:
+        return Fit(self._learner.weights.copy(), float(self._optimizer.damping), evidence)
+
+    def go_back(self, fit: Fit) -> None:
+        _assign(self._learner, fit.weights)
+        self._optimizer.damping = fit.damping
 
 
 def follow(state: DecayState, target: float) -> None:
@@ -65,3 +164,14 @@ def follow(state: DecayState, target: float) -> None:
         state.level = tuned.first_share * target
     if not state.strength / tuned.step <= state.level <= state.strength * tuned.step:
         state.strength = state.level
+
+
+def _search_of(state: DecayState) -> Search:
+    return Search.from_state(state.search) if state.search else Search()
+
+
+def _assign(learner: Learner, weights: np.ndarray) -> None:
+    """Give the learner these weights, but for any that have been frozen since."""
+    free = free_of(learner.mask, learner.model.size)
+    chosen = np.where(free, weights, learner.weights.copy()).astype(learner.format.dtype)
+    learner.weights.assign(learner.backend, learner.backend.to_device(chosen))

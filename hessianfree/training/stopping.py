@@ -51,8 +51,12 @@ class Limits:
         auto_target: Callable[[], float | None],
         called_off: bool,
         out_of_time: bool,
+        is_searching: bool = False,
     ) -> str | None:
-        """Why to stop after the last of these epochs, if at all."""
+        """Why to stop after the last of these epochs, if at all.
+
+        While the decay `is_searching`, only the rules that the user has given count.
+        """
         for epoch in range(self._seen, len(test_errors)):
             self._best = epoch if test_errors[epoch] < test_errors[self._best] else self._best
         self._seen = len(test_errors)
@@ -64,6 +68,9 @@ class Limits:
             "stalled": has_stalled(objectives, dtype),
             "max_time": out_of_time,
         }
+        if is_searching:
+            reasons |= {"overfitting": False, "stalled": False}
+            reasons["target_err"] &= self._target is not None
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _is_on_target(self, errors: Sequence[float], auto: Callable[[], float | None]) -> bool:

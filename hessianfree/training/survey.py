@@ -7,6 +7,7 @@ import numpy as np
 from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.host_loss import summed_loss
+from hessianfree.objective.terms import LikelihoodTerm, SoftmaxCrossEntropyTerm
 from hessianfree.training import resolution, tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
@@ -34,6 +35,7 @@ class Survey:
         self._learner, form = learner, learner.format
         self.inputs: Moments | None = None
         self.targets: Moments | None = None
+        self._are_binary = False
         if (excerpt := data.excerpt) is None:
             return
         self._excerpt, last, targets = excerpt, learner.model.shapes[-1], excerpt.targets
@@ -43,6 +45,7 @@ class Survey:
             rows, is_same = rows_of(excerpt, targets), np.array_equal(excerpt.inputs, targets)
             self.targets = measured["targets"] = self.inputs if is_same else Moments.of(rows)
             self._target_count = int(np.count_nonzero(~np.isnan(rows))) or 1
+            self._are_binary = bool(np.isin(np.nan_to_num(rows), (0, 1)).all())
         for name, moments in measured.items():
             resolution.require_resolved(name, moments, form.dtype)
         if not all(moments.deviation.all() for moments in measured.values()):
@@ -54,7 +57,7 @@ class Survey:
         found, targets = criterion.penalties_on_targets, self.targets
         if criterion.calls_user_loss or not criterion.reads_targets:
             return None
-        if set(found) <= _UNITLESS:
+        if self._is_cross_entropy(criterion):
             return tuning.LOOP.target_share
         if targets is None or any(p.value(targets.mean, targets.mean).any() for p in found):
             return None
@@ -65,6 +68,30 @@ class Survey:
         return (
             None if math.isnan(least) else tuning.LOOP.target_share * 2 * least * rows_per_example
         )
+
+    def values_per_example(self, loss: LossFunction) -> float:
+        """How many targets an example has, on average. A softmax's label counts as one."""
+        model = self._learner.model
+        if self.targets is None:
+            return model.shapes[-1].units * (self._excerpt.steps or 1)
+        terms = Criterion.of(loss, model).terms
+        is_joint = any(isinstance(t, SoftmaxCrossEntropyTerm | LikelihoodTerm) for t in terms)
+        return self._target_count / len(self._excerpt) / (model.shapes[-1].width if is_joint else 1)
+
+    def has_labels(self, loss: LossFunction) -> bool:
+        """Whether the targets are all 0 or 1, and the loss is a cross-entropy."""
+        return self._are_binary and self._is_cross_entropy(Criterion.of(loss, self._learner.model))
+
+    def is_zero_on_target(self, loss: LossFunction) -> bool:
+        """Whether a perfect fit is known to have a loss of 0. That of soft labels has not."""
+        criterion = Criterion.of(loss, self._learner.model)
+        if self._is_cross_entropy(criterion):
+            return self._are_binary
+        return len(criterion.without_damping) == 1 and self.target_error(loss) is not None
+
+    def _is_cross_entropy(self, criterion: Criterion) -> bool:
+        is_built_in = criterion.reads_targets and not criterion.calls_user_loss
+        return is_built_in and set(criterion.penalties_on_targets) <= _UNITLESS
 
     def cost_of_missing(self, loss: LossFunction, by: float) -> float:
         """The loss of one output that is so far from its target.

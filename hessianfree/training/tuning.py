@@ -61,4 +61,50 @@ class DecayTuning:
     step: float = 1.5
 
 
-LOOP, DATA, DECAY = LoopTuning(), DataTuning(), DecayTuning()
+@dataclass(frozen=True)
+class SearchTuning:
+    """How ``weight_decay="auto"`` goes by the evidence, whose differences are in nats."""
+
+    # Fewer targets cannot tell noise from a function, and fewer weights for each fit little noise.
+    least_values: int = 10
+    least_weights: float = 0.02
+    # Without decay, the evidence is measured after so many epochs, and then each time that they
+    # have grown by a factor: the larger after a brisk gain per target. A sudden fall of loss has
+    # it measured at once.
+    first_check: int = 4
+    spacing: float = 1.3
+    brisk_spacing: float = 2
+    brisk_gain: float = 0.25
+    sudden_fall: float = 30
+    # Noise is being fitted when the evidence has fallen by the least, and by so much per target.
+    # It also falls on a plateau, where the loss is still this share of the first that was measured.
+    least_fall: float = 5
+    fall: float = 0.03
+    plateau_fall: float = 0.1
+    plateau: float = 0.5
+    hopeless_fall: float = 0.3  # below the best fit with a decay; a plateau does not cost as much
+    # A net has memorised its data with so many effective parameters per target, or with a summed
+    # cross-entropy of less than so much for each.
+    interpolated: float = 0.9
+    separated: float = 0.5
+    # A stage changes the strength by a factor up to the long stride, and climbs by at least the
+    # short one, until so few parameters are left. It has settled when an epoch gains one nat, or so
+    # many per target.
+    stride: float = 3
+    long_stride: float = 10
+    least_determined: float = 1
+    stage_epochs: tuple[int, int] = 3, 8
+    settled_gain: float = 0.002
+    margin: float = 2
+    margin_per_parameter: float = 0.02
+    same_loss: float = 1e-3  # tensor cores round a loss by less
+    # The spectrum is exact up to so many rows of the Gram matrix and a cost of so many products.
+    # An estimate takes so many products. Either is on at most so many rows and activations.
+    exact_side: int = 600
+    exact_products: int = 200
+    products: int = 50
+    most_rows: int = 5000
+    most_activations: int = 2**25
+
+
+LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()

@@ -87,17 +87,22 @@ def test_the_root_and_the_gram_matrix(case, rows, standardized):
 def test_the_spectrum_gives_the_log_determinant_and_the_effective_parameters(case, rows):
     net, objective, matrix = problem(case, rows)
     damped = np.eye(net.W.size) + matrix / 0.1
-    spectrum = Spectrum.exact(objective, np.ones(net.W.size, bool))
+    spectrum = Spectrum.exact(objective, None)
     assert spectrum.log_determinant(0.1) == pytest.approx(np.linalg.slogdet(damped)[1])
     expected = np.trace(np.linalg.solve(damped, matrix / 0.1))
     assert spectrum.effective_parameters(0.1) == pytest.approx(expected)
 
 
 @every_case
-def test_lanczos_quadrature_is_exact_for_a_diagonal_matrix(case):
-    values = np.linalg.eigvalsh(problem(case)[2]).clip(0)  # for these, any signs do equally well
-    spectrum = Spectrum.estimated(lambda v: values * v, len(values), np.random.default_rng(0))
-    assert spectrum.log_determinant(0.1) == pytest.approx(np.log1p(values / 0.1).sum(), rel=1e-4)
+def test_lanczos_quadrature_converges_from_below_to_its_probes_value(case):
+    net, objective, matrix = problem(case)
+    free = 1.0 * (np.arange(net.W.size) % 3 != 1)
+    values, vectors = np.linalg.eigh(matrix * np.outer(free, free))
+    probe = free * (np.random.default_rng(0).integers(2, size=len(free), dtype=np.int8) * 2 - 1)
+    expected = (probe @ vectors) ** 2 @ np.log1p(values / 0.1)
+    rough, close = (Spectrum.estimated(objective, free, n).log_determinant(0.1) for n in (3, 50))
+    assert rough <= expected + 1e-9
+    assert close == pytest.approx(expected, rel=1e-4)
 
 
 @every_case

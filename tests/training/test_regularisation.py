@@ -33,7 +33,7 @@ def test_history_has_a_given_decay():
 
 @pytest.mark.parametrize("preconditioner", ["exact", "kronecker", None])
 def test_a_linear_model_ends_at_the_ridge_fit_of_standardised_data(preconditioner, monkeypatch):
-    monkeypatch.setattr(regularisation.Regulariser, "after_epoch", lambda *_: None)
+    monkeypatch.setattr(regularisation.Regulariser, "choose_weights", lambda *_: False)
     x, y = X * [1e-3, 30, 500] + [1, 400, -1e4], 200 * Y + 3000
     optimizer = HessianFree(weight_decay="auto", preconditioner=preconditioner)
     optimizer._stepper.state.decay.strength = 0.7
