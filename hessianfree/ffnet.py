@@ -149,8 +149,8 @@ class FFNet:
         inputs: Any,
         targets: Any,
         optimizer: Optimizer | None = None,
-        max_epochs: int = 100,
-        minibatch_size: int | str | None = None,
+        max_epochs: int | None = None,
+        minibatch_size: int | str | None = "auto",
         test: tuple[Any, Any] | None = None,
         test_err: LossFunction | None = None,
         target_err: float | str | None = "auto",
@@ -165,7 +165,7 @@ class FFNet:
         checkpoint: str | os.PathLike[str] | None = None,
         comm: Any = None,
     ) -> History:
-        """Train the net. With `test`, `W` ends as the best weights, and otherwise as the last.
+        """Train the net. With `test`, `W` ends as the best weights; see `restore_best`.
 
         Parameters
         ----------
@@ -174,11 +174,12 @@ class FFNet:
             columns, and matches later tables by them.
         optimizer : Optimizer, optional
             By default the net's last one, or else a new `HessianFree`.
-        max_epochs : int
-            The most passes over the data.
-        minibatch_size : int or "auto", optional
-            The rows per update. None, 0 or more than there are means all. "auto" starts with a few
-            thousand and grows, and ends each epoch with averaged weights if they are better.
+        max_epochs : int, optional
+            The most passes over the data. By default 100, or with `max_time` no limit.
+        minibatch_size : int, "auto" or None
+            The rows per update. None, 0 or more than there are means all. "auto" takes all if they
+            are few, and otherwise a few thousand; it then ends each epoch with averaged weights if
+            they are better. Its schedule goes on from call to call.
         test : (inputs, targets), optional
             Data to measure the test error on, instead of the training rows. From the twelfth
             epoch on, the run stops if that error is above the one of nine epochs before.
@@ -201,10 +202,11 @@ class FFNet:
             ``callback(net, history)`` runs after each epoch; a true result stops the run.
         patience : int, optional
             The run stops after this many epochs without a lower test error. It replaces the rule
-            under `test`.
+            under `test`, and that by which a run without one ends as "converged".
         restore_best : bool, optional
             Whether `W` ends as `best_W`; by default, if there is a `test`. With one, the starting
-            weights count too, unless the net has just drawn them.
+            weights count too, unless the net has just drawn them. Without one, the default is the
+            last weights, unless earlier ones were clearly better on rows that the run held out.
         checkpoint : str or path, optional
             A file that the run is saved to as it goes, and that it goes on from if it exists.
             `max_epochs` then counts from the very start. The file of other data is refused.
@@ -244,6 +246,7 @@ class FFNet:
             identity = DataIdentity(data, test_data, measure)
             file = processes.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
+            has_test, is_timed = test_data is not None, any(data.gather(max_time is not None))
             return processes.run(
                 learner=self._learner,
                 optimizer=self.optimizer,
@@ -251,9 +254,9 @@ class FFNet:
                 test=test_data,
                 test_err=measure,
                 minibatch_size=minibatch_size,
-                limits=Limits(max_epochs, target_err, max_time, patience, test_data is not None),
+                limits=Limits(max_epochs, target_err, max_time, patience, has_test, is_timed),
                 callback=None if callback is None else partial(callback, self),
-                restore_best=test_data is not None if restore_best is None else bool(restore_best),
+                restore_best=(has_test or None) if restore_best is None else bool(restore_best),
                 checkpoint=file,
                 identity=identity,
                 outputs=processes.outputs(print_period, plotting, file_output),

@@ -16,6 +16,7 @@ from hessianfree.backend import Array, Backend, VectorBackend
 from hessianfree.objective import Objective
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
+from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.decay import AutomaticDecay
 from hessianfree.optimizers.stepper import NetStepper, Stepper, StepPlan, Summary, Traits
 from hessianfree.support.overrides import built_in, is_overridden
@@ -119,6 +120,9 @@ class _SubclassStepper(UserStepper):
 
     def memory(self, sizes: Sizes, backend: Backend) -> MemoryRequirement:
         return self._inherited.memory(sizes, backend)
+
+    def final_choice(self, sizes: Sizes, backend: Backend) -> Choice | None:
+        return self._inherited.final_choice(sizes, backend)
 
     def state_dict(self) -> dict[str, Any] | None:
         return self._inherited.state_dict()

@@ -160,6 +160,9 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             return memory.OF_SOLVER
         return memory.required(method.choice, sizes, precision, backend, bool(options.solve))
 
+    def final_choice(self, sizes: Sizes, backend: Backend) -> Choice:
+        return self._final_plan(self._options(), sizes, backend)[1].choice
+
     def state_dict(self) -> dict[str, Any]:
         state = self.state
         return {

@@ -64,6 +64,10 @@ class Stepper(Protocol[Needed, OwnPlan]):
         # An update and the one before, with the rates or with the arguments of `calc_G`.
         return MemoryRequirement(4)
 
+    def final_choice(self, sizes: Sizes, backend: Backend) -> Choice | None:
+        """How it will solve for updates once any lead-in is over, if it solves for them."""
+        return None
+
     def state_dict(self) -> dict[str, Any] | None:
         """All that the next update depends on but the settings, as plain data on the host."""
         return None

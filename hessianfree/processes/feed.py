@@ -48,14 +48,15 @@ class SharedFeed(Feed):
     def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
         """Every batch takes the same share of each process's rows, so that none has to wait."""
         self._count_plants()
-        sizes, order = plan(len(self)), None
+        rows = self.trained
+        sizes, order = plan(len(rows)), None
         if self._group.rank == 0:
-            order = self._learner.rng.permutation(len(self))
+            order = self._learner.rng.permutation(rows)
         if len(sizes) == 1:
-            return [np.arange(len(self))]
+            return [rows]
         if order is not None:
             by_rank = order[np.argsort(self._ranks_of(order), kind="stable")]
-            turns = np.concatenate([(np.arange(count) + 0.5) / count for count in self._counts])
+            turns = np.concatenate([(np.arange(n) + 0.5) / n for n in self._counts_of(rows)])
             order = by_rank[np.argsort(turns, kind="stable")]
         batches = cut(self._group.tell(order), sizes)  # type: ignore[arg-type]
         if sizes[0] >= PLENTY * self._group.size:  # like follows like, and keeps its buffers

@@ -34,6 +34,7 @@ class SharedRun(Run):
         agreement.warn_of_idle_gpus(self.group, self.learner.backend)
         agreement.share_state(self.group, self.optimizer)
         self._spread_weights()
+        self.learner.updates = self.group.tell(self.learner.updates)
         try:
             with self.group.together():
                 history = super().train()
@@ -49,7 +50,7 @@ class SharedRun(Run):
         arguments = self.limits.rules() | {
             "minibatch_size": self.minibatch_size or None,
             "test_err": self.test_err and type(self.test_err).__name__,
-            "restore_best": bool(self.restore_best),
+            "restore_best": self.restore_best,
         }
         agreement.require_alike(self.group, self.net, self.optimizer, arguments)
 

@@ -20,6 +20,7 @@ def _from_version_2(content: Content) -> None:
     run = content.get("run")
     content["draws"] = run["learner"]["draws"] if run else 0
     content["set_aside"], content["columns"] = None, [None, None]
+    content["updates"], content["unseen"] = 0, None
     content["start"] = {"drawn": None, "is_default": False}
     for arguments in _optimizers_in(
         [content["loss"], content["optimizer"], content["layers"], content["subclass"]]
@@ -45,7 +46,9 @@ def _name_preconditioner(settings: Content) -> None:
 
 def _run_from_version_2(run: Content, content: Content) -> None:
     run["weights"] = content["weights"]
-    run["learner"]["has_default_start"] = False
+    run["learner"] |= {"has_default_start": False, "unseen": None}
+    run["updater"]["made"] = 0
+    run |= {"held_out": 0, "convergence": {}, "fallback": None}
     run["frozen"] = [content["frozen"]] * 2
 
     if (optimizer := run["optimizer"])["learnt"] is not None:

@@ -33,6 +33,8 @@ def plain_part(learner: Learner) -> dict[str, Any]:
         "columns": [names and list(names) for names in learner.format.names],
         "start": {"drawn": learner.drawn, "is_default": learner.has_default_start},
         "draws": learner.draws,
+        "updates": learner.updates,
+        "unseen": learner.unseen,
         "set_aside": learner.set_aside,
         "weights": learner.weights.copy(),
     }
@@ -112,6 +114,8 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     learner.freeze(content["frozen"])
     restore_columns_and_start(learner, content)
     learner.draws = validation.whole_number("draws", content["draws"], 0)
+    learner.updates = validation.whole_number("updates", content["updates"], 0)
+    learner.unseen = content["unseen"]
     if (aside := content["set_aside"]) is not None:
         latest = learner.checked_vector("weights", aside["weights"])
         training, test = aside["data"]

@@ -21,7 +21,7 @@ from hessianfree.version import require_readable
 
 # What the content has under the learner's own names.
 _ATTRIBUTES = ["loss", "activations", "mask", "truncation", "draws", "set_aside", "epoch"]
-_ATTRIBUTES += ["best_error", "use_gpu", "memory_limit"]
+_ATTRIBUTES += ["updates", "unseen", "best_error", "use_gpu", "memory_limit"]
 
 _opening = threading.RLock()
 

@@ -130,6 +130,8 @@ def _net_content(learner: State) -> State:
         "columns": [None, None],
         "start": {"drawn": None, "is_default": False},
         "draws": learner.get("draws", 0),
+        "updates": 0,
+        "unseen": None,
         "set_aside": None,
         "weights": learner["weights"].host(),
         "best_weights": best and best.host(),
@@ -179,6 +181,8 @@ def optimizer_state(state: Any) -> Any:
 
 def history_state(state: State) -> State:
     """The fields of a pickled `History`. What the first ones did not record is unknown."""
+    later: tuple[str, ...]
     later = "minibatch_size", "averaged", "preconditioner", "CG_iter", "curvature_batch"
-    unknown = {name: [None] * len(state["seconds"]) for name in (*later, "weight_decay")}
+    later += "weight_decay", "held_out_error"
+    unknown = {name: [None] * len(state["seconds"]) for name in later}
     return unknown | {"restored_epoch": None} | state

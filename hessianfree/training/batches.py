@@ -8,19 +8,19 @@ from hessianfree.training import tuning
 
 
 class BatchSchedule:
-    """A fixed batch size, or for "auto" one that grows.
+    """A fixed batch size, or for "auto" one that grows, from where earlier `updates` have left it.
 
     Attributes
     ----------
     size : int
         The rows per update in the current epoch. Some of its batches may be smaller.
     updates : int
-        How many have been planned, those of the current epoch included.
+        How many "auto" has planned, those of the current epoch included.
     averages : bool
         Whether averaging the weights of this epoch's updates is called for.
     """
 
-    def __init__(self, minibatch_size: int | str | None, sizes: Sizes) -> None:
+    def __init__(self, minibatch_size: int | str | None, sizes: Sizes, updates: int = 0) -> None:
         self._grows = isinstance(minibatch_size, str)
         if self._grows and minibatch_size != "auto":
             raise ValueError(
@@ -31,25 +31,36 @@ class BatchSchedule:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, tuning.LOOP.most_values // (sizes.units * sizes.steps))
         self._first = _first_size(sizes)
-        self.updates = 0
+        self.updates = updates
         self.size = 0
         self.averages = False
 
     def counts(self, rows: int) -> list[int]:
         """The sizes of the next epoch's batches."""
-        if self._grows:
-            wanted = self._first * 2 ** int(math.log2(1 + self.updates / tuning.LOOP.doubling))
-            number = _even_split(rows, min(wanted, self._largest))
-            return [rows // number + (index < rows % number) for index in range(number)]
-        size = self._fixed or rows
-        return [min(size, rows - start) for start in range(0, rows, size)]
+        return self._counts(rows, self.updates)
+
+    def first_size(self, rows: int) -> int:
+        """The size that a new net starts with."""
+        return self._counts(rows, 0)[0]
+
+    def take_all_rows(self) -> None:
+        """Have "auto" mean all rows."""
+        self._grows = False
 
     def next_epoch(self, rows: int) -> list[int]:
         """Start an epoch, and return its `counts`."""
         counts = self.counts(rows)
-        self.updates += len(counts)
+        self.updates += len(counts) * self._grows
         self.size, self.averages = counts[0], self._grows and len(counts) > 1
         return counts
+
+    def _counts(self, rows: int, updates: int) -> list[int]:
+        if self._grows:
+            wanted = self._first * 2 ** int(math.log2(1 + updates / tuning.LOOP.doubling))
+            number = _even_split(rows, min(wanted, self._largest))
+            return [rows // number + (index < rows % number) for index in range(number)]
+        size = self._fixed or rows
+        return [min(size, rows - start) for start in range(0, rows, size)]
 
 
 def _first_size(sizes: Sizes) -> int:

@@ -23,6 +23,7 @@ class Feed:
         self._learner = learner
         self._data = data
         self._all_rows = data.rows() if isinstance(data, Dataset) else None
+        self._not_held_out: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self._data)
@@ -37,6 +38,16 @@ class Feed:
         """The length of the longest sequence, or of a plant's rollout now."""
         return self._data.steps
 
+    @property
+    def trained(self) -> np.ndarray:
+        """The rows that are dealt into batches."""
+        return np.arange(len(self)) if self._not_held_out is None else self._not_held_out
+
+    def hold_out(self, indices: np.ndarray) -> "Feed":
+        """Leave some rows out of every batch, and return them. `scores` still counts them."""
+        self._not_held_out = np.delete(np.arange(len(self)), indices)
+        return self._subset(indices)
+
     def sizes(self, batch: int, loss: LossFunction | None = None) -> Sizes:
         """The sizes of training on batches of so many examples."""
         return self._learner.sizes_of(self._data, batch, loss)
@@ -45,11 +56,13 @@ class Feed:
         """Like `sizes`, with a plan for the memory, whose limit may be refused."""
         sizes = self.sizes(batch, scaled.loss)
         sizes = sizes._replace(coordinates=scaled.coordinates, is_standard=scaled.is_standard)
+        sizes = sizes._replace(examples=max(len(self.trained), sizes.batch))
         return self._learner.planned(sizes, self._data, self._share_of(batch), scaled.loss)
 
     def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
         """The rows of each batch of an epoch. ``plan(examples)`` gives their counts."""
-        return cut(self._learner.rng.permutation(len(self)), plan(len(self)))
+        rows = self.trained
+        return cut(self._learner.rng.permutation(rows), plan(len(rows)))
 
     def select(self, indices: np.ndarray, is_order_seen: bool, request: Request) -> None:
         """Make some rows the current batch."""

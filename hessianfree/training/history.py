@@ -18,14 +18,14 @@ class History:
     Attributes
     ----------
     train_error : list of float
-        The loss on all training rows after the epoch, without weight decay.
+        The loss on all training rows after the epoch, held out or not, without weight decay.
     test_error : list of float
         ``test_err``, or else the loss, on the ``test`` data, or else on the training rows.
     seconds : list of float
         The time from the start of the call to the end of the epoch, and that before a checkpoint.
     stop_reason : str or None
-        "target_err", "patience", "overfitting", "stalled", "callback", "max_time" or "max_epochs";
-        None while the run goes on.
+        "target_err", "patience", "overfitting", "stalled", "converged", "callback", "max_time" or
+        "max_epochs"; None while the run goes on.
     minibatch_size : list of int
         The rows per update. Some of an epoch's batches may be smaller.
     averaged : list of bool
@@ -37,6 +37,8 @@ class History:
         other than `HessianFree`.
     weight_decay : list of float
         The decay that the epoch trained with. That of "auto" is for standardised data.
+    held_out_error : list of float or None
+        The loss on the training rows that are held out of the updates; None if none are.
     restored_epoch : int or None
         The epoch whose weights the net went back to, because they were the best; -1 for those
         that the run started from. None if it has the last weights.
@@ -53,6 +55,7 @@ class History:
     curvature_batch: list[int | None] = field(default_factory=list)
     restored_epoch: int | None = None
     weight_decay: list[float] = field(default_factory=list)
+    held_out_error: list[float | None] = field(default_factory=list)
 
     def plot(self, path: str | os.PathLike[str] | None = None, ax: Any = None) -> Any:
         """Draw the errors against time, with matplotlib.
@@ -69,9 +72,11 @@ class History:
         Axes
         """
         ax = ax or pictures.new_figure(7, 4.2).subplots()
-        curves = {"training": self.train_error}
+        curves: dict[str, Any] = {"training": self.train_error}
         if self.test_error != self.train_error:
             curves["test"] = self.test_error
+        if self.held_out_error and None not in self.held_out_error:
+            curves["held out"] = self.held_out_error
         for label, errors in curves.items():
             ax.plot(self.seconds, errors, label=label, marker="." if len(errors) < 50 else None)
         is_positive = min(self.train_error + self.test_error, default=0) > 0
@@ -105,7 +110,7 @@ def result_in_words(history: History, errors_in_words: Callable[[float, float], 
     if epoch is None:
         return errors_in_words(history.train_error[-1], errors[-1])
     if epoch == START:
-        return "kept the starting weights, whose test error no epoch beat"
+        return "kept the starting weights, which no epoch beat"
     if epoch >= len(errors):  # a callback has cut the lists
         return f"kept epoch {epoch}"
     return f"kept epoch {epoch}, with {errors_in_words(history.train_error[epoch], errors[epoch])}"

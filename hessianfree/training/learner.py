@@ -97,6 +97,10 @@ class Learner:
     drawn_from = 0
     #: How many masks dropout has drawn.
     draws = 0
+    #: How many updates it has made on "auto" batches, whose schedule goes on from there.
+    updates = 0
+    #: The fingerprint of rows that all its runs have held out.
+    unseen: list[int] | None = None
     #: The checksum of the weights that the net drew for itself, until its first run.
     drawn: int | None = None
     #: Whether its weights come from the default start, and from training since.
@@ -221,8 +225,8 @@ class Learner:
         if self.epoch_sizes is None:
             sizes = self._as_allowed(sizes._replace(examples=max(sizes.examples, self.drawn_from)))
         found = stepper_of(optimizer).memory(sizes, backend)
-        # A mask; an average of the weights, with the latest; and on the host, the user's copies.
-        more = (self.mask is not None) + 2 * (not sizes.is_full_batch) + 2 * backend.is_host
+        # A mask; the average, the latest and the best on held-out rows; the user's two on the host.
+        more = (self.mask is not None) + 3 * (not sizes.is_full_batch) + 2 * backend.is_host
         return found._replace(vectors=found.vectors + _OWN_VECTORS + more)
 
     @property
@@ -262,6 +266,12 @@ class Learner:
     def has_drawn_weights(self) -> bool:
         """Whether neither training nor a user has changed the weights that the net drew."""
         return self.drawn is not None and self.drawn == checksum(self.weights.copy())
+
+    def revision(self) -> Hashable:
+        """It changes with the weights, the mask, the loss and the nonlinearities."""
+        self.device_weights()  # finds a user's edits
+        mask = None if self.mask is None else checksum(free_of(self.mask, self.model.size))
+        return self.weights.version, mask, repr(self.loss), *map(repr, self.activations)
 
     def checked_vector(self, name: str, values: Any) -> np.ndarray:
         """Return a user's `values` as a vector like the weights."""
@@ -399,6 +409,7 @@ class Learner:
         return {
             "epoch": self.epoch,
             "draws": self.draws,
+            "unseen": self.unseen,
             "has_default_start": self.has_default_start,
             "best_error": self.best_error,
             "best_weights": self.best_weights and self.best_weights.host(),
@@ -414,6 +425,7 @@ class Learner:
         self.epoch, self.best_error = state["epoch"], state["best_error"]
         self.drawn, self.has_default_start = None, bool(state["has_default_start"])
         self.draws = validation.whole_number("draws", state["draws"], 0)
+        self.unseen = state["unseen"]
         self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
         if state["random"] is not None:
             archive.set_random_state(self.rng, state["random"])

@@ -1,8 +1,8 @@
 """The epoch loop."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -17,7 +17,9 @@ from hessianfree.support import old_pickles, validation
 from hessianfree.support.interrupts import deferred_interrupt
 from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.best import BestWeights
+from hessianfree.training.convergence import Convergence
 from hessianfree.training.feed import Feed
+from hessianfree.training.held_out import HeldOutRows, Scores
 from hessianfree.training.history import History
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
@@ -59,7 +61,7 @@ class Run:
     minibatch_size: int | str | None
     limits: Limits
     callback: Callable[[History], object] | None
-    restore_best: bool
+    restore_best: bool | None
     checkpoint: Checkpoint | None
     identity: DataIdentity
     outputs: Outputs
@@ -72,8 +74,10 @@ class Run:
         self._regulariser = Regulariser(self.learner, self.optimizer, self.data, self._updater)
         self._average = WeightAverage(self.learner, self.data)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
+        self._held_out = HeldOutRows(self.learner, self.data, self._updater)
+        self._convergence = Convergence(self.learner)
         self._best = BestWeights(
-            self.learner, self.data, self.test, self.test_err, self.restore_best
+            self.learner, self.data, self.test, self.test_err, self._held_out, self.restore_best
         )
         self._first_frozen: Any = self.checkpoint and self.learner.frozen()
         self._is_resumed = False
@@ -95,6 +99,7 @@ class Run:
         try:
             with self._interrupts() as self._is_interrupted, learner.training(self.optimizer):
                 with self._best.restored_after(history):
+                    self._hold_out()
                     if not self._is_resumed:
                         self._start()
                     self._run_epochs()
@@ -103,13 +108,21 @@ class Run:
                     self.checkpoint.amend(learner.weights.copy())
             history.stop_reason = history.stop_reason or "max_epochs"
         except Exception:
-            if self.checkpoint is not None and self.restore_best:
+            if self.checkpoint is not None and self._best.replaces_latest:
                 with suppress(Exception):  # the disk or the device may be what failed
                     self.checkpoint.amend(self._best.model())
             raise
         finally:
             self.outputs.after_run(history)
         return history
+
+    def _hold_out(self) -> None:
+        """A resumed run keeps the rows that it had."""
+        if self.limits.max_epochs > 0:
+            if not self._is_resumed and self._regulariser.is_automatic:
+                self._held_out.choose(self.optimizer)
+            self._held_out.take_out()
+        self._best.know_data()
 
     def _start(self) -> None:
         will_train = self.limits.max_epochs > 0
@@ -135,7 +148,7 @@ class Run:
             self._close_epoch()
             try:
                 # With a checkpoint, the callback's turn comes when a later call ends this epoch.
-                with self._best.following_edits():
+                with self._best.following_edits(), self._restarting_after_edits():
                     called_off = not (is_cut_short and self.checkpoint) and self._called_off()
             except KeyboardInterrupt:
                 self._save(is_last=True)
@@ -174,6 +187,7 @@ class Run:
         averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
         history.weight_decay.append(self._regulariser.strength)
         self._score()
+        self._judge(self._held_out.scores(history.train_error[-1]))
         self._epochs += 1
         choice = stepper_of(optimizer).summary().choice
         history.minibatch_size.append(schedule.size)
@@ -181,14 +195,13 @@ class Run:
         history.preconditioner.append(choice.preconditioner if choice else None)
         history.CG_iter.append(choice.iterations if choice else None)
         history.curvature_batch.append(choice.curvature_batch if choice else None)
-        self._regulariser.after_epoch(history.train_error[-1], None)
         self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
         self.outputs.write_weights(self._best.model)
 
     def _score(self) -> None:
         learner, history = self.learner, self._history
         train_error, test_error = self._errors(self._updater.precision)
-        if self._regulariser.choose_weights(train_error):  # only in a run without held-out rows
+        if self._held_out.feed is None and self._regulariser.choose_weights(train_error):
             train_error, test_error = self._errors(self._updater.precision)
         self._best.offer(test_error, self._epochs)
 
@@ -198,6 +211,20 @@ class Run:
         history.test_error.append(test_error)
         history.seconds.append(self._earlier_seconds + self._elapsed())
         self._scored_version = learner.weights.version
+
+    def _judge(self, scores: Scores) -> None:
+        """Tell all that goes by the held-out rows, or else by the objective, how an epoch did."""
+        history, regulariser = self._history, self._regulariser
+        history.held_out_error.append(scores.loss)
+        regulariser.after_epoch(scores.trained_loss, scores.loss)
+        if scores.error is None:
+            if regulariser.is_searching or len(set(history.weight_decay[-2:])) > 1:
+                self._convergence.restart()
+            self._convergence.record(self._objectives[-1], self._updater.made)
+        else:
+            self._convergence.record(scores.error, self._updater.made)
+            if self._best.falls_back:
+                self._best.fallback.offer(scores.error, self._epochs)
 
     def _score_last_exactly(self) -> None:
         """Replace the last errors, if tensor cores have rounded them, with what `error` gives."""
@@ -219,6 +246,17 @@ class Run:
             errors += self.test.scores([self.test_err])
         return errors[0], errors[-1]
 
+    @contextmanager
+    def _restarting_after_edits(self) -> Iterator[None]:
+        """If a callback changes the net inside, the run neither undoes that nor judges by it."""
+        before = self.learner.revision()
+        try:
+            yield
+        finally:
+            if self.learner.revision() != before:
+                self._best.fallback.forget()
+                self._convergence.restart()
+
     def _called_off(self) -> bool:
         if self.callback is None:
             return False
@@ -235,8 +273,18 @@ class Run:
     def _stop_reason(self, called_off: bool, out_of_time: bool) -> str | None:
         errors, dtype = self._test_errors, self.learner.format.dtype
         exact = partial(self._updater.survey.target_error, self.test_err or self.learner.loss)
-        flags = called_off, out_of_time, self._regulariser.is_searching
+        flags = self._has_converged(), called_off, out_of_time, self._regulariser.is_searching
         return self.limits.reason(errors, self._objectives, dtype, exact, *flags)
+
+    def _has_converged(self) -> bool:
+        """First-order steps may only be waiting for a new rate, and a full batch for its epochs."""
+        is_noisy = self._updater.schedule.size < len(self.data)
+        return (
+            not self.limits.has_own_rule
+            and (is_noisy or self.limits.is_timed)
+            and stepper_of(self.optimizer).traits().is_damped
+            and self._convergence.is_reached(self._held_out.feed or self.data)
+        )
 
     def _save(self, is_last: bool) -> None:
         if self.checkpoint is not None and (is_last or self.checkpoint.is_due()):
@@ -248,6 +296,9 @@ class Run:
             "weights": self.learner.weights.copy(),
             "frozen": [self._first_frozen, self.learner.frozen()],
             "best": self._best.state(),
+            "held_out": self._held_out.state(),
+            "fallback": self._best.fallback.state(),
+            "convergence": self._convergence.state(),
             "seconds": self._earlier_seconds + self._elapsed(),
             "history": vars(self._history),
             "epochs": self._epochs,
@@ -272,6 +323,9 @@ class Run:
         self.outputs.restore(state["plots"])
         self._restore_mask(*state["frozen"])
         self._best.restore(state["best"])
+        self._held_out.restore(state["held_out"])
+        self._best.fallback.restore(state["fallback"])
+        self._convergence.restore(state["convergence"])
         self.learner.restore(state["weights"], state["learner"])
         self._average.restore(state["average"])
         self._is_resumed = True

@@ -11,12 +11,29 @@ from hessianfree.training import tuning
 
 
 class Limits:
-    """The arguments of ``run_epochs`` that end a run, checked."""
+    """The arguments of ``run_epochs`` that end a run, checked.
+
+    Attributes
+    ----------
+    is_timed : bool
+        Whether there is a `max_time`, in this process or in another of the run.
+    has_own_rule : bool
+        Whether the user has said, by a test or a patience, how to tell that the run is done.
+    """
 
     def __init__(
-        self, max_epochs: Any, target_err: Any, max_time: Any, patience: Any, has_test: bool
+        self,
+        max_epochs: Any,
+        target_err: Any,
+        max_time: Any,
+        patience: Any,
+        has_test: bool,
+        is_timed: bool,
     ) -> None:
-        self.max_epochs = validation.whole_number("max_epochs", max_epochs, 0)
+        self.is_timed, self.has_own_rule = is_timed, has_test or patience is not None
+        self.max_epochs: float = math.inf if is_timed else tuning.LOOP.epochs
+        if max_epochs is not None:
+            self.max_epochs = validation.whole_number("max_epochs", max_epochs, 0)
         self.max_time = math.inf if max_time is None else validation.number("max_time", max_time)
         if self.max_time < 0:
             raise ValueError(f"max_time must be at least 0 seconds, not {max_time!r}")
@@ -49,6 +66,7 @@ class Limits:
         objectives: Sequence[float],
         dtype: np.dtype,
         auto_target: Callable[[], float | None],
+        has_converged: bool,
         called_off: bool,
         out_of_time: bool,
         is_searching: bool = False,
@@ -66,6 +84,7 @@ class Limits:
             "patience": self._seen - 1 - self._best >= (self._patience or math.inf),
             "overfitting": self._watches_overfitting and is_overfitting(test_errors),
             "stalled": has_stalled(objectives, dtype),
+            "converged": has_converged,
             "max_time": out_of_time,
         }
         if is_searching:

@@ -18,11 +18,39 @@ class LoopTuning:
     most_share: float = 0.25
     recency: int = 20  # the average reaches back over about the last 1 / recency of the updates
     compared_rows: int = 4096  # on which it meets the latest weights, whenever it has been renewed
+    epochs: int = 100  # the default `max_epochs`, without a `max_time`
     target_share: float = 1e-6  # the default `target_err`, as a share of the size of the loss
     overfitting_grace: int = 11
     overfitting_span: int = 9
     stall_span: int = 20
     stall_roundings: int = 4
+
+
+@dataclass(frozen=True)
+class HeldOutTuning:
+    """How many rows are held out, and when their best weights replace the latest."""
+
+    # A mean over fewer rows is too noisy to steer by, and more than the most add only cost.
+    share: float = 1 / 32
+    least: int = 250
+    most: int = 8000
+    most_share: float = 0.07  # if the least are more than this, all rows are trained on
+    leeway: float = 0.5  # by this share the count may change, to leave batches of one size
+    # The lowest of many noisy errors is partly luck, so the latest may be this share above it.
+    tolerance: float = 0.03
+
+
+@dataclass(frozen=True)
+class ConvergenceTuning:
+    """When a run has nothing more to gain."""
+
+    least_gain: float = 0.002  # as a share of the error
+    # Gains come ever more slowly, so the wait for one is this share of all the updates so far. It
+    # is also long enough for an automatic decay, which moves once an epoch, to take effect.
+    idle_share: float = 0.5
+    least_epochs: int = 20
+    least_updates: int = 300
+    least_explained: float = 0.1  # of the targets' variance; a net with less is on a plateau
 
 
 @dataclass(frozen=True)
@@ -108,3 +136,4 @@ class SearchTuning:
 
 
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()
+HELD_OUT, CONVERGENCE = HeldOutTuning(), ConvergenceTuning()

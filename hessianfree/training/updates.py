@@ -38,6 +38,8 @@ class Updater:
     scaled : Scaled
         The coordinates and the loss of the latest epoch.
     schedule : BatchSchedule
+    made : int
+        How many updates the current epoch has made.
     remaining : deque of ndarray
         The rows of each batch that the current epoch has yet to see.
     """
@@ -49,7 +51,10 @@ class Updater:
         self.scaled = Scaled()
         self.last_update: Array = None
         self.precision = Precision.FULL
-        self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)))
+        self.schedule = BatchSchedule(minibatch_size, data.sizes(len(data)), learner.updates)
+        if not isinstance(data.own, Dataset):  # a plant has its own size of batch
+            self.schedule.take_all_rows()
+        self.made = 0
         self.remaining: deque[np.ndarray] = deque()
         self._learner = learner
         self._data = data
@@ -66,8 +71,10 @@ class Updater:
         It goes on with an epoch that was cut short, if there is one.
         """
         if not self.remaining:
+            self.made = 0
             self.remaining.extend(self._data.deal(self.schedule.next_epoch))
-        learner, total = self._learner, len(self._data)
+        learner, total = self._learner, len(self._data.trained)
+        learner.updates = self.schedule.updates
         seen = total - sum(map(len, self.remaining))
         stepper = stepper_of(optimizer, partial(self._ask_user, optimizer, printing))
         traits = stepper.traits()._replace(calls_user_code=learner.calls_user_code(optimizer))
@@ -78,12 +85,14 @@ class Updater:
             while self.remaining:
                 self._update(stepper, traits, sizes, self.remaining[0])
                 seen += len(self.remaining.popleft())
+                self.made += 1
                 yield seen / total
 
     def state(self) -> dict[str, Any]:
         """Where the batches stand."""
         return {
             "schedule": [self.schedule.updates, self.schedule.size, self.schedule.averages],
+            "made": self.made,
             "order": np.concatenate([np.zeros(0, int), *self.remaining]),
             "counts": [len(batch) for batch in self.remaining],
         }
@@ -91,6 +100,9 @@ class Updater:
     def restore(self, state: dict[str, Any], is_same_data: bool) -> None:
         """The inverse of `state`. On other data, an unfinished epoch starts again."""
         self.schedule.updates, self.schedule.size, self.schedule.averages = state["schedule"]
+        if self.schedule.size == len(self._data):  # a run on all rows goes on as it was
+            self.schedule.take_all_rows()
+        self.made = int(state["made"])
         if is_same_data and state["counts"]:
             order = np.arange(len(self._data))[state["order"]]  # so that all are in range
             self.remaining.extend(cut(order, state["counts"]))

@@ -19,8 +19,9 @@ from hessianfree.support.cache import RecentlyUsed
 #: For a batch that is so far within the free memory that nothing is counted.
 UNPLANNED = MemoryPlan()
 
-# An epoch has a whole and a remaining batch; two data sets have three sizes of chunk.
-_OBJECTIVES, _PASSES = 2, 4
+# An epoch has a whole and a remaining batch. It scores two data sets, each in a whole and a
+# remaining chunk, and a sample and the held-out rows.
+_OBJECTIVES, _PASSES = 2, 6
 # An optimizer's replays may keep the arrays of so many objectives that have been dropped.
 _LINGERING = 4
 

@@ -1,0 +1,125 @@
+"""A few of the training rows that no update sees, and that so show how the net does on new ones."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hessianfree import loss_funcs
+from hessianfree.loss_funcs import LossFunction, output_loss
+from hessianfree.loss_funcs.pairing import member
+from hessianfree.optimizers.base import Optimizer, stepper_of
+from hessianfree.support import validation
+from hessianfree.training import tuning
+from hessianfree.training.feed import Feed
+from hessianfree.training.learner import Learner
+from hessianfree.training.updates import Updater
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Scores(NamedTuple):
+    """Those of the weights that an epoch has ended with."""
+
+    #: The net's loss on the rows that are trained on, and on those that are held out, if any are.
+    trained_loss: float
+    loss: float | None = None
+    #: The `HeldOutRows.measure` on those.
+    error: float | None = None
+
+
+class HeldOutRows:
+    """Chooses the rows, keeps them out of the batches, and scores them.
+
+    Attributes
+    ----------
+    feed : Feed or None
+        The rows, if there are any.
+    """
+
+    def __init__(self, learner: Learner, data: Feed, updater: Updater) -> None:
+        self._learner, self._data, self._updater = learner, data, updater
+        self._count = 0
+        self.feed: Feed | None = None
+
+    @property
+    def are_unseen(self) -> bool:
+        """Whether the net is known to have never trained on them, in any run."""
+        return self.feed is not None and self._learner.unseen is not None
+
+    def choose(self, optimizer: Optimizer) -> None:
+        """Settle how many to hold out: none, unless there are many rows and K-FAC or CG steps."""
+        data, schedule, tuned = self._data, self._updater.schedule, tuning.HELD_OUT
+        rows = len(data)
+        if tuned.least > tuned.most_share * rows:
+            return
+        with_enough_targets = tuned.least / np.clip(data.sizes(rows).targets, 1 / rows, 1)
+        wanted = round(max(with_enough_targets, min(tuned.share * rows, tuned.most)))
+        if wanted > tuned.most_share * rows:
+            return
+        batch = schedule.first_size(rows - wanted)
+        choice = stepper_of(optimizer).final_choice(data.sizes(batch), self._learner.backend)
+        if batch < rows - wanted and choice and choice.preconditioner != "exact":
+            # Each size of batch has its own buffers and graphs, so one size is faster than two.
+            even = rows - batch * round((rows - wanted) / batch)
+            self._count = even if abs(even - wanted) <= tuned.leeway * wanted else wanted
+
+    def take_out(self) -> None:
+        """Keep the chosen rows out of every batch from now on."""
+        learner, data = self._learner, self._data
+        if not self._count:
+            learner.unseen = None
+            return
+        self.feed = data.hold_out(spread_rows(len(data), self._count))
+        fingerprint = [self._count, *data.fingerprint("sample")]
+        is_known = learner.unseen == fingerprint or learner.has_drawn_weights()
+        learner.unseen = fingerprint if data.gather(is_known)[0] else None
+
+    def measure(self) -> LossFunction:
+        """What weights are compared by. A cross-entropy can rise while the mistakes still fall."""
+        loss, scaled = self._learner.loss, self._updater.scaled.loss
+        kinds = loss_funcs.CrossEntropy, loss_funcs.BinaryCrossEntropy
+        if member(loss, *kinds, loss_funcs.NegativeLogLikelihood):
+            return squared_error_for(loss)
+        return scaled if scaled and getattr(scaled, "columns", ()) else loss
+
+    def scores(self, loss_on_all: float) -> Scores:
+        """Those of the current weights, from one pass over the held-out rows alone."""
+        if self.feed is None:
+            return Scores(loss_on_all)
+        measure = self.measure()
+        measures = [None] if measure is self._learner.loss else [None, measure]
+        found = self.feed.scores(measures, self._updater.precision)
+        share = self._count / len(self._data)
+        return Scores((loss_on_all - share * found[0]) / (1 - share), found[0], found[-1])
+
+    def error(self) -> float:
+        """The `measure` of the current weights."""
+        assert self.feed is not None
+        return self.feed.scores([self.measure()])[0]
+
+    def state(self) -> int:
+        """How many rows there are."""
+        return self._count
+
+    def restore(self, state: Any) -> None:
+        """The inverse of `state`, in place of `choose`."""
+        self._count = validation.whole_number("the count of held-out rows", state, 0)
+        if 2 * self._count > len(self._data):
+            raise ValueError(f"it holds out {self._count} of {len(self._data)} rows")
+
+
+def spread_rows(rows: int, count: int) -> np.ndarray:
+    """So many of the rows, spread evenly but with no period that sorted data could share."""
+    return np.sort((np.arange(1, count + 1) * _GOLDEN_RATIO % 1 * rows).astype(int))
+
+
+def squared_error_for(loss: LossFunction) -> LossFunction:
+    """The squared error of what a net with this loss predicts."""
+    gives_logarithms = member(loss, loss_funcs.NegativeLogLikelihood)
+    return _SquaredErrorOfExp() if gives_logarithms else loss_funcs.SquaredError()
+
+
+class _SquaredErrorOfExp(LossFunction):
+    @output_loss
+    def loss(self, output: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(np.exp(output) - targets) ** 2 / 2
