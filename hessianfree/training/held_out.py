@@ -7,6 +7,7 @@ import numpy as np
 from hessianfree import loss_funcs
 from hessianfree.loss_funcs import LossFunction, output_loss
 from hessianfree.loss_funcs.pairing import member
+from hessianfree.objective.criterion import ScaledLoss
 from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.support import validation
 from hessianfree.training import tuning
@@ -80,7 +81,7 @@ class HeldOutRows:
         kinds = loss_funcs.CrossEntropy, loss_funcs.BinaryCrossEntropy
         if member(loss, *kinds, loss_funcs.NegativeLogLikelihood):
             return squared_error_for(loss)
-        return scaled if scaled and getattr(scaled, "columns", ()) else loss
+        return scaled if isinstance(scaled, ScaledLoss) and scaled.columns else loss
 
     def scores(self, loss_on_all: float) -> Scores:
         """Those of the current weights, from one pass over the held-out rows alone."""

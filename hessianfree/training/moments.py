@@ -96,7 +96,7 @@ class Moments(NamedTuple):
 
 def _measured(rows: np.ndarray) -> np.ndarray:
     """Each column's count, mean, deviation and largest deviation, and the count of its median."""
-    values = np.ascontiguousarray(rows.T, np.float64)
+    values = np.array(rows.T, np.float64, order="C")  # a copy, to sort
     count = np.maximum(np.count_nonzero(~np.isnan(values), axis=1), 1)
     values.sort()
     median = np.nan_to_num(np.take_along_axis(values, (count[:, None] - 1) // 2, axis=1))

@@ -22,6 +22,7 @@ from hessianfree.cuda.driver import bounded, device, libraries
 from hessianfree.objective.memory import budget
 from hessianfree.processes import buffers, process_group, taking_part
 from hessianfree.saving import checkpoints
+from hessianfree.training.held_out import spread_rows
 from hessianfree.training.learner import BY_HAND
 from tests import emulator
 from tests.cases import cart
@@ -122,6 +123,26 @@ def full_batches(**device):
 @check("agreement")
 def five_updates_are_those_of_one_process():
     report(f"{SIZE} processes differ from a run without comm by {full_batches():.1e}")
+
+
+@check("agreement")
+def the_rows_that_are_held_out_are_those_of_one_process():
+    data, held = table(4000), spread_rows(4000, 250)
+    for ends in (UNEQUAL, FIRST_EMPTY):
+        net, optimizer = ffnet(rng=RANK), HF(weight_decay="auto", preconditioner="kronecker")
+        history = train(net, shard(data, ends), optimizer, 3, minibatch_size=750, max_time=99)
+        expected = net.error(net.W, *(part[held] for part in data))
+        assert history.held_out_error[-1] == pytest.approx(expected)
+
+    # Whatever those rows hold, the first epoch is the same.
+    spoilt, weights = data[1].copy(), []
+    spoilt[held] = spoilt[held[::-1]]
+    for targets in (data[1], spoilt):
+        net, optimizer = ffnet(), HF(weight_decay="auto", preconditioner="kronecker")
+        net.W = ffnet().W / 2
+        train(net, shard((data[0], targets)), optimizer, 1, minibatch_size=750)
+        weights.append(net.W)
+    np.testing.assert_allclose(*weights, rtol=0, atol=1e-9)
 
 
 @check("agreement")
