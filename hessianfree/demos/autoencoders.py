@@ -98,8 +98,6 @@ def autoencoder(
         train,
         train,
         HessianFree(weight_decay=task.weight_decay, precision=precision),
-        max_epochs=10**6,
-        minibatch_size="auto",
         test_err=SquaredError(),
         print_period=None,
         max_time=task.seconds if seconds is None else seconds,

@@ -71,7 +71,6 @@ def mnist(
     options: dict[str, Any] = {
         "optimizer": HessianFree(weight_decay=1e-4),
         "max_epochs": 10,
-        "minibatch_size": "auto",
         "print_period": 1,
         "test": (test.pixels, one_hot[test.labels]),
         "test_err": ClassificationError(),

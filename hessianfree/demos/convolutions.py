@@ -55,8 +55,6 @@ def convolution(
         train.pixels[:images],
         one_hot[train.labels[:images]],
         HessianFree(),
-        max_epochs=10**6,
-        minibatch_size="auto",
         test=(test.pixels, one_hot[test.labels]),
         test_err=ClassificationError(),
         print_period=10 if use_gpu else 1,

@@ -13,7 +13,6 @@ from hessianfree.support import pictures
 
 _PHOTOGRAPH_NOISE = 0.1
 _TRAIN_IMAGES, _TEST_IMAGES = 256, 32
-_MOST_EPOCHS = 10**6
 _SHOWN = 4
 _COLOURS = np.array([[0, 0, 0], [230, 159, 0], [86, 180, 233], [0, 158, 115], [204, 121, 167]])
 
@@ -128,9 +127,7 @@ def _trained(inputs: Any, targets: Any, activation: str, scale: Scale, use_gpu: 
         use_gpu=use_gpu,
         rng=0,
     )
-    net.run_epochs(
-        inputs, targets, max_epochs=_MOST_EPOCHS, minibatch_size="auto", max_time=scale.seconds
-    )
+    net.run_epochs(inputs, targets, max_time=scale.seconds)
     return net
 
 

@@ -36,7 +36,12 @@ def processes(
     layers = [nn.Input(_JOINTS), nn.Dense(64, "tanh"), nn.Dense(64, "tanh"), nn.Dense(2)]
     net = FFNet(layers, use_gpu=use_gpu, rng=0)
     history = net.run_epochs(
-        *training, max_epochs=epochs, test=test, checkpoint=checkpoint, comm=comm
+        *training,
+        max_epochs=epochs,
+        minibatch_size=None,
+        test=test,
+        checkpoint=checkpoint,
+        comm=comm,
     )
     if comm.rank == 0 and history.seconds:
         miss = np.sqrt(2 * history.test_error[-1])

@@ -120,7 +120,6 @@ def adding(
 
     net.run_epochs(
         *(inputs, targets, optimizer),
-        max_epochs=10**6,
         minibatch_size=500,
         print_period=None,
         max_time=seconds,

@@ -19,7 +19,7 @@ from hessianfree.demos import autoencoders
 from profiling.support.measuring import median_ms
 
 MIB = 2**20
-QUIET: dict[str, Any] = {"print_period": None, "target_err": None}
+FULL_BATCH: dict[str, Any] = {"minibatch_size": None, "print_period": None, "target_err": None}
 
 
 def with_peak(train: Callable[[], hf.FFNet], use_gpu: bool) -> str:
@@ -62,7 +62,7 @@ def train_autoencoder(images: np.ndarray, limit: int | None, updates: int) -> li
     def train() -> hf.FFNet:
         net = new_autoencoder(limit)
         losses.append(net.error(None, images, images))
-        history = net.run_epochs(images, images, None, updates, max_time=args.seconds, **QUIET)
+        history = net.run_epochs(images, images, None, updates, max_time=args.seconds, **FULL_BATCH)
         losses.extend(history.train_error)
         seconds.extend(np.diff([0, *history.seconds]))
         plans.append(net._learner.engine().holdings.plan)
@@ -84,7 +84,7 @@ def compare_limits(images: np.ndarray, limit: int) -> None:
     """The autoencoder with a tenth of the rows, with all, and without a limit."""
     few = images[: len(images) // 10]
     # The code that the driver loads at first use belongs to the context.
-    new_autoencoder(limit).run_epochs(few, few, None, 2, **QUIET)
+    new_autoencoder(limit).run_epochs(few, few, None, 2, **FULL_BATCH)
     train_autoencoder(few, limit, 3)
     chunked = train_autoencoder(images, limit, args.updates)
     whole = train_autoencoder(images, None, len(chunked))
@@ -124,7 +124,7 @@ def compare_rows_on_the_cpu(rows: int) -> None:
 
         def train(x: np.ndarray = x, y: np.ndarray = y) -> hf.FFNet:
             net = hf.FFNet([20, 256, 256, 1], rng=0, memory_limit=32 * MIB)
-            net.run_epochs(x, y, None, 1, **QUIET)
+            net.run_epochs(x, y, None, 1, **FULL_BATCH)
             return net
 
         print(f"20-256-256-1, {count:,} rows, limit 32 MiB: {with_peak(train, use_gpu=False)}")

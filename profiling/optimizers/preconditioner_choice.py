@@ -55,7 +55,8 @@ def measure(name: str, seconds: float) -> dict[str, Any]:
         net = (hf.RNNet if len(shape) == 2 else hf.FFNet)(layers, rng=0, dtype=np.float64)
         path = []
         net.run_epochs(
-            *(*train, hf.opt.HessianFree(preconditioner=preconditioner), 10**6),
+            *(*train, hf.opt.HessianFree(preconditioner=preconditioner)),
+            minibatch_size=None,
             target_err=0,
             print_period=None,
             max_time=seconds,

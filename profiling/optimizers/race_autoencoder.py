@@ -64,8 +64,6 @@ class Race:
         net = self._task.new_net(DEVICE == "cuda", seed)
         history = net.run_epochs(
             *(self.images, self.images, hf.opt.HessianFree(weight_decay=self._task.weight_decay)),
-            max_epochs=10**6,
-            minibatch_size="auto",
             test_err=hf.loss_funcs.SquaredError(),
             print_period=None,
             max_time=seconds,

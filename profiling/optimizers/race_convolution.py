@@ -33,8 +33,6 @@ class Race:
         train, test = ((x, np.eye(10, dtype=np.float32)[y]) for x, y in (self._train, self._test))
         history = _new_net(seed, DEVICE == "cuda").run_epochs(
             *train,
-            max_epochs=10**6,
-            minibatch_size="auto",
             test=test,
             test_err=hf.loss_funcs.ClassificationError(),
             print_period=None,

@@ -75,8 +75,6 @@ class Race:
         started = time.perf_counter()
         history = net.run_epochs(
             *(self._inputs, self._targets, optimizer),
-            max_epochs=10**6,
-            minibatch_size="auto",
             target_err=0,
             print_period=None,
             max_time=self.seconds,

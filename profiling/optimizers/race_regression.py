@@ -178,7 +178,6 @@ def ours(problem: Surface, seconds: float) -> list[Point]:
     points: list[Point] = []
     problem.net.run_epochs(
         *(problem.x, problem.y, hf.opt.HessianFree()),
-        max_epochs=10**6,
         target_err=0,
         print_period=None,
         max_time=seconds,

@@ -20,7 +20,7 @@ def train(problem: Problem, units: hf.nl.Nonlinearity, epochs: int) -> tuple[flo
     net = kind(problem.widths, layers=layers, load_weights=problem.weights, use_gpu=True, rng=0)
     targets = np.sin(3 * problem.inputs[..., : problem.widths[-1]])
     started = time.perf_counter()
-    net.run_epochs(problem.inputs, targets, max_epochs=epochs, print_period=None)
+    net.run_epochs(problem.inputs, targets, None, epochs, minibatch_size=None, print_period=None)
     seconds = time.perf_counter() - started
     return seconds, float(net.error(None, problem.inputs, targets))
 

@@ -99,7 +99,9 @@ def measure_on_the_cpu(comm: Any, rows: int) -> dict[str, Any]:
     net, x, y = problem(WIDTHS, rows)
     x, y = (np.array_split(each, comm.size)[comm.rank] for each in (x, y))
     shared = comm if comm.size > 1 else None
-    history = net.run_epochs(x, y, max_epochs=UPDATES, print_period=None, comm=shared)
+    history = net.run_epochs(
+        x, y, None, UPDATES, minibatch_size=None, print_period=None, comm=shared
+    )
     group, backend = ProcessGroup(comm), NumpyBackend(np.float32)
     comm.Barrier()
     return {

@@ -17,7 +17,7 @@ imported = time.perf_counter()
 import numpy as np
 x = np.random.default_rng(0).random(({rows}, {widths[0]}), np.float32)
 net = hf.FFNet({widths}, use_gpu=True)
-net.run_epochs(x, x, hf.opt.HessianFree(), max_epochs=1, print_period=None)
+net.run_epochs(x, x, hf.opt.HessianFree(), 1, minibatch_size=None, print_period=None)
 print(imported - started, time.perf_counter() - imported)
 """
 
