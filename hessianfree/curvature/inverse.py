@@ -31,13 +31,14 @@ class DampedInverse(ABC):
     matrix: Array
     in_weight_space: bool
 
-    def damp(self, shift: float) -> None:
-        """Factor the matrix with this shift."""
+    def damp(self, shift: float) -> float:
+        """Factor the matrix with this shift, or with the least that it can take; return which."""
         if not self.in_weight_space:
             # The subtraction in `apply` loses everything below the rounding of the largest term.
             norm = math.sqrt(self.backend.inner(self.matrix, self.matrix))
             shift = max(shift, rounding_margin(self.backend.dtype, self.roundings) * norm)
         self._factor(shift)
+        return shift
 
     def apply(self, v: Array, out: Array) -> None:
         """Multiply a vector."""

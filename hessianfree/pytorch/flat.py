@@ -1,6 +1,7 @@
 """Several tensors, seen as one vector."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,33 +9,33 @@ from torch import Tensor
 
 def joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
     """All entries as a vector of the type and device of `like`. A complex number is two."""
-    parts = [
-        (torch.stack([t.real, t.imag], -1) if t.is_complex() else t).reshape(-1).to(like)
-        for t in tensors
-    ]
+    parts = [_entries(tensor, like) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def parted(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The inverse of `joined` for real tensors, with the shapes and types of `tensors`."""
-    parts = vector.split([tensor.numel() for tensor in tensors])
-    return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
+    """Views of a vector, with the shapes of the real `tensors` that it joins."""
+    parts = vector.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def pulled_back(
-    output: Tensor,
+    output: Any,
     inputs: Sequence[Tensor],
     cotangent: Tensor | None,
     like: Tensor,
     differentiable: bool = False,
 ) -> Tensor:
-    """One backward pass as a vector, with zeros for inputs that `output` does not depend on."""
+    """One backward pass as a vector, with zeros for inputs that `output` does not depend on.
+
+    That is a tensor, or its ``GradientEdge``.
+    """
     gradients: Sequence[Tensor | None] = [None] * len(inputs)
-    if output.requires_grad:
+    if not isinstance(output, Tensor) or output.requires_grad:
         gradients = torch.autograd.grad(
-            output,
+            [output],
             inputs,
-            None if cotangent is None else cotangent.to(output),
+            [cotangent],
             retain_graph=True,
             create_graph=differentiable,
             allow_unused=True,
@@ -42,3 +43,9 @@ def pulled_back(
     pairs = zip(gradients, inputs, strict=True)
     with torch.set_grad_enabled(differentiable):
         return joined([torch.zeros_like(x) if s is None else s.to_dense() for s, x in pairs], like)
+
+
+def _entries(tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.stack([tensor.real, tensor.imag], -1)
+    return tensor.flatten().to(like)

@@ -1,7 +1,9 @@
-"""The Gram matrix from autograd; and the diagonal of G, by which weights are scaled."""
+"""The Gram matrix that an exact solve factors, a sketch of it, and the diagonal of G."""
 
-from collections.abc import Iterator
-from functools import reduce
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 import torch
@@ -9,15 +11,19 @@ from torch import Tensor
 
 from hessianfree.curvature.gram import has_fewer_weights
 from hessianfree.curvature.inverse import DampedInverse, rounding_margin
+from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.jacobian import Jacobian
 from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.passes import as_slice
+from hessianfree.pytorch.root import Root
 
 # The diagonal is estimated from so many backward passes.
 _SAMPLES = 8
 
 
-class TorchGram(DampedInverse):
-    """The matrix that an exact solve factors, in float64. With H = BBᵀ, R is BᵀJ.
+class Factored(DampedInverse):
+    """A matrix in float64, of which only the lower triangle counts, and its Cholesky factor.
 
     Attributes
     ----------
@@ -26,41 +32,16 @@ class TorchGram(DampedInverse):
     """
 
     roundings = 2
+    diagonal: Tensor
 
-    def __init__(self, linear: Linearization) -> None:
-        self.backend = TorchBackend(linear.dtype, linear.device)
-        self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
-        self._linear, self._jacobian = linear, linear.store()
-        if not self.in_weight_space:
-            self._root = _root_of_curvature(linear)
-            self.diagonal = reduce(torch.add, (rows.square().sum(0) for rows in self._rows()))
-            return
-        if self._jacobian is not None:
-            self.matrix = linear.hessian_times(self._jacobian.T) @ self._jacobian
-        else:
-            self.matrix = torch.cat([linear.product(v) for v in linear.basis(linear.size)]).double()
-        self.diagonal = self.matrix.diagonal().clone()
-
+    @abstractmethod
     def rescale(self, units: Tensor) -> None:
         """Stand for ``diag(units) G diag(units)``. It is called once."""
-        self._units = units
-        if self.in_weight_space:
-            self.matrix.mul_(units).mul_(units[:, None])
-        else:
-            self.matrix = torch.cat([self._times_root(rows * units) for rows in self._rows()])
-
-    def _rows(self) -> Iterator[Tensor]:
-        """Those of the unscaled R. They are computed again if they cannot be stored."""
-        if self._jacobian is not None:
-            yield self._root.T @ self._jacobian
-            return
-        for picks in self._linear.basis(self._linear.residuals):
-            yield self._linear.vjp(picks.double() @ self._root.T).double()
 
     def _factor(self, shift: float) -> None:
         margin = rounding_margin(np.dtype(np.float64), self.roundings)
         while margin < 1:
-            damped = self.matrix.clone()
+            self._cholesky = damped = self.matrix.clone()  # which frees the last factor
             damped.diagonal().mul_(1 + margin).add_(shift)
             self._cholesky, failure = torch.linalg.cholesky_ex(damped)
             if not failure:
@@ -69,29 +50,148 @@ class TorchGram(DampedInverse):
         self._cholesky = (self.matrix.diagonal().abs() + shift).sqrt().diag()
 
     def _solve(self, v: Tensor, out: Tensor) -> None:
-        out.copy_(torch.cholesky_solve(v.double()[:, None], self._cholesky)[:, 0])
+        out.copy_(self._solved(v))
+
+    def _solved(self, v: Tensor) -> Tensor:
+        # cholesky_solve would copy the factor, and take several times as long.
+        half = torch.linalg.solve_triangular(self._cholesky, v.double()[:, None], upper=False)
+        return torch.linalg.solve_triangular(self._cholesky.T, half, upper=True)[:, 0]
+
+
+class TorchGram(Factored):
+    """RᵀR or RRᵀ, whichever is smaller. It is summed over chunks of R."""
+
+    def __init__(self, linear: Linearization) -> None:
+        linear.store()
+        self._linear, self._has_rows = linear, isinstance(linear.jacobian, Jacobian)
+        self.backend = TorchBackend(torch.float64 if self._has_rows else linear.dtype, linear.device)
+        self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
+        root = Root.of(linear, may_be_dense=not self.in_weight_space)
+        if root is not None:
+            self._root = root
+        if not self.in_weight_space:
+            self.diagonal = sum(rows.square().sum(0) for _, rows in self._root.chunks())  # type: ignore[assignment]
+            return
+        self.matrix = _zeros(linear, linear.size, linear.size)
+        if root is not None and self._has_rows:
+            for _, rows in root.chunks():
+                _add_lower(self.matrix, rows.T)
+        else:
+            self._fill(linear.product)
+        self.diagonal = self.matrix.diagonal().clone()
+
+    def rescale(self, units: Tensor) -> None:
+        self._units = units = units.double()
+        if self.in_weight_space:
+            self.matrix.mul_(units).mul_(units[:, None])
+            return
+        self.matrix = _zeros(self._linear, self._root.height, self._root.height)
+        if not self._has_rows:
+            self._fill(lambda u: self._times_root(self._times_transpose(u, u)))
+            return
+        # Forming a chunk again costs far less than its product with another.
+        for count, (here, rows) in enumerate(self._root.chunks()):
+            scaled, band = rows * units, self.matrix[as_slice(here)]
+            _add_lower(band[:, as_slice(here)], scaled)
+            scaled *= units
+            for there, earlier in islice(self._root.chunks(), count):
+                band[:, as_slice(there)].addmm_(scaled, earlier.T)
+
+    def prepare(self, shift: float) -> None:
+        """Factor it for `newton_step`."""
+        if self.in_weight_space or self._root.scales is not None:
+            self._shift = shift
+            self._factor(shift)
+        else:
+            self._shift = self.damp(shift)
+
+    def newton_step(self, gradient: Tensor, loss_gradient: Tensor, step: Tensor) -> Tensor:
+        """``-(G + shift I)⁻¹ gradient``, for a gradient that is ``Jᵀ loss_gradient + shift step``."""
+        if self.in_weight_space:
+            return -self._solved(gradient)
+        if self._root.scales is None:
+            self.apply(gradient, product := torch.empty_like(gradient))
+            return product / -self._shift
+        # Unlike Woodbury's identity, this keeps its digits however weak the damping.
+        residuals = loss_gradient / self._root.scales - self._times_root(step)
+        return -self._times_transpose(self._solved(residuals), step) - step
+
+    def _fill(self, product: Callable[[Tensor], Tensor]) -> None:
+        side, done = len(self.matrix), 0
+        for picks in self._linear.passes.basis(range(side), side):
+            self.matrix[done : (done := done + len(picks))] = product(picks)
 
     def _times_root(self, v: Tensor) -> Tensor:
-        return self._linear.jvp(self._units * v).double() @ self._root
+        return self._root.times(self._units * v)
 
     def _times_transpose(self, residuals: Tensor, spare: Tensor) -> Tensor:
-        return self._units * self._linear.vjp(self._root @ residuals)
+        return self._units * self._root.transpose_times(residuals)
+
+
+class Sketch(Factored):
+    """The Gram matrix of SR, whose few rows are sums of R's with random signs. It preconditions."""
+
+    in_weight_space = False
+
+    def __init__(self, linear: Linearization, seed: int) -> None:
+        self.backend = TorchBackend(torch.float64, linear.device)
+        tuned = tuning.SOLVES
+        root = Root.of(linear, may_be_dense=False) if linear.has_factors else None
+        most = tuned.sketch_rows if root else tuned.general_sketch_rows
+        height = min(most, linear.residuals, linear.size, tuned.sketch_values // linear.size or 1)
+        if root is None:
+            self._rows = _sampled_rows(linear, height, seed) / math.sqrt(height)
+        else:
+            self._rows, signs = _zeros(linear, height, linear.size), linear.signs(1, seed)[0].double()
+            for here, rows in root.chunks():
+                # Row i goes to row i modulo the height, so no two sums of a launch collide.
+                while here:
+                    first = here.start % height
+                    count = min(len(here), height - first)
+                    target = self._rows[first : first + count]
+                    target.addcmul_(rows[:count], signs[as_slice(here[:count]), None])
+                    here, rows = here[count:], rows[count:]
+        self.diagonal = torch.linalg.vector_norm(self._rows, dim=0).square()
+        self._is_whole = root is not None and height == linear.residuals
+
+    def rescale(self, units: Tensor) -> None:
+        self._rows *= units
+        self.matrix = self._rows.new_zeros(len(self._rows), len(self._rows))
+        _add_lower(self.matrix, self._rows)
+
+    def damp(self, shift: float) -> float:
+        """The curvature that the sketch misses is about how far each row is from all the others."""
+        shift = super().damp(shift)
+        missed = self._cholesky.diagonal()[-tuning.SOLVES.last_pivots :].square().median().item()
+        return shift if self._is_whole or missed < 3 * shift else super().damp(missed)
+
+    def _times_root(self, v: Tensor) -> Tensor:
+        return self._rows @ v.double()
+
+    def _times_transpose(self, residuals: Tensor, spare: Tensor) -> Tensor:
+        return residuals @ self._rows
 
 
 def sampled_diagonal(linear: Linearization, seed: int) -> Tensor:
     """The diagonal of G in float64: exactly if that is no dearer, and otherwise an estimate."""
     if min(linear.size, linear.residuals) <= 2 * _SAMPLES:
         return TorchGram(linear).diagonal
-    products = linear.hessian_times(linear.signs(_SAMPLES, seed))
-    # The covariance of these is H if that is diagonal, and otherwise has about its diagonal.
-    return linear.vjp(products.sign() * products.abs().sqrt()).double().square().mean(0)
+    return _sampled_rows(linear, _SAMPLES, seed).square().mean(0)
 
 
-def _root_of_curvature(linear: Linearization) -> Tensor:
-    columns = [linear.hessian_times(u) for u in linear.basis(linear.residuals)]
-    curvature = torch.cat(columns).double()
-    diagonal = curvature.diagonal()
-    if not curvature.isfinite().all() or curvature.count_nonzero() == diagonal.count_nonzero():
-        return diagonal.clamp(min=0).sqrt().diag()
-    values, vectors = torch.linalg.eigh(curvature)
-    return vectors * values.clamp(min=0).sqrt()
+def _sampled_rows(linear: Linearization, count: int, seed: int) -> Tensor:
+    """Their covariance is G if H is diagonal, and otherwise has about H's diagonal in its place."""
+    products = linear.hessian_times(linear.signs(count, seed))
+    return linear.jacobian.vjp(products.sign() * products.abs().sqrt()).double()
+
+
+def _zeros(linear: Linearization, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device=linear.device)
+
+
+def _add_lower(matrix: Tensor, rows: Tensor) -> None:
+    """Add ``rows @ rows.T``, but leave out most of what is above the diagonal."""
+    band = tuning.SOLVES.band(matrix.device.type)
+    for start in range(0, len(rows), band):
+        stop = start + band
+        matrix[start:stop, :stop].addmm_(rows[start:stop], rows[:stop].T)

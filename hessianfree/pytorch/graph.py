@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -14,36 +16,93 @@ _KINKED = re.compile(
     r"|topk|median|kthvalue|masked|margin|hinge"
 )
 
-
-class Survey(NamedTuple):
-    """The graph behind some tensors."""
-
-    #: The ids of the leaves that they depend on.
-    leaves: set[int]
-    #: The entries of all results on the way, which is about what a pass allocates.
-    values: int
-    #: Whether any operation may not be smooth. Those that users define count too.
-    has_kinks: bool
+#: A tensor in a graph: the number of the node that made it, and which of its results it is.
+Edge = tuple[int, int]
 
 
-def survey(tensors: Iterable[Tensor]) -> Survey:
-    """Walk the graph behind tensors that require gradients."""
-    tensors = list(tensors)
-    leaves, values = {id(tensor) for tensor in tensors if tensor.is_leaf}, 0
-    waiting = [tensor.grad_fn for tensor in tensors]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if (leaf := getattr(node, "variable", None)) is not None:
-            leaves.add(id(leaf))
-        results = (result for result in node._input_metadata if not result.is_nested_tensor)
-        values += sum(math.prod(result.shape) for result in results)
-        waiting += [source for source, _ in node.next_functions]
-    has_kinks = any(
-        isinstance(node, BackwardCFunction) or _KINKED.search(type(node).__name__)
-        for node in {type(node): node for node in seen}.values()
-    )
-    return Survey(leaves, values, has_kinks)
+class Graph:
+    """The nodes behind some tensors. The same computation always numbers them alike.
+
+    Attributes
+    ----------
+    nodes : list of torch.autograd.graph.Node
+    roots : list of Edge
+        The tensors.
+    operands : list of tuple
+        For each node, an `Edge` for each operand, or None if that needs no derivative.
+    leaves : dict
+        The number of each leaf's node, by the leaf's id.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        numbers: dict[Any, int] = {}
+        self.nodes: list[Any] = []
+
+        def edge(node: Any, result: int) -> Edge | None:
+            if node is None:
+                return None
+            if (number := numbers.setdefault(node, len(numbers))) == len(self.nodes):
+                self.nodes.append(node)
+            return number, result
+
+        ends = (torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors)
+        self.roots: list[Any] = [edge(end.node, end.output_nr) for end in ends]
+        # The list grows while it is read.
+        self.operands = [tuple([edge(*e) for e in node.next_functions]) for node in self.nodes]
+        self.kinds = [type(node) for node in self.nodes]
+        self.leaves = {
+            id(node.variable): number
+            for number, node in enumerate(self.nodes)
+            if not self.operands[number] and hasattr(node, "variable")
+        }
+
+    @property
+    def has_kinks(self) -> bool:
+        """Whether any operation may not be smooth. Those that users define count too."""
+        return any(map(_has_kinks, set(self.kinds)))
+
+    def values(self, edges: Iterable[Edge]) -> int:
+        """The entries of all results on the way to some, which is about what a pass allocates."""
+        results = (result for n in self.behind(edges) for result in self.nodes[n]._input_metadata)
+        return sum(math.prod(result.shape) for result in results if not result.is_nested_tensor)
+
+    def dtypes(self) -> set[torch.dtype]:
+        """Those of all results on the way."""
+        dtypes = {result.dtype for node in self.nodes for result in node._input_metadata}
+        return {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+
+    def operation(self, number: int) -> str:
+        """The name of a node's operation, such as "Addmm"; empty if a user has defined it."""
+        kind = self.kinds[number]
+        return "" if issubclass(kind, BackwardCFunction) else kind.__name__.partition("Backward")[0]
+
+    def shape(self, edge: Edge) -> tuple[int, ...]:
+        """That of a tensor. A nested one has none."""
+        result = self.nodes[edge[0]]._input_metadata[edge[1]]
+        return () if result.is_nested_tensor else tuple(result.shape)
+
+    def behind(self, edges: Iterable[Edge | None]) -> set[int]:
+        """The nodes that some tensors depend on."""
+        found: set[int] = set()
+        waiting = list(edges)
+        while waiting:
+            if (edge := waiting.pop()) is not None and edge[0] not in found:
+                found.add(edge[0])
+                waiting += self.operands[edge[0]]
+        return found
+
+    def gradients(
+        self, output: Tensor, cotangent: Tensor, edges: Sequence[Edge]
+    ) -> Sequence[Tensor | None]:
+        """One backward pass, which goes no further than these tensors."""
+        inputs = [self.gradient_edge(edge) for edge in edges]
+        return torch.autograd.grad(output, inputs, cotangent, retain_graph=True, allow_unused=True)
+
+    def gradient_edge(self, edge: Edge) -> Any:
+        """What stands for a tensor in ``torch.autograd.grad``."""
+        return torch.autograd.graph.GradientEdge(self.nodes[edge[0]], edge[1])
+
+
+@cache
+def _has_kinks(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction) or bool(_KINKED.search(kind.__name__))

@@ -17,6 +17,11 @@ class TorchObjective:
     """A `VectorObjective` whose weights are the step, measured in `units`.
 
     The stepper damps all weights alike, so the units are what scales the damping.
+
+    Attributes
+    ----------
+    loss_gradient, trial_loss_gradient : Tensor
+        By the outputs, at the start and at the last trial. That is None if its outputs were others.
     """
 
     def __init__(
@@ -26,22 +31,22 @@ class TorchObjective:
         self.weights = torch.zeros_like(problem.weights)
         self.count = problem.count
         self._problem, self._linear, self._units = problem, linear, units
-        self._value = problem.start.loss.item()
+        self.loss_gradient = linear.loss_gradient
         self._gradient = units * linear.gradient
-        self._trial_gradient: Tensor | None = None
+        self.trial_loss_gradient: Tensor | None = None
 
     def parameters_at(self, weights: Tensor) -> Tensor:
         """The values that the parameters have after a step."""
-        return torch.addcmul(self._problem.weights, self._units, weights)
+        return torch.addcmul(self._problem.weights, self._units, weights.to(self._units.dtype))
 
     def value(self) -> float:
-        return self._value
+        return self._problem.loss
 
     def value_at(self, weights: Tensor) -> float:
-        self._trial_gradient = None
+        self.trial_loss_gradient = None
         parameters = self.parameters_at(weights)
-        if not parameters.isfinite().all():
-            return math.inf
+        if not 0 < (change := parameters.dist(self._problem.weights, math.inf).item()) < math.inf:
+            return math.inf if change else self.value()
         value = self._problem.evaluate(parameters, self._read)
         return value if math.isfinite(value) else math.inf
 
@@ -49,12 +54,18 @@ class TorchObjective:
         out[0] = self.value() if weights is None else self.value_at(weights)
 
     def gradient(self) -> Tensor:
-        return self._gradient
+        return self._gradient.to(self._units.dtype)
 
     def gradient_after_trial(self) -> Tensor | None:
-        if self._trial_gradient is None:
+        if self.trial_loss_gradient is None:
             return None
-        return (self._units * self._linear.vjp(self._trial_gradient)).to(self._units.dtype)
+        return self.pulled_back(self.trial_loss_gradient).to(self._units.dtype)
+
+    def pulled_back(self, loss_gradient: Tensor) -> Tensor:
+        """A gradient by the outputs as one by the step, with all the digits that J has."""
+        if loss_gradient is self.loss_gradient:
+            return self._gradient
+        return self._units * self._linear.jacobian.vjp(loss_gradient)
 
     def curvature(self, precision: Precision) -> Curvature:
         return Curvature(self._multiply, recordable=False, on_plane=self._on_plane)
@@ -64,13 +75,13 @@ class TorchObjective:
 
     def _read(self, trial: Evaluation) -> float:
         if trial.shapes == self._problem.start.shapes:  # a mask may select other outputs there
-            self._trial_gradient = trial.loss_gradient(self._problem.direct, self.weights, False)
+            self.trial_loss_gradient = trial.loss_gradient(self._problem.direct, self.weights, False)
         return trial.loss.item()
 
     def _multiply(self, v: Tensor, out: Tensor) -> None:
         out.copy_(self._units * self._linear.product(self._units * v))
 
     def _on_plane(self, u: Tensor, v: Tensor, out: np.ndarray) -> None:
-        ju, jv = (self._linear.jvp(self._units * x).double() for x in (u, v))
+        ju, jv = (self._linear.jacobian.jvp(self._units * x).double() for x in (u, v))
         hu, hv = self._linear.hessian_times(ju), self._linear.hessian_times(jv)
         out[:] = torch.stack([ju @ hu, ju @ hv, jv @ hv]).tolist()

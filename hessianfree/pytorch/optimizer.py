@@ -1,30 +1,18 @@
 """The Hessian-free optimizer for PyTorch."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hessianfree.optimizers import tuning
-from hessianfree.optimizers.choice import Choice, Method
-from hessianfree.optimizers.coordinates import GivenCoordinates
-from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
-from hessianfree.optimizers.options import Options
-from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
-from hessianfree.optimizers.stepper import Stepper
-from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
-from hessianfree.pytorch import scaling
-from hessianfree.pytorch.backend import TorchBackend
-from hessianfree.pytorch.gram import TorchGram, sampled_diagonal
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.optimizers.choice import Choice
+from hessianfree.optimizers.strategies import UpdateReport
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
-from hessianfree.pytorch.settings import Settings, choose, require_known_keys, sizes_of, trainable
-from hessianfree.pytorch.state import State
+from hessianfree.pytorch.settings import Settings, require_known_keys, trainable
+from hessianfree.pytorch.solver import Solver
 from hessianfree.support import validation
 
 
@@ -39,8 +27,8 @@ class HessianFree(torch.optim.Optimizer):
         The most CG iterations per step.
     init_damping : float
         The damping at first. It adapts.
-    preconditioner : {"auto", "exact", "diagonal", None}
-        "auto" chooses between the next two from the sizes of the problem. With any but None, each
+    preconditioner : {"auto", "exact", "sketch", "diagonal", None}
+        "auto" chooses between the next three from the sizes of the problem. With any but None, each
         weight's damping is scaled, so that the weight's units do not matter.
     CG_tol : float
         A long solve stops when its relative progress per iteration is below this; 0 turns the test
@@ -56,6 +44,7 @@ class HessianFree(torch.optim.Optimizer):
 
     last_choice: Choice | None = None
     last_update: UpdateReport | None = None
+    _solver: Solver | None = None  # which copies and pickles leave out
 
     def __init__(
         self,
@@ -132,57 +121,10 @@ class HessianFree(torch.optim.Optimizer):
         settings, candidates = Settings.of(self.param_groups), trainable(self.param_groups)
         if not candidates:
             raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
+        if self._solver is None:
+            self._solver = Solver()
         with Replay(candidates[0].device) as replay:
             problem = Problem(candidates, forward, loss, replay)
             with torch.no_grad():
-                self._update(problem, settings)
+                self._solver.step(self, problem, settings)
         return problem.start.loss.detach()
-
-    def _update(self, problem: Problem, settings: Settings) -> None:
-        state, linear = State(self, problem), Linearization(problem)
-        problem.require_finite(linear.gradient, "gradient")
-        if self.last_update is None:  # these take a few passes, so only the first step has them
-            problem.require_repeatable()
-            linear.require_linear()
-            linear.require_adjoint()
-        sizes = sizes_of(problem, linear, state.loss)
-        choice = choose(settings, sizes, linear)
-        method, units = _method_and_units(choice, sizes.is_full_batch, problem, linear, state)
-        backend = TorchBackend(linear.dtype, linear.device, choice.preconditioner is not None)
-        objective = TorchObjective(backend, problem, linear, units)
-        options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
-        carried = state.in_units(units, backend)
-        stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(
-            self, lambda: options, lambda *_: method, GivenCoordinates(), carried
-        )
-        update = stepper.step(stepper.plan(sizes, backend), objective, None)
-
-        # None of the user's code is left to fail, so the step can be kept.
-        assert self.last_update is not None
-        problem.move_to(objective.parameters_at(update))
-        state.keep(carried, self.last_update.loss, units, backend)
-
-
-def _method_and_units(
-    choice: Choice, is_full_batch: bool, problem: Problem, linear: Linearization, state: State
-) -> tuple[Method[TorchObjective], Tensor]:
-    """What carries out a choice, and the units of the weights that it works in."""
-    if choice.preconditioner is None:
-        return Method(choice, LongSolves, lambda _: None), torch.ones_like(problem.weights)
-
-    is_inert = linear.inert(state.updates)
-    gram = TorchGram(linear) if choice.preconditioner == "exact" else None
-    diagonal = sampled_diagonal(linear, state.updates) if gram is None else gram.diagonal
-    state.sensitivity = scaling.sensitivities(diagonal * ~is_inert, state.sensitivity)
-    problem.require_finite(diagonal, "curvature")
-    units = scaling.units_for(state.sensitivity, problem) * ~is_inert
-    if gram is not None:
-        gram.rescale(units)
-        return Method(
-            choice, ShortSolves, lambda on: GivenInverse(on.backend, linear.size, gram)
-        ), units
-    strategy = partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None)
-    scaled = (diagonal * units * units).clamp(min=0)
-    return Method(
-        choice, strategy, lambda on: DiagonalPower(on.backend, scaled, scaled.clone())
-    ), units

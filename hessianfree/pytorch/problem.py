@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hessianfree.pytorch.flat import joined, parted, pulled_back
-from hessianfree.pytorch.graph import survey
+from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.replay import Replay
 
 # Sums in another order, even at low precision, differ by less than this share.
@@ -32,7 +32,8 @@ class Evaluation:
     """
 
     def __init__(self, forward: Callable[[], Any], loss: Callable[..., Tensor] | None) -> None:
-        results, structure = tree_flatten(forward())
+        returned = forward()
+        results, structure = ([returned], None) if type(returned) is Tensor else tree_flatten(returned)
         tensors = [result for result in results if isinstance(result, Tensor)]
         if not tensors or (loss is None and len(tensors) < len(results)):
             strays = [result for result in results if not isinstance(result, Tensor)]
@@ -44,21 +45,17 @@ class Evaluation:
         self.shapes = [output.shape for output in self.outputs]
         self.is_sum_of_squares = loss is None
         self.leaves: list[Tensor] = []
-        cut = [self._cut(result) for result in results]
         if loss is None:
-            self.loss = _half_sum_of_squares(cut)
+            self.loss = _half_sum_of_squares([tensor.detach() for tensor in tensors])
         else:
-            self.loss = _scalar(_call(loss, tree_unflatten(cut, structure)))
+            cut = [self._cut(result) for result in results]
+            self.loss = _scalar(_call(loss, tree_unflatten(cut, structure) if structure else cut[0]))
 
     def loss_gradient(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
         """The loss's derivative by the outputs, and by parameters that it reads directly."""
+        if self.is_sum_of_squares:
+            return joined([output.detach() for output in self.outputs], like)
         return pulled_back(self.loss, [*self.leaves, *direct], None, like, differentiable)
-
-    def hessian_times(
-        self, loss_gradient: Tensor, direct: Sequence[Tensor], change: Tensor
-    ) -> Tensor:
-        """How a differentiable `loss_gradient` follows a change of the outputs."""
-        return pulled_back(loss_gradient, [*self.leaves, *direct], change, loss_gradient)
 
     def _cut(self, result: Any) -> Any:
         if not (isinstance(result, Tensor) and result.requires_grad):
@@ -81,8 +78,10 @@ class Problem:
         The values of `parameters`.
     count : int
         The examples, which are taken to be the rows of the longest output.
-    pass_values : int
-        About how many numbers a pass allocates.
+    graph : Graph
+        That of the outputs, and then of `direct`.
+    loss : float
+        That of `start`.
     has_kinks : bool
         Whether the loss may not be smooth.
     """
@@ -97,35 +96,37 @@ class Problem:
         self._callables, self._replay = (forward, loss), replay
         with replay.first():
             self.start = start = Evaluation(forward, loss)
-        behind_outputs = survey(start.outputs)
+        self.graph, self.loss = Graph(start.outputs), start.loss.item()
         if start.outputs and not any(output.numel() for output in start.outputs):
             raise ValueError("the outputs are empty: the batch has no rows")
-        if not any(id(p) in behind_outputs.leaves for p in candidates):
+        if not any(id(p) in self.graph.leaves for p in candidates):
             raise ValueError(
                 "the outputs do not depend on the optimizer's parameters: compute them from those "
                 "inside the first callable, without detach() or no_grad(), and give "
                 "torch.autograd.grad create_graph=True"
             )
-        if not start.loss.isfinite():
+        if not math.isfinite(self.loss):
             is_loss_at_fault = all(output.isfinite().all() for output in start.outputs)
             raise ValueError(
-                f"the loss is not finite at the current parameters: it is {start.loss.item()}, and "
+                f"the loss is not finite at the current parameters: it is {self.loss}, and "
                 f"the outputs are {'finite' if is_loss_at_fault else 'not all finite'}"
             )
-        in_loss = survey([] if loss is None else [start.loss])
-        behind_loss, self.has_kinks = in_loss.leaves, in_loss.has_kinks or behind_outputs.has_kinks
+        in_loss = Graph([start.loss] if start.loss.requires_grad else [])
+        behind_loss, self.has_kinks = in_loss.leaves, in_loss.has_kinks or self.graph.has_kinks
         if loss is not None and not any(id(leaf) in behind_loss for leaf in start.leaves):
             raise ValueError(
                 "the loss does not depend on the outputs: compute it from its argument, with "
                 "operations that have derivatives"
             )
-        used = behind_outputs.leaves | behind_loss
+        used = self.graph.leaves | behind_loss
         self.parameters = [p for p in candidates if id(p) in used]
         self.direct = [p for p in candidates if id(p) in behind_loss]
         self.count = max(1, *(shape[0] if shape else 1 for shape in start.shapes))
-        self.pass_values = behind_outputs.values
+        if self.direct:
+            self.graph = Graph([*start.outputs, *self.direct])
         widest = max(self.parameters, key=lambda p: p.element_size())
-        self.weights = joined([p.detach() for p in self.parameters], widest).clone()
+        self._storages = [p.data for p in self.parameters]
+        self.weights = joined(self._storages, widest).clone()
         self._parts = parted(self.weights, self.parameters)
 
     def evaluate(self, weights: Tensor, read: Callable[[Evaluation], Any]) -> Any:
@@ -141,7 +142,7 @@ class Problem:
 
     def require_finite(self, vector: Tensor, name: str) -> None:
         """Refuse a derivative that is not finite, and say at which parameter."""
-        if not vector.isfinite().all():
+        if not math.isfinite(vector.sum()) and not vector.isfinite().all():
             parts = parted(vector.isfinite().to(vector.dtype), self.parameters)
             shape = next(tuple(part.shape) for part in parts if not part.all())
             raise ValueError(
@@ -150,14 +151,14 @@ class Problem:
 
     def require_repeatable(self) -> None:
         """Warn of a function that differs from call to call, in spite of the replay."""
-        first = self.start.loss.item()
+        first = self.loss
         again = self.evaluate(self.weights, lambda trial: trial.loss.item())
         if not math.isclose(first, again, rel_tol=_REPEATABLE):
             warnings.warn(
                 f"the loss was {first:.6g} and then {again:.6g} at the same parameters, so steps "
                 "cannot be judged: choose the batch outside the callables",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def move_to(self, weights: Tensor) -> None:
@@ -171,7 +172,7 @@ class Problem:
 
     def _write(self, parts: Sequence[Tensor]) -> None:
         # Autograd does not see this, and so keeps the graph of `start`, which shares the memory.
-        torch._foreach_copy_([p.data for p in self.parameters], list(parts))
+        torch._foreach_copy_(self._storages, list(parts))
         torch.clear_autocast_cache()
 
     def _require_fresh(self, trial: Evaluation) -> None:
@@ -185,8 +186,8 @@ class Problem:
 
 def _half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     dtype = reduce(torch.promote_types, (tensor.real.dtype for tensor in tensors), torch.float32)
-    entries = joined(tensors, tensors[0].new_empty(0, dtype=dtype))
-    return entries.square().sum() / 2
+    like = tensors[0] if tensors[0].dtype == dtype else tensors[0].new_empty(0, dtype=dtype)
+    return joined(tensors, like).square().sum() / 2
 
 
 def _call(loss: Callable[..., Tensor], outputs: Any) -> Any:

@@ -1,9 +1,11 @@
 """Making all calls of a user's function within a step calls of one and the same function."""
 
+import operator
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,19 +27,25 @@ class Replay:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._before = _Moment(device)
-        self._after = self._before
+        self._is_on_gpu, self._has_recurrence = device.type == "cuda", False
+        self._before = self._after = _Moment(_generators(device))
+        self._is_narrowed = False
 
     def __enter__(self) -> Self:
+        # Neither fused attention nor compiled code has the second derivative that a jvp needs.
+        self._settings = ExitStack()
+        self._settings.enter_context(sdpa_kernel(SDPBackend.MATH))
+        self._settings.enter_context(torch.compiler.set_stance("force_eager"))
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        # A backward pass may have run modules again, if they use checkpointing.
-        if error_type is None:
-            self._after.restore()
-        else:
-            self._before.forget_unchanged()
+        with self._settings:
+            # A backward pass may have run modules again, if they use checkpointing.
+            if error_type is None:
+                self._after.restore()
+                return
+            if not self._is_narrowed:
+                self._before.forget_unchanged()
             self._before.restore()
 
     @contextmanager
@@ -45,11 +53,12 @@ class Replay:
         """Note what the code inside changes."""
         hook = register_module_forward_pre_hook(lambda module, _: self._before.add_module(module))
         try:
-            with _differentiable_twice(), _Watch(self._before.add_tensor):
+            with torch.enable_grad(), _Watch(self._before.add_tensor) as watch:
                 yield
         finally:
             hook.remove()
         self._before.forget_unchanged()
+        self._is_narrowed, self._has_recurrence = True, watch.has_recurrence
         self._after = self._before.now()
 
     @contextmanager
@@ -58,24 +67,45 @@ class Replay:
         try:
             self._before.restore()
             # Another kernel for a recurrence would draw another dropout mask.
-            watch = _Watch(lambda _: None) if self._device.type == "cuda" else nullcontext()
-            with _differentiable_twice(), watch:
+            watches = self._is_on_gpu and self._has_recurrence
+            with torch.enable_grad(), _Watch(lambda _: None) if watches else nullcontext():
                 yield
         finally:
             self._after.restore()
 
 
+class _Generator(NamedTuple):
+    """How to read, write and compare the states of a random generator."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    are_same: Callable[[Any, Any], bool]
+
+
+def _generators(device: torch.device) -> list[_Generator]:
+    """The global ones."""
+    own = [torch.default_generator]
+    if device.type == "cuda":
+        own.append(torch.cuda.default_generators[device.index])
+    numpy_state = partial(np.random.get_state, legacy=False)  # noqa: NPY002
+    return [
+        *(_Generator(each.get_state, each.set_state, torch.equal) for each in own),
+        _Generator(random.getstate, random.setstate, operator.eq),
+        _Generator(numpy_state, np.random.set_state, _are_same_entries),  # noqa: NPY002
+    ]
+
+
+def _are_same_entries(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_are_same_entries(one[k], other[k]) for k in one)
+    return one.tobytes() == other.tobytes() if isinstance(one, np.ndarray) else one == other
+
+
 class _Moment:
     """The states of the global random generators, and the values of some buffers."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
-        self._states = [generator.get_state() for generator in self._generators]
-        self._python_state = random.getstate()
-        self._numpy_state = np.random.get_state(legacy=False)  # noqa: NPY002
+    def __init__(self, generators: list[_Generator]) -> None:
+        self._states = [(generator, generator.get()) for generator in generators]
         self._values: dict[Tensor, Tensor] = {}
         # A module may replace a buffer, rather than write to it.
         self._slots: dict[tuple[int, str], tuple[torch.nn.Module, Tensor | None]] = {}
@@ -94,6 +124,7 @@ class _Moment:
             self._values[tensor] = tensor.detach().clone()
 
     def forget_unchanged(self) -> None:
+        self._states = [(g, old) for g, old in self._states if not g.are_same(g.get(), old)]
         self._values = {t: old for t, old in self._values.items() if not torch.equal(t, old)}
         self._slots = {
             (key, name): (module, buffer)
@@ -103,17 +134,15 @@ class _Moment:
 
     def now(self) -> "_Moment":
         """The same things, as they are now."""
-        moment = _Moment(self._device)
+        moment = _Moment([generator for generator, _ in self._states])
         moment._values = {tensor: tensor.detach().clone() for tensor in self._values}
         for (key, name), (module, _) in self._slots.items():
             moment._slots[key, name] = module, module._buffers[name]
         return moment
 
     def restore(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
-        random.setstate(self._python_state)
-        np.random.set_state(self._numpy_state)  # noqa: NPY002
+        for generator, state in self._states:
+            generator.set(state)
         for (_, name), (module, buffer) in self._slots.items():
             module._buffers[name] = buffer
         for tensor, value in self._values.items():
@@ -125,13 +154,14 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self, report: Callable[[Tensor | None], None]) -> None:
         super().__init__()
-        self._report = report
+        self._report, self.has_recurrence = report, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (batch_norm, instance_norm):
             for statistic in (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")):
                 self._report(statistic)
+        self.has_recurrence |= func in _RECURRENCES
         if func not in _RECURRENCES or not torch.backends.cudnn.enabled:
             return func(*args, **kwargs)
         torch.backends.cudnn.enabled = False  # it has no second derivative
@@ -139,14 +169,3 @@ class _Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             torch.backends.cudnn.enabled = True
-
-
-@contextmanager
-def _differentiable_twice() -> Iterator[None]:
-    """Neither fused attention nor compiled code has the second derivative that a jvp needs."""
-    with (
-        torch.enable_grad(),
-        sdpa_kernel(SDPBackend.MATH),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        yield

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hessianfree.pytorch import tuning
 from hessianfree.pytorch.problem import Problem
 
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
@@ -37,5 +38,11 @@ def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
             size.clamp_(min=size.mean())
             limit.mul_(_MOST_AMONG_ALIKE / _MOST_EXAGGERATION)
     least = torch.where(sizes > 0, typical_effect / sizes, 0)
+    R = tuning.STEP.alike
+    if R:
+        alike = torch.cat([torch.full((n,), n >= _ALIKE) for n in lengths])
+        if alike.any():
+            least = torch.where(alike, sensitivity[alike].square().mean().sqrt(), least)
+            sensitivity = torch.where(alike, sensitivity / R, sensitivity)
     units = 1 / least.clamp(sensitivity, most)
     return units.to(problem.weights.dtype).nan_to_num(nan=1, posinf=1)

@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from hessianfree.objective.sizes import Capabilities, Sizes
-from hessianfree.optimizers.choice import Choice, exact_iterations
+from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.preconditioners import exact
+from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import NUMPY_TYPES
-from hessianfree.pytorch.linearization import STORED_VALUES, Linearization
+from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.problem import Problem
 from hessianfree.support import validation
 
-_NAMES = "auto", "exact", "diagonal", None
-# Each row of the exact matrix takes a pass, so this many cost about as much as one long solve.
-# More pay only in a precise fit, which float64 or bare residuals are taken to ask for.
-_EXACT_SIDE, _PRECISE_EXACT_SIDE = 512, 2048
+_NAMES = "auto", "exact", "sketch", "diagonal", None
 # The size of the data set that changing batches are taken to come from.
 _MANY = 2**62
 
@@ -50,7 +48,7 @@ class Settings(NamedTuple):
         """The same settings as plain Python values, or an error that names the bad one."""
         if not isinstance(self.preconditioner, str | None) or self.preconditioner not in _NAMES:
             raise ValueError(
-                'preconditioner must be "auto", "exact", "diagonal" or None, '
+                'preconditioner must be "auto", "exact", "sketch", "diagonal" or None, '
                 f"not {self.preconditioner!r}"
             )
         return self._replace(
@@ -84,7 +82,7 @@ def trainable(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
 
 def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -> Sizes:
     """A loss that is not the one that the last step left shows that the batch has changed."""
-    loss, tolerance = problem.start.loss.item(), torch.finfo(problem.start.loss.dtype).eps ** 0.5
+    loss, tolerance = problem.loss, torch.finfo(problem.start.loss.dtype).eps ** 0.5
     is_same = last_loss is None or math.isclose(loss, last_loss, rel_tol=tolerance)
     return Sizes(
         weights=linear.size,
@@ -103,18 +101,22 @@ def choose(settings: Settings, sizes: Sizes, linear: Linearization) -> Choice:
     """The preconditioner, and how many iterations go with it."""
     name, iterations = settings.preconditioner, settings.CG_iter
     if name == "auto":
-        name = "exact" if _suits_exact(linear, sizes.is_full_batch) else "diagonal"
+        name = _automatic(linear, sizes.is_full_batch)
     if name == "exact":
         exact.require_room(linear.size, linear.residuals, np.dtype(np.float64), "batch")
-        iterations = exact_iterations(NUMPY_TYPES[linear.dtype])
-    return Choice(name, min(iterations, settings.CG_iter), sizes.batch)
+    most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations}.get(name or "", iterations)
+    return Choice(name, min(iterations, most), sizes.batch)
 
 
-def _suits_exact(linear: Linearization, is_full_batch: bool) -> bool:
-    is_precise = linear.dtype == torch.float64 or linear.is_sum_of_squares
-    largest = _PRECISE_EXACT_SIDE if is_precise else _EXACT_SIDE
-    if linear.size <= linear.residuals:
-        return linear.size <= largest
+def _automatic(linear: Linearization, is_full_batch: bool) -> str:
+    tuned, side = tuning.SOLVES, min(linear.size, linear.residuals)
+    is_small = linear.residuals * linear.size <= tuning.JACOBIAN.stored_values
+    # Float64 or bare residuals are taken to ask for a precise fit.
+    if linear.dtype == torch.float64 or linear.is_sum_of_squares:
+        if linear.has_factors:
+            return "exact" if side <= tuned.precise_side else "sketch"
+        if side <= tuned.precise_general_side and is_small:
+            return "exact"
     # With fewer residuals than weights an exact step fits them all, so they must be all there are.
-    is_small = linear.residuals <= largest and linear.residuals * linear.size <= STORED_VALUES
-    return is_small and is_full_batch
+    is_safe = side == linear.size or (is_small and is_full_batch)
+    return "exact" if side <= tuned.exact_side and is_safe else "diagonal"

@@ -1,6 +1,5 @@
 """What one step leaves for the next, in the form that ``state_dict`` saves."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -59,14 +58,14 @@ class State:
         parameters, solution = self._problem.parameters, state.last_solution.on(backend) * units
         for name, vector in [("last_solution", solution), ("sensitivity", self.sensitivity)]:
             for parameter, part in zip(parameters, parted(vector, parameters), strict=True):
-                self._stored[parameter] = self._of(parameter) | {name: part}
+                self._stored[parameter] = self._of(parameter) | {name: part.to(parameter.dtype)}
         kinks = vars(state.kinks).copy()
         if vectors := state.kinks.vectors:
             kinks["vectors"] = _divided(vectors.on(backend).view(-1, len(units)), units)
         self._stored[self._first] = self._of(self._first) | {
             "updates": state.updates,
             "loss": loss,
-            "safeguards": dataclasses.asdict(state.safeguards),
+            "safeguards": vars(state.safeguards).copy(),
             "kinks": kinks,
         }
 

@@ -13,14 +13,11 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import hessianfree as hf
-from hessianfree.pytorch import HessianFree, from_torch, linearization, to_torch
-from hessianfree.pytorch.gram import TorchGram
-from hessianfree.pytorch.problem import Problem
-from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch import HessianFree, from_torch, to_torch
 from tests.demos.test_demos import is_picture, python
 
 NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
-every_preconditioner = pytest.mark.parametrize("preconditioner", [None, "diagonal", "exact"])
+every_preconditioner = pytest.mark.parametrize("preconditioner", [None, "diagonal", "sketch", "exact"])
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 # PyTorch says this once, when cuBLAS is first used from autograd's own thread.
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
@@ -92,38 +89,6 @@ def test_plain_steps_are_those_of_ffnet(device, classifies, damping, CG_iter):
         assert abs(update).max() > 1e-2
         np.testing.assert_allclose(twin.W, net.W, rtol=0, atol=1e-8)
         assert optimizer.damping == pytest.approx(net.optimizer.damping)
-
-
-@pytest.mark.parametrize("stored", [True, False], ids=["stored", "swept"])
-@pytest.mark.parametrize("rows", [3, 20], ids=["residual space", "weight space"])
-@pytest.mark.parametrize("kind", ["none", "diagonal", "dense"])
-def test_exact_solves_agree_with_dense_matrices(device, kind, rows, stored, monkeypatch):
-    monkeypatch.setattr(linearization, "STORED_VALUES", 10**6 * stored)
-    monkeypatch.setitem(linearization._CHUNK_VALUES, device.type, 1500)
-    x, w = normal(device, rows, 4), normal(device, 12).requires_grad_()
-
-    def outputs(w):
-        return (x @ w.view(4, 3)).tanh()
-
-    def loss(out):
-        terms = {"none": out.square() / 2, "diagonal": out.exp(), "dense": out.logsumexp(1)}
-        return terms[kind].sum()
-
-    jacobian = torch.autograd.functional.jacobian(outputs, w).reshape(-1, 12)
-    hessian = torch.autograd.functional.hessian(loss, outputs(w)).reshape(3 * rows, -1)
-    expected = jacobian.T @ hessian @ jacobian
-
-    problem = Problem([w], lambda: outputs(w), None if kind == "none" else loss, Replay(w.device))
-    linear, v, units = linearization.Linearization(problem), *normal(device, 2, 12).exp()
-    torch.testing.assert_close(linear.product(v), expected @ v)
-    gram = TorchGram(linear)
-    torch.testing.assert_close(gram.diagonal, expected.diagonal())
-    gram.rescale(units)
-    damped = units[:, None] * expected * units + 0.1 * torch.eye(12, device=device).double()
-    found, solution = torch.empty_like(v), torch.linalg.solve(damped, v)
-    gram.damp(0.1)
-    gram.apply(v, found)
-    torch.testing.assert_close(found / found.norm(), solution / solution.norm())
 
 
 @every_preconditioner

@@ -1,0 +1,147 @@
+"""The strategy for a factor that is dear to form and cheap to solve with."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hessianfree.optimizers import step_control
+from hessianfree.optimizers import tuning as shared_tuning
+from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
+from hessianfree.optimizers.preconditioners import Preconditioner
+from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
+from hessianfree.pytorch import tuning
+from hessianfree.pytorch.gram import Factored, TorchGram
+from hessianfree.pytorch.objective import TorchObjective
+
+
+class LevenbergMarquardt(Strategy):
+    """Solves for a step, and then again and again for what the step leaves of the gradient.
+
+    The first such correction is geodesic acceleration (Transtrum and Sethna 2012). All take the
+    same Jacobian and factor, so they follow a curved valley for the price of a call each.
+    """
+
+    def __init__(
+        self,
+        solver: ConjugateGradient,
+        preconditioner: Preconditioner[Any] | None,
+        factored: Factored,
+    ) -> None:
+        super().__init__(solver, preconditioner)
+        self.damping_floor = shared_tuning.STEP.short_floor
+        self._factored, self._iterations = factored, 0
+
+    def update(self, task: Task) -> Outcome:
+        objective, dtype, tuned = task.objective, self.backend.dtype, tuning.STEP
+        assert isinstance(objective, TorchObjective)
+        before, damping = objective.value(), step_control.bounded(task.damping, dtype)
+        gradient = objective.pulled_back(objective.loss_gradient).double()
+        blur = np.finfo(dtype).eps ** 0.75 * abs(before)  # a smaller gain may be lost in rounding
+        for _ in range(tuned.solves):
+            task = task._replace(damping=damping)
+            self._prepare(damping)
+            step = self._solve(task, gradient, objective.loss_gradient, torch.zeros_like(gradient))
+            slope, length = (torch.stack([gradient, step]) @ step).tolist()
+            expected = slope * task.share * (1 - task.share / 2)
+            along = self._curvature_along(task, step, slope, length)
+            step = step * task.share
+            after = objective.value_at(step)
+            if -expected > blur:
+                step, after = self._corrected(task, objective, step, after, expected)
+            ratio = step_control.reduction_ratio(before, after, expected, dtype)
+            if after == before and objective.trial_loss_gradient is None:  # no weight has changed
+                ratio = 1.0
+            damping = tuned.schedule.adapt(damping, ratio, along, dtype)
+            if ratio > tuned.retry or -expected <= blur:
+                break
+
+        rate = 1.0
+        if not after <= before:
+            rate, after = _shortened(objective, step, tuned.shrinkings * (not -expected <= blur))
+        if rate:
+            torch.mul(step, rate, out=task.last_solution)
+        else:
+            task.last_solution.zero_()
+        report = UpdateReport(after, rate * task.share, self._iterations, 0, task.point.precision)
+        return Outcome(task.last_solution, damping, report, ratio)
+
+    def _corrected(
+        self, task: Task, objective: TorchObjective, step: Tensor, loss: float, expected: float
+    ) -> tuple[Tensor, float]:
+        """A step that has just been tried, and its loss, after as many corrections as pay."""
+        tuned, before, mixer = tuning.STEP, objective.value(), _Anderson()
+        is_exact = isinstance(self._factored, TorchGram)
+        if tuned.first:
+            mixer.mixed(0 * step, step, task.share * objective.pulled_back(objective.loss_gradient).double())
+        for _ in range(tuned.corrections if is_exact else tuned.sketch_corrections):
+            left = objective.trial_loss_gradient
+            if left is None or loss == math.inf or loss - before < tuned.good_enough * expected:
+                break
+            if task.share < 1:  # so much was to be left
+                left = left - (1 - task.share) * objective.loss_gradient
+            gradient = objective.pulled_back(left) + task.damping * step
+            candidate = mixer.mixed(step, self._solve(task, gradient, left, step), gradient)
+            addition = loss - (found := objective.value_at(candidate))
+            if addition > 0:
+                step, loss = candidate, found
+            if addition <= tuned.least_addition * -expected:
+                break
+        return step, loss
+
+    def _prepare(self, damping: float) -> None:
+        if isinstance(self._factored, TorchGram):
+            self._factored.prepare(damping)
+        else:
+            self._factored.damp(damping)
+
+    def _solve(self, task: Task, gradient: Tensor, loss_gradient: Tensor, step: Tensor) -> Tensor:
+        """As `TorchGram.newton_step`."""
+        if isinstance(self._factored, TorchGram):
+            self._iterations = 1
+            return self._factored.newton_step(gradient, loss_gradient, step)
+        start = self.backend.vector(self.solver.size)
+        curvature = task.objective.curvature(task.point.precision)
+        system = LinearSystem(curvature, gradient.to(start), task.damping, None, self.preconditioner)
+        tolerance = task.options.tolerance and max(task.options.tolerance, tuning.SOLVES.sketch_tolerance)
+        *_, last = self.solver.solve(system, start, task.iterations, tolerance)
+        self._iterations += last.iteration + 1
+        return last.vector.to(torch.float64, copy=True)
+
+    def _curvature_along(self, task: Task, step: Tensor, slope: float, length: float) -> float:
+        """The undamped curvature along a whole step, per squared length."""
+        if not 0 < length < math.inf:
+            return math.nan
+        if (found := -slope / length - task.damping) > task.damping / 100:
+            return found
+        # Damping swamps it, and the difference may be mostly rounding.
+        task.objective.curvature(task.point.precision).apply(step, product := step.clone())
+        return (step @ product).item() / length
+
+
+class _Anderson:
+    """Mixes the iterates of a fixed-point iteration, so that the mix needs the least correction."""
+
+    def __init__(self) -> None:
+        self._history: list[Tensor] = []
+
+    def mixed(self, step: Tensor, correction: Tensor, gradient: Tensor) -> Tensor:
+        """The next iterate. Corrections are measured by the matrix that gave them from gradients."""
+        self._history.append(torch.stack([step + correction, correction, gradient]))
+        if len(self._history) == 1:
+            return self._history[0][0]
+        iterates, corrections, gradients = torch.stack(self._history, 1)
+        products = corrections @ gradients.T
+        products.diagonal().mul_(1 + 1e-10)
+        shares, _ = torch.linalg.solve_ex(products, torch.ones_like(products[0]))
+        return (shares / shares.sum()) @ iterates
+
+
+def _shortened(objective: TorchObjective, step: Tensor, tries: int) -> tuple[float, float]:
+    """The first share of a step that lowers the loss, or else 0; and the loss there."""
+    for share in (tuning.STEP.shrink**power for power in range(1, 1 + tries)):
+        if (loss := objective.value_at(share * step)) < objective.value():
+            return share, loss
+    return 0.0, objective.value()

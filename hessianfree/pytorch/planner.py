@@ -1,0 +1,111 @@
+"""Keeping the routes to a Jacobian from step to step, for as long as autograd agrees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hessianfree.pytorch import tuning
+from hessianfree.pytorch.graph import Graph
+from hessianfree.pytorch.jacobian import Assembler, Block, Jacobian
+from hessianfree.pytorch.passes import Passes, as_slice
+from hessianfree.pytorch.routes import Route, Router
+
+
+class Planner:
+    """Finds each step's Jacobian in as few passes as it can, and checks it with a random vjp.
+
+    Attributes
+    ----------
+    routes : list of Route, or None
+        None before the first Jacobian of a computation, and empty if the general route is best.
+    is_new : bool
+        Whether this step's computation differs from the last one's in more than its numbers.
+    together : int
+        How many vectors may share a pass through it.
+    """
+
+    def __init__(self) -> None:
+        self.routes: list[Route] | None = None
+        self.is_new, self.together = True, 1
+        self._layout: Any = None
+        self._shapes: list[Any] = []
+        self._probe, self._mismatch = torch.empty(0), 0.0
+
+    def follow(self, graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
+        """Start a step. The outputs are the graph's roots, as vectors."""
+        kinds = [(len(output), output.dtype, output.device) for output in outputs]
+        places = [(graph.leaves.get(id(p)), p.shape) for p in parameters]
+        layout = graph.kinds, graph.operands, graph.roots, kinds, places
+        self.is_new = layout != self._layout or self._shapes_in(graph) != self._shapes
+        if self.is_new:
+            values = graph.values(graph.roots) + sum(x.numel() for x in (*outputs, *parameters))
+            self.together = max(1, 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type) // values)
+            self.routes, self._layout, self._shapes = None, layout, []
+
+    def jacobian(
+        self, graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor], whole: Passes
+    ) -> Jacobian | None:
+        """That of what it follows; None if the general route is best for all of it."""
+        if self.routes == [] or min(whole.shape) <= tuning.JACOBIAN.few_passes:
+            return None
+        assembler = Assembler(graph, outputs, parameters, self.together)
+        if self.routes:
+            jacobian = assembler.jacobian([assembler.block(route) for route in self.routes])
+            jacobian.store()
+            if not self._at_fault(self.routes, jacobian, self._probe, assembler, whole):
+                return jacobian
+
+        self.routes, self._shapes = None, []  # in case of an interruption
+        self._mismatch = max(map(tuning.JACOBIAN.mismatch, graph.dtypes() | {outputs[0].dtype}))
+        routes, blocks = self._plan(Router(graph, outputs, parameters), assembler, whole, outputs[0])
+        self.routes = routes
+        self._shapes = self._shapes_in(graph)
+        if not routes:
+            return None
+        (jacobian := assembler.jacobian(blocks)).store()
+        return jacobian
+
+    def _plan(
+        self, router: Router, assembler: Assembler, whole: Passes, like: Tensor
+    ) -> tuple[list[Route], list[Block]]:
+        """Find new routes. What they get wrong, for whatever reason, takes the general one."""
+        routes, blocks = router.routes(), []
+        if not router.are_worthwhile(routes):
+            return [], []
+        generator = torch.Generator(like.device).manual_seed(0)
+        self._probe = like.new_zeros(whole.shape[0])
+        for index, route in enumerate(routes):
+            blocks.append(assembler.block(route))
+            if not route.claimed:
+                continue
+            alone, probe = assembler.jacobian(blocks[-1:]), torch.zeros_like(self._probe)
+            probe[as_slice(assembler.entries(route))].normal_(generator=generator)
+            # So that, in later checks, a block of small residuals cannot hide behind the others.
+            self._probe += probe * (1 / alone.vjp(probe).norm()).nan_to_num(1, 1).clamp(1e-20, 1e20)
+            if wrong := self._at_fault([route], alone, probe, assembler, whole):
+                routes[index] = route.with_general(wrong)
+                if not router.are_worthwhile(routes):
+                    return [], []
+                blocks[-1] = assembler.block(routes[index])
+        return routes, blocks
+
+    def _at_fault(
+        self,
+        routes: list[Route],
+        jacobian: Jacobian,
+        probe: Tensor,
+        assembler: Assembler,
+        whole: Passes,
+    ) -> frozenset[int]:
+        """The parameters for which routes have led to another vjp than autograd's."""
+        expected, lengths = whole.vjp(probe).double(), [len(span) for span in assembler.spans]
+        parts = *(jacobian.vjp(probe) - expected).split(lengths), *expected.split(lengths)
+        misfits, sizes = torch.stack(torch._foreach_norm(parts)).view(2, -1)
+        agrees = (misfits <= self._mismatch * sizes).tolist()
+        return frozenset(i for route in routes for i in route.claimed if not agrees[i])
+
+    def _shapes_in(self, graph: Graph) -> list[Any]:
+        uses = (use for route in self.routes or [] for use in route.uses)
+        return [(graph.shape((use.site.node, 0)), graph.shape(use.source)) for use in uses]

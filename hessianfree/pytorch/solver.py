@@ -1,0 +1,105 @@
+"""What makes an optimizer's steps, and keeps what is dear to find from one to the next."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hessianfree.optimizers import tuning
+from hessianfree.optimizers.choice import Choice, Method
+from hessianfree.optimizers.coordinates import GivenCoordinates
+from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
+from hessianfree.optimizers.options import Options
+from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
+from hessianfree.optimizers.stepper import Stepper
+from hessianfree.optimizers.strategies import LongSolves
+from hessianfree.pytorch import scaling
+from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
+from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
+from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.pytorch.planner import Planner
+from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.settings import Settings, choose, sizes_of
+from hessianfree.pytorch.state import State
+
+
+class Solver:
+    """It holds nothing that a new one could not find again, so it is never saved."""
+
+    def __init__(self) -> None:
+        self.planner = Planner()
+        self._has_checked = self._has_noise = False
+
+    def step(self, optimizer: Any, problem: Problem, settings: Settings) -> None:
+        """Move the parameters, and bring the optimizer's state and its readouts up to date."""
+        state, linear = State(optimizer, problem), Linearization(problem, self.planner)
+        if self.planner.is_new or not self._has_checked:
+            linear.require_gradient()
+        if not self._has_checked:  # these take a few passes, so only the first step has them
+            problem.require_repeatable()
+            linear.require_linear()
+            linear.require_adjoint()
+        sizes = sizes_of(problem, linear, state.loss)
+        choice = choose(settings, sizes, linear)
+        method, units = self._method_and_units(choice, sizes.is_full_batch, problem, linear, state)
+        backend = TorchBackend(linear.dtype, linear.device, choice.preconditioner is not None)
+        objective = TorchObjective(backend, problem, linear, units)
+        options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
+        carried = state.in_units(units, backend)
+        stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(
+            optimizer, lambda: options, lambda *_: method, GivenCoordinates(), carried
+        )
+        update = stepper.step(stepper.plan(sizes, backend), objective, None)
+
+        # None of the user's code is left to fail, so the step can be kept.
+        problem.move_to(objective.parameters_at(update))
+        state.keep(carried, optimizer.last_update.loss, units, backend)
+        self._has_checked = True
+
+    def _method_and_units(
+        self,
+        choice: Choice,
+        is_full_batch: bool,
+        problem: Problem,
+        linear: Linearization,
+        state: State,
+    ) -> tuple[Method[TorchObjective], Tensor]:
+        """What carries out a choice, and the units of the weights that it works in."""
+        if choice.preconditioner is None:
+            return Method(choice, LongSolves, lambda _: None), torch.ones_like(problem.weights)
+
+        if choice.preconditioner == "diagonal":
+            diagonal = sampled_diagonal(linear, state.updates)
+            units = self._units(diagonal, problem, linear, state)
+            scaled = (diagonal * units * units).clamp(min=0)
+            return Method(
+                choice,
+                partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None),
+                lambda on: DiagonalPower(on.backend, scaled, scaled.clone()),
+            ), units
+
+        is_exact = choice.preconditioner == "exact"
+        factored = TorchGram(linear) if is_exact else Sketch(linear, state.updates)
+        factored.rescale(units := self._units(factored.diagonal, problem, linear, state))
+        return Method(
+            choice,
+            partial(LevenbergMarquardt, factored=factored),
+            lambda on: GivenInverse(on.backend, linear.size, factored),
+        ), units
+
+    def _units(
+        self, diagonal: Tensor, problem: Problem, linear: Linearization, state: State
+    ) -> Tensor:
+        """They are zero for weights that move no output."""
+        is_live = (linear.gradient != 0) | (diagonal > 0)
+        problem.require_finite(diagonal, "curvature")
+        # Noise comes from how a model is built, but weights of zero may hide it at first.
+        if self._has_noise or self.planner.is_new or state.updates.bit_count() <= 1:
+            is_noise = linear.noise(state.updates)
+            self._has_noise = bool(is_noise.any())
+            is_live &= ~is_noise
+        state.sensitivity = scaling.sensitivities(diagonal * is_live, state.sensitivity)
+        return scaling.units_for(state.sensitivity, problem) * is_live

@@ -1,0 +1,83 @@
+"""The numbers that the optimizer for PyTorch was tuned with, and the reasons for them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from hessianfree.optimizers.step_control import Schedule
+
+
+@dataclass(frozen=True)
+class JacobianTuning:
+    """How the Jacobian is found and kept."""
+
+    # Up to so many rows or columns, a batched pass for each is quicker than looking for products.
+    few_passes: int = 16
+    most_groups: int = 32  # into which an output is split, if its entries share rows of a product
+    # What the general route finds is stored, if that is at most so many entries.
+    stored_values: int = 2**25
+    # The rest is formed chunk by chunk. A CPU gains by its cache, and a GPU by few launches.
+    cpu_chunk_values: int = 2**22
+    gpu_chunk_values: int = 2**26
+    # How far a product with it may be from autograd's. Float32 may have been rounded to TF32.
+    float64_mismatch: float = 1e-9
+    float32_mismatch: float = 5e-3
+    half_mismatch: float = 0.1
+
+    def chunk_values(self, device_type: str) -> int:
+        """How many numbers to work on at a time."""
+        return self.gpu_chunk_values if device_type == "cuda" else self.cpu_chunk_values
+
+    def mismatch(self, dtype: torch.dtype) -> float:
+        """That for a computation which passes through a type."""
+        known = {64: self.float64_mismatch, 32: self.float32_mismatch}
+        return known.get(torch.finfo(dtype).bits, self.half_mismatch)
+
+
+@dataclass(frozen=True)
+class SolveTuning:
+    """Which solver "auto" takes, and how large its matrices are."""
+
+    # On the general route each row of the exact matrix takes a pass, so this many cost about as
+    # much as one long solve. More pay only in a precise fit, and only if J can be stored.
+    exact_side: int = 512
+    precise_general_side: int = 2048
+    precise_side: int = 8192  # three such squares take 1.5 GiB
+    widest_block: int = 128  # of the loss's curvature; each of its rows takes a pass
+    # A sketch has at most so many rows and entries. On the general route a row takes a pass.
+    sketch_rows: int = 4096
+    general_sketch_rows: int = 256
+    sketch_values: int = 2**27
+    last_pivots: int = 9  # of its factor, which tell how much it has missed
+    # CG goes on until its relative progress per iteration is below this.
+    sketch_iterations: int = 100
+    sketch_tolerance: float = 5e-4
+    # A Gram matrix is summed in bands of so many rows, each as far as the diagonal.
+    cpu_band: int = 192
+    gpu_band: int = 2048
+
+    def band(self, device_type: str) -> int:
+        """That for a device."""
+        return self.gpu_band if device_type == "cuda" else self.cpu_band
+
+
+@dataclass(frozen=True)
+class StepTuning:
+    """How Levenberg-Marquardt steps are made."""
+
+    schedule: Schedule = Schedule(rise=3, fall=1 / 3, reach=100)
+    solves: int = 8  # each with more damping, until one lowers the loss
+    # A step is corrected until it gains this share of what the model expects, or a correction adds
+    # less than that share. With a sketch, each takes a long solve.
+    good_enough: float = 0.9
+    least_addition: float = 0.0
+    corrections: int = 8
+    sketch_corrections: int = 2
+    shrink: float = 0.4
+    shrinkings: int = 5
+    first: int = 0
+    alike: float = 30
+    retry: float = 0
+
+
+JACOBIAN, SOLVES, STEP = JacobianTuning(), SolveTuning(), StepTuning()
