@@ -15,6 +15,7 @@ WHOLE = (
     "profiling/test_benchmarks.py::test_explains_",
     "demos/test_demos.py::test_scripts_explain_themselves",
     "demos/test_demos.py::test_the_convolutional_demo_learns_and_draws",
+    "pytorch/test_optimizer.py::test_the_burgers_demo",
     "pytorch/test_optimizer.py::test_the_controller_demo",
     "pytorch/test_optimizer.py::test_the_poisson_demo",
     # nvcc on all the sources; one variant of the core, a formula and a toolbox kernel stay

@@ -61,6 +61,7 @@ def check_the_missing_extras():
             lambda: pytorch.to_torch(net, 1),
             lambda: pytorch.from_torch(net, 1, None),
             lambda: hf.demos.controller(plots=False),
+            lambda: hf.demos.burgers(plots=False),
             lambda: hf.demos.poisson(plots=False),
         ],
         "demos": [

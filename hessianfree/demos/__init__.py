@@ -13,10 +13,12 @@ from hessianfree.demos.parallel import processes
 from hessianfree.demos.physics import poisson
 from hessianfree.demos.profiles import profile
 from hessianfree.demos.sequences import adding, integrator
+from hessianfree.demos.shock import burgers
 
 __all__ = [
     "adding",
     "autoencoder",
+    "burgers",
     "connections",
     "controller",
     "convolution",

@@ -2,18 +2,33 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from typing import Any
 
-from hessianfree.support import pictures
+from hessianfree.support import extras, pictures
 
 
-class Poisson:
-    """``-Δu = 2π² sin(πx) sin(πy)`` with u = 0 on the boundary, and a 2-32-1 net for u.
+class PhysicsProblem(ABC):
+    """An equation in two variables whose solution is known, and a ``torch.nn.Module`` for that."""
 
-    Attributes
-    ----------
-    model : torch.nn.Module
-    """
+    model: Any
+
+    @abstractmethod
+    def residuals(self) -> tuple[Any, Any]:
+        """Those of the equation and of the boundary, scaled so that their squares sum to means."""
+
+    @abstractmethod
+    def on_grid(self) -> tuple[Any, Any]:
+        """The net's values and the true ones, at other points than it is trained on."""
+
+    def error(self) -> float:
+        """The relative L2 error on that grid."""
+        found, true = self.on_grid()
+        return math.sqrt(((found - true) ** 2).sum() / (true**2).sum())
+
+
+class Poisson(PhysicsProblem):
+    """``-Δu = 2π² sin(πx) sin(πy)`` with u = 0 on the boundary, and a 2-32-1 net for u."""
 
     def __init__(self, seed: int = 0, device: str = "cpu", side: int = 20) -> None:
         import torch
@@ -32,7 +47,6 @@ class Poisson:
         self._test_points = torch.cartesian_prod(ticks, ticks)
 
     def residuals(self) -> tuple[Any, Any]:
-        """Those of the equation and of the boundary, scaled so that their squares sum to means."""
         from torch.autograd import grad
 
         x = self._inside
@@ -42,15 +56,9 @@ class Poisson:
         return inside / len(inside) ** 0.5, boundary / len(boundary) ** 0.5
 
     def on_grid(self) -> tuple[Any, Any]:
-        """The net's values and the true ones, on a finer grid than it is trained on."""
         values = self.model(self._test_points).detach(), _solution(self._test_points)
         found, true = (v.reshape(101, 101).cpu().numpy() for v in values)
         return found, true
-
-    def error(self) -> float:
-        """The relative L2 error on that grid."""
-        found, true = self.on_grid()
-        return math.sqrt(((found - true) ** 2).sum() / (true**2).sum())
 
 
 def poisson(
@@ -73,9 +81,18 @@ def poisson(
         The relative L2 error.
     """
     pictures.require(plots)
+    extras.require("torch", "this demo")
+    problem = Poisson(seed, "cuda" if use_gpu else "cpu")
+    errors = train(problem, steps)
+    if plots:
+        pictures.present(drawn(problem, errors, "xy", (0, 1, 0, 1)), plots, "poisson")
+    return errors[-1]
+
+
+def train(problem: PhysicsProblem, steps: int) -> list[float]:
+    """Take steps with the default settings; return the error at first, and after each."""
     from hessianfree.pytorch import HessianFree
 
-    problem = Poisson(seed, "cuda" if use_gpu else "cpu")
     optimizer = HessianFree(problem.model.parameters())
     began, errors = time.perf_counter(), [problem.error()]
     for step in range(1, steps + 1):
@@ -84,16 +101,12 @@ def poisson(
         if step % 25 == 0 or step == steps:
             seconds = time.perf_counter() - began
             print(f"step {step}, {seconds:.1f} s: loss {loss:.2e}, relative error {errors[-1]:.2e}")
-    if plots:
-        pictures.present(_drawn(*problem.on_grid(), errors), plots, "poisson")
-    return errors[-1]
+    return errors
 
 
-def _solution(points: Any) -> Any:
-    return (math.pi * points).sin().prod(1)
-
-
-def _drawn(found: Any, true: Any, errors: list[float]) -> Any:
+def drawn(problem: PhysicsProblem, errors: list[float], names: str, extent: Any) -> Any:
+    """A figure of the solution and its error, over two named axes, and of the training."""
+    found, true = problem.on_grid()
     figure = pictures.new_figure(13, 3.8)
     left, middle, right = figure.subplots(1, 3)
     worst = abs(found - true).max()
@@ -101,9 +114,14 @@ def _drawn(found: Any, true: Any, errors: list[float]) -> Any:
         (left, found, "The net's solution", {"cmap": "viridis"}),
         (middle, found - true, "Its error", {"cmap": "RdBu_r", "vmin": -worst, "vmax": worst}),
     ]:
-        figure.colorbar(axes.imshow(values.T, origin="lower", extent=(0, 1, 0, 1), **colours))
-        axes.set(xlabel="x", ylabel="y", title=title)
+        image = axes.imshow(values.T, origin="lower", extent=extent, aspect="auto", **colours)
+        figure.colorbar(image)
+        axes.set(xlabel=names[0], ylabel=names[1], title=title)
     right.semilogy(errors)
     right.set(xlabel="step", title=f"Relative L2 error, at last {errors[-1]:.1e}")
     right.grid(alpha=0.3)
     return figure
+
+
+def _solution(points: Any) -> Any:
+    return (math.pi * points).sin().prod(1)

@@ -1,23 +1,17 @@
 """A physics-informed net in PyTorch: Burgers' equation, whose solution steepens to a shock."""
 
 import math
-import time
 from itertools import pairwise
 from typing import Any
 
-from hessianfree.support import pictures
+from hessianfree.demos.physics import PhysicsProblem, drawn, train
+from hessianfree.support import extras, pictures
 
 VISCOSITY = 0.01 / math.pi
 
 
-class Burgers:
-    """``u_t + u u_x = ν u_xx`` for t in [0, 1], from u = -sin(πx) and with u = 0 at x = ±1.
-
-    Attributes
-    ----------
-    model : torch.nn.Module
-        Four tanh layers, from (t, x) to u.
-    """
+class Burgers(PhysicsProblem):
+    """``u_t + u u_x = ν u_xx`` for t in [0, 1], from u = -sin(πx) and with u = 0 at x = ±1."""
 
     def __init__(
         self,
@@ -44,7 +38,6 @@ class Burgers:
         self._true = cole_hopf(self._grid, viscosity)
 
     def residuals(self) -> tuple[Any, Any]:
-        """Those of the equation and of the edge, scaled so that their squares sum to means."""
         u = self.model(self._inside)[:, 0]
         u_t, u_x = gradient(u, self._inside).unbind(1)
         inside = u_t + u * u_x - self._viscosity * gradient(u_x, self._inside)[:, 1]
@@ -52,15 +45,46 @@ class Burgers:
         return inside / len(inside) ** 0.5, edge * (10 / len(edge) ** 0.5)
 
     def on_grid(self) -> tuple[Any, Any]:
-        """The net's values and the true ones, at 101 times and 256 places."""
         values = self.model(self._grid).detach(), self._true
         found, true = (v.reshape(101, 256).cpu().numpy() for v in values)
         return found, true
 
-    def error(self) -> float:
-        """The relative L2 error on that grid."""
-        found, true = self.on_grid()
-        return math.sqrt(((found - true) ** 2).sum() / (true**2).sum())
+
+def burgers(
+    steps: int = 100,
+    plots: pictures.Destination = True,
+    use_gpu: bool = False,
+    seed: int = 0,
+    points: int = 4000,
+    width: int = 14,
+) -> float:
+    """Solve Burgers' equation with ν = 0.01 / π, with a net of four tanh layers.
+
+    Parameters
+    ----------
+    steps : int
+    plots : bool or path
+        Whether to show the picture, or where to save it.
+    use_gpu : bool
+    seed : int
+        Of the first weights and the points.
+    points : int
+        Inside the domain. There are a tenth as many on its edge.
+    width : int
+        Of each layer.
+
+    Returns
+    -------
+    float
+        The relative L2 error.
+    """
+    pictures.require(plots)
+    extras.require("torch", "this demo")
+    problem = Burgers(seed, "cuda" if use_gpu else "cpu", points, width)
+    errors = train(problem, steps)
+    if plots:
+        pictures.present(drawn(problem, errors, "tx", (0, 1, -1, 1)), plots, "burgers")
+    return errors[-1]
 
 
 def tanh_net(*sizes: int) -> Any:

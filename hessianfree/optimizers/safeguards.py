@@ -69,6 +69,46 @@ class Safeguards:
         return careful._replace(last_solution=aside, point=task.point._replace(is_typical=False))
 
 
+@dataclass
+class UnitFreeSafeguards(Safeguards):
+    """Those for damping that is a pure number, on changing batches that may or may not be noisy.
+
+    Damping is at least a multiple of the loss, so that it vanishes in a fit without noise. The
+    multiple is steered until a step removes only a share of its batch's residuals. That share grows
+    as the loss falls, which shows how little of them is noise.
+    """
+
+    first_loss: float = 0.0
+    damping_per_loss: float = 0.0
+    last_damping: float = 0.0
+
+    def update(self, strategy: Strategy, task: Task, is_plain: bool) -> Outcome:
+        before, least = task.objective.value(), 0.0
+        if not task.sizes.is_full_batch:
+            least = min(self.damping_per_loss * before, tuning.STEP.most_rise * self.last_damping)
+        self.last_damping = used = max(task.damping, least)
+        outcome = super().update(strategy, task._replace(damping=used), is_plain)
+        self._steer(task, before, outcome.report.loss if outcome.report else 0)
+        if task.damping < used and outcome.damping <= used:
+            # The strategy's own must not keep the peaks of a noisy floor.
+            return outcome._replace(damping=outcome.damping * (task.damping / used))
+        return outcome
+
+    def _steer(self, task: Task, before: float, after: float) -> None:
+        tuned, self.damping_per_loss = tuning.STEP, 0.0
+        self.first_loss = self.first_loss or before
+        if min(self.first_loss, before, after) <= 0:  # such a loss has no natural zero
+            return
+        decades = max(0.0, math.log10(self.first_loss) - math.log10(before))
+        if (fitted := tuned.fitted + tuned.fitted_per_decade * decades) < 1:
+            kept = (1 - fitted * math.sqrt(_share_of_step(task.objective.count, task.sizes))) ** 2
+            shortfall = max(0.0, 1 - math.log(after / before) / math.log(kept))
+            self.damping_per_loss = self.last_damping * kept / after * tuned.shortfall**shortfall
+
+    def _for_its_batch(self, strategy: Strategy, task: Task) -> Task:
+        return task._replace(share=_share_of_step(task.objective.count, task.sizes))
+
+
 def _share_of_step(count: int, sizes: Sizes) -> float:
     """The share of its best step that a batch of `count` examples takes."""
     # The targets of one sequence say less than as many that are independent.

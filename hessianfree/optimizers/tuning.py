@@ -96,6 +96,12 @@ class StepTuning:
     short_floor: float = 0.03
     long_floor: float = 0.3  # a long solve fits its batch far more closely
     gradient_memory: float = 0.98
+    # Without units, a step on a fresh batch is to remove this share of its residuals, and more for
+    # each tenfold fall of the loss. One that removes none lowers the floor by a further factor.
+    fitted: float = 0.12
+    fitted_per_decade: float = 0.1
+    shortfall: float = 0.4
+    most_rise: float = 1000  # of that floor in an update, for the problem may have changed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from hessianfree.optimizers import step_control
-from hessianfree.optimizers import tuning as shared_tuning
 from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
@@ -31,7 +30,6 @@ class LevenbergMarquardt(Strategy):
         factored: Factored,
     ) -> None:
         super().__init__(solver, preconditioner)
-        self.damping_floor = shared_tuning.STEP.short_floor
         self._factored, self._iterations = factored, 0
 
     def update(self, task: Task) -> Outcome:
@@ -49,13 +47,13 @@ class LevenbergMarquardt(Strategy):
             along = self._curvature_along(task, step, slope, length)
             step = step * task.share
             after = objective.value_at(step)
-            if -expected > blur:
+            is_timid = _is_as_expected(objective, after, expected)
+            if not is_timid and -expected > blur:
                 step, after = self._corrected(task, objective, step, after, expected)
-            ratio = step_control.reduction_ratio(before, after, expected, dtype)
-            if after == before and objective.trial_loss_gradient is None:  # no weight has changed
-                ratio = 1.0
-            damping = tuned.schedule.adapt(damping, ratio, along, dtype)
-            if ratio > tuned.retry or -expected <= blur:
+            ratio = 1.0 if is_timid else step_control.reduction_ratio(before, after, expected, dtype)
+            schedule = tuned.after_timid if is_timid else tuned.schedule
+            damping = schedule.adapt(damping, float(ratio >= step_control.POOR_RATIO), along, dtype)
+            if ratio > 0 or -expected <= blur:
                 break
 
         rate = 1.0
@@ -72,23 +70,19 @@ class LevenbergMarquardt(Strategy):
         self, task: Task, objective: TorchObjective, step: Tensor, loss: float, expected: float
     ) -> tuple[Tensor, float]:
         """A step that has just been tried, and its loss, after as many corrections as pay."""
-        tuned, before, mixer = tuning.STEP, objective.value(), _Anderson()
+        tuned, mixer = tuning.STEP, _Anderson()
         is_exact = isinstance(self._factored, TorchGram)
-        if tuned.first:
-            mixer.mixed(0 * step, step, task.share * objective.pulled_back(objective.loss_gradient).double())
         for _ in range(tuned.corrections if is_exact else tuned.sketch_corrections):
             left = objective.trial_loss_gradient
-            if left is None or loss == math.inf or loss - before < tuned.good_enough * expected:
+            if left is None or loss == math.inf or _is_as_expected(objective, loss, expected):
                 break
             if task.share < 1:  # so much was to be left
                 left = left - (1 - task.share) * objective.loss_gradient
             gradient = objective.pulled_back(left) + task.damping * step
             candidate = mixer.mixed(step, self._solve(task, gradient, left, step), gradient)
-            addition = loss - (found := objective.value_at(candidate))
-            if addition > 0:
-                step, loss = candidate, found
-            if addition <= tuned.least_addition * -expected:
+            if not (found := objective.value_at(candidate)) < loss:
                 break
+            step, loss = candidate, found
         return step, loss
 
     def _prepare(self, damping: float) -> None:
@@ -137,6 +131,13 @@ class _Anderson:
         products.diagonal().mul_(1 + 1e-10)
         shares, _ = torch.linalg.solve_ex(products, torch.ones_like(products[0]))
         return (shares / shares.sum()) @ iterates
+
+
+def _is_as_expected(objective: TorchObjective, loss: float, expected: float) -> bool:
+    """Whether a trial has gained all that the model said, or was too short to change a weight."""
+    change = loss - objective.value()
+    is_null = not change and objective.trial_loss_gradient is None
+    return is_null or change < tuning.STEP.good_enough * expected
 
 
 def _shortened(objective: TorchObjective, step: Tensor, tries: int) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hessianfree.pytorch import tuning
 from hessianfree.pytorch.flat import pulled_back
 
 
@@ -44,7 +45,8 @@ class Passes:
     def rows(self, rows: range) -> Tensor:
         """Some rows of J, from a pass for each of them or for each column, whichever are fewer."""
         height, width = self.shape
-        if len(rows) <= width:
+        # Columns need a second graph, which takes longer to build than a tiny one takes to pass.
+        if len(rows) <= max(width, self.together * tuning.JACOBIAN.tiny_share):
             return torch.cat([self.vjp(u) for u in self.basis(rows, height)])
         columns = (self.jvp(v) for v in self.basis(range(width), width))
         return torch.cat([chunk[:, as_slice(rows)] for chunk in columns]).T

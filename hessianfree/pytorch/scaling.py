@@ -3,16 +3,15 @@
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch import tuning
 from hessianfree.pytorch.problem import Problem
 
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
 # for good by a start at which the outputs were huge.
 _MEMORY = 0.8
-# The entries of a tensor this large are taken to be alike, so that none counts as small.
+# The entries of a tensor this large are taken to be a layer's weights.
 _ALIKE = 16
-# A sensitivity is raised by at most this factor, or a weight near zero could never leave. A whole
-# large tensor is seldom near zero, but often has units that are nearly dead.
+# A sensitivity is changed by at most this factor, or a weight near zero could never leave. In a
+# layer it may be raised by more, for that often has units that are nearly dead.
 _MOST_EXAGGERATION, _MOST_AMONG_ALIKE = 30, 1e4
 
 
@@ -28,21 +27,20 @@ def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
     A weight that hardly matters would otherwise be sent far off, where it matters even less: a
     decay rate to infinity, or a unit into saturation. So a change by a weight's own size counts as
     at least what such a change typically does to the outputs.
+
+    The weights of a net's layers share one unit, unless they are far from the others. That keeps
+    the net smooth between its points.
     """
     sensitivity, sizes = sensitivity.double(), problem.weights.abs().double()
-    typical_effect = (sensitivity * sizes).square().mean().sqrt()
-    most = _MOST_EXAGGERATION * sensitivity
+    typical_effect = (sensitivity * sizes).norm() / len(sizes) ** 0.5
+    wanted = (typical_effect / sizes).nan_to_num(nan=0, posinf=0)
+    counted = wanted.clamp(sensitivity, _MOST_EXAGGERATION * sensitivity)
     lengths = [parameter.numel() for parameter in problem.parameters]
-    for size, limit in zip(sizes.split(lengths), most.split(lengths), strict=True):
-        if len(size) >= _ALIKE:
-            size.clamp_(min=size.mean())
-            limit.mul_(_MOST_AMONG_ALIKE / _MOST_EXAGGERATION)
-    least = torch.where(sizes > 0, typical_effect / sizes, 0)
-    R = tuning.STEP.alike
-    if R:
-        alike = torch.cat([torch.full((n,), n >= _ALIKE) for n in lengths])
-        if alike.any():
-            least = torch.where(alike, sensitivity[alike].square().mean().sqrt(), least)
-            sensitivity = torch.where(alike, sensitivity / R, sensitivity)
-    units = 1 / least.clamp(sensitivity, most)
-    return units.to(problem.weights.dtype).nan_to_num(nan=1, posinf=1)
+    if max(lengths) >= _ALIKE:
+        is_alike = torch.zeros_like(sizes, dtype=torch.bool)
+        for part in is_alike.split(lengths):
+            part.fill_(len(part) >= _ALIKE)
+        shared = (sensitivity * is_alike).norm() / sum(n for n in lengths if n >= _ALIKE) ** 0.5
+        near = shared.clamp(sensitivity / _MOST_EXAGGERATION, _MOST_AMONG_ALIKE * sensitivity)
+        counted = torch.where(is_alike, near, counted)
+    return (1 / counted).to(problem.weights.dtype).nan_to_num(nan=1, posinf=1)

@@ -45,10 +45,11 @@ class Solver:
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
         method, units = self._method_and_units(choice, sizes.is_full_batch, problem, linear, state)
-        backend = TorchBackend(linear.dtype, linear.device, choice.preconditioner is not None)
+        is_scaled = choice.preconditioner is not None
+        backend = TorchBackend(linear.dtype, linear.device, is_scaled)
         objective = TorchObjective(backend, problem, linear, units)
         options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
-        carried = state.in_units(units, backend)
+        carried = state.in_units(units, backend, is_scaled)
         stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(
             optimizer, lambda: options, lambda *_: method, GivenCoordinates(), carried
         )

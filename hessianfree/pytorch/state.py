@@ -1,5 +1,6 @@
 """What one step leaves for the next, in the form that ``state_dict`` saves."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from hessianfree.backend import VectorBackend
 from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.gauss_newton import GaussNewtonState
 from hessianfree.optimizers.kinks import Kinks
-from hessianfree.optimizers.safeguards import Safeguards
+from hessianfree.optimizers.safeguards import Safeguards, UnitFreeSafeguards
 from hessianfree.pytorch.flat import joined, parted
 from hessianfree.pytorch.problem import Problem
 
@@ -37,7 +38,7 @@ class State:
         self._last_solution = self._vector("last_solution")
         self.sensitivity = self._vector("sensitivity")
 
-    def in_units(self, units: Tensor, backend: VectorBackend) -> GaussNewtonState:
+    def in_units(self, units: Tensor, backend: VectorBackend, is_scaled: bool) -> GaussNewtonState:
         """The stepper's share of it, for a step that is measured in `units`."""
         numbers = self._of(self._first)
         kinks = Kinks(**numbers.get("kinks", {}) | {"vectors": None})
@@ -47,7 +48,8 @@ class State:
         else:
             kinks.vectors = Carried((vectors.to(units) * units).view(-1), backend)
         solution = Carried(_divided(self._last_solution, units), backend)
-        safeguards = Safeguards(**numbers.get("safeguards", {}))
+        kind, stored = UnitFreeSafeguards if is_scaled else Safeguards, numbers.get("safeguards", {})
+        safeguards = kind(**{f.name: stored[f.name] for f in fields(kind) if f.name in stored})
         return GaussNewtonState(self.updates, solution, safeguards, kinks)
 
     def keep(

@@ -13,6 +13,7 @@ class JacobianTuning:
 
     # Up to so many rows or columns, a batched pass for each is quicker than looking for products.
     few_passes: int = 16
+    tiny_share: float = 1 / 50  # of a chunk, up to which a pass waits on Python, not on arithmetic
     most_groups: int = 32  # into which an output is split, if its entries share rows of a product
     # What the general route finds is stored, if that is at most so many entries.
     stored_values: int = 2**25
@@ -65,19 +66,18 @@ class SolveTuning:
 class StepTuning:
     """How Levenberg-Marquardt steps are made."""
 
-    schedule: Schedule = Schedule(rise=3, fall=1 / 3, reach=100)
+    # Damping falls gently after any fair step. A quicker fall wastes factors on steps that fail,
+    # and lets a net hide a shock between its points. It is brisk only if no correction was needed.
+    schedule: Schedule = Schedule(rise=3, fall=1 / 1.5, reach=100)
+    after_timid: Schedule = Schedule(rise=3, fall=1 / 5, reach=100)
     solves: int = 8  # each with more damping, until one lowers the loss
-    # A step is corrected until it gains this share of what the model expects, or a correction adds
-    # less than that share. With a sketch, each takes a long solve.
-    good_enough: float = 0.9
-    least_addition: float = 0.0
+    # A step is corrected until it gains this share of what the model expects. With a sketch, each
+    # correction takes a long solve.
+    good_enough: float = 0.99
     corrections: int = 8
     sketch_corrections: int = 2
     shrink: float = 0.4
     shrinkings: int = 5
-    first: int = 0
-    alike: float = 30
-    retry: float = 0
 
 
 JACOBIAN, SOLVES, STEP = JacobianTuning(), SolveTuning(), StepTuning()

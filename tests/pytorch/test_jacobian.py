@@ -1,7 +1,5 @@
 """The Jacobian from few passes, and the matrices that are made of it, against dense autograd."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch import nn
@@ -9,14 +7,14 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from hessianfree.demos.shock import gradient
-from hessianfree.pytorch import HessianFree, tuning
+from hessianfree.pytorch import HessianFree
 from hessianfree.pytorch.gram import Sketch, TorchGram
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.sites import Site
-from tests.pytorch.test_optimizer import device, normal, pytestmark  # noqa: F401
+from tests.pytorch.test_optimizer import normal, pytestmark, retune  # noqa: F401
 
 ROWS = 24
 
@@ -263,10 +261,6 @@ def assert_right(bench, forward, planner):
         found += jacobian.vjp(u), jacobian.jvp(v)
     expected = dense, dense[5:12], u @ dense, dense @ v
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
-
-
-def retune(monkeypatch, name, **values):
-    monkeypatch.setattr(tuning, name, dataclasses.replace(getattr(tuning, name), **values))
 
 
 @pytest.fixture

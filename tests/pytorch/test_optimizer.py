@@ -1,9 +1,11 @@
 """hessianfree.pytorch.HessianFree, against FFNet, dense matrices and known fits."""
 
 import copy
+import dataclasses
 import io
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,20 +15,14 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
 import hessianfree as hf
-from hessianfree.pytorch import HessianFree, from_torch, to_torch
+from hessianfree.demos.shock import gradient
+from hessianfree.pytorch import HessianFree, from_torch, to_torch, tuning
 from tests.demos.test_demos import is_picture, python
 
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 every_preconditioner = pytest.mark.parametrize("preconditioner", [None, "diagonal", "sketch", "exact"])
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 # PyTorch says this once, when cuBLAS is first used from autograd's own thread.
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_CARD)])
-def device(request):
-    torch.manual_seed(0)
-    return torch.device(request.param)
 
 
 def normal(device, *shape, dtype=torch.float64):
@@ -53,6 +49,10 @@ def losses(optimizer, steps, *callables):
 
 def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def retune(monkeypatch, name, **values):
+    monkeypatch.setattr(tuning, name, dataclasses.replace(getattr(tuning, name), **values))
 
 
 # The step
@@ -178,18 +178,30 @@ def test_a_layer_whose_inputs_are_ten_orders_apart(device, preconditioner):
     assert losses(optimizer, 45, lambda: layer(x)[:, 0] - plain.sum(1))[-1] < 1e-12
 
 
-def test_auto_follows_the_sizes_and_the_batches(device):
-    def choices(sizes, rows, is_fixed):
-        model, found = mlp(device, sizes=sizes), []
-        optimizer, x = HessianFree(model.parameters(), CG_iter=3), normal(device, 2, rows, 3)
+def test_auto_follows_the_sizes_and_the_batches(device, monkeypatch):
+    def choices(sizes, rows, is_fixed, *middle, loss=None):
+        model, found = mlp(device, *middle, sizes=sizes, dtype=torch.float32), []
+        optimizer = HessianFree(model.parameters(), CG_iter=3)
+        x = normal(device, 2, rows, 3, dtype=torch.float32)
         for batch in (x[0], x[0 if is_fixed else 1]):
-            optimizer.step(lambda batch=batch: model(batch) - 1)
+            optimizer.step(lambda batch=batch: model(batch) - 1, loss)
             found.append(optimizer.last_choice.preconditioner)
         return found
 
-    assert choices((3, 4, 1), 50, False) == choices((3, 600, 1), 10, True) == ["exact", "exact"]
-    assert choices((3, 600, 1), 10, False) == ["exact", "diagonal"]
-    assert choices((3, 600, 30), 70, True) == ["diagonal", "diagonal"]
+    def mean(out):
+        return out.square().mean()
+
+    exact, diagonal = ["exact"] * 2, ["diagonal"] * 2
+    assert choices((3, 4, 1), 50, False, loss=mean) == exact
+    assert choices((3, 600, 1), 10, True, loss=mean) == choices((3, 600, 1), 10, False) == exact
+    assert choices((3, 600, 1), 10, False, loss=mean) == ["exact", "diagonal"]
+    assert choices((3, 600, 30), 70, True, loss=mean) == diagonal
+    # Where each column takes a pass, the rows decide whether they can all be kept.
+    retune(monkeypatch, "JACOBIAN", stored_values=1000)
+    retune(monkeypatch, "SOLVES", exact_side=10)
+    assert choices((3, 6, 1), 20, True, nn.Softmax(0)) == exact
+    assert choices((3, 6, 1), 60, True, nn.Softmax(0)) == diagonal
+    assert choices((3, 6, 1), 60, True) == exact
 
 
 @both_types
@@ -209,6 +221,44 @@ def test_minibatches_train_a_classifier(device):
     for inputs, wanted in zip(x.split(25), labels.split(25), strict=True):
         optimizer.step(lambda x=inputs: model(x), lambda out, y=wanted: F.cross_entropy(out, y))
     assert (model(x).argmax(1) == labels).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("change", ["points", "weights"])
+@pytest.mark.parametrize(("rows", "sizes"), [(200, (1, 12, 1)), (40, (1, 30, 1))])
+def test_fresh_points_are_not_noise(device, change, rows, sizes):
+    net, ends = mlp(device, sizes=sizes), torch.tensor([[0.0], [1]], device=device).double()
+    optimizer, points = HessianFree(net.parameters()), torch.rand(70, rows, 1).to(ends)
+
+    def residuals(t, weight):
+        slope = gradient(net(t.requires_grad_()), t)
+        return gradient(slope, t) + math.pi**2 * (math.pi * t).sin(), weight * net(ends)
+
+    for step, t in enumerate(points):
+        now = (t, 1) if change == "points" else (points[0], 1.001**step)
+        optimizer.step(partial(residuals, *now))
+    t = points.view(-1, 1)
+    assert (net(t) - (math.pi * t).sin()).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("preconditioner", ["diagonal", "exact"])
+def test_small_batches_do_not_depend_on_units(device, preconditioner):
+    batches, ends = normal(device, 20, 100), []
+    for unit in (2.0**-10, 2.0**10):
+        w = parameter(device, [0.0, 0.0])
+        optimizer = HessianFree([w], preconditioner=preconditioner)
+        for x in batches:
+            optimizer.step(lambda x=x, w=w, unit=unit: unit * (w[0] * x + w[1] - (3 * x + 2)))
+        ends.append(w.detach())
+    torch.testing.assert_close(*ends)
+    assert ends[0].tolist() == pytest.approx([3, 2])
+
+
+def test_noisy_batches_with_fewer_rows_than_weights_are_not_fitted(device):
+    model, x = mlp(device, sizes=(3, 80, 1)), normal(device, 40, 260, 3)
+    optimizer, y = HessianFree(model.parameters()), x[..., :1].sin()
+    for rows, noisy in zip(x, y + 0.3 * normal(device, *y.shape), strict=True):
+        optimizer.step(lambda rows=rows, noisy=noisy: model(rows) - noisy)
+    assert (model(x) - y).square().mean().sqrt() < 0.15
 
 
 # What the callables may do
@@ -543,6 +593,7 @@ def test_pytorch_is_an_extra():
 import sys, hessianfree.pytorch
 assert "torch" not in sys.modules
 sys.modules["torch"] = None
+from hessianfree.demos.shock import gradient
 from hessianfree.pytorch import HessianFree
 """
     assert (
@@ -555,6 +606,11 @@ from hessianfree.pytorch import HessianFree
 
 def test_the_poisson_demo(device):
     assert hf.demos.poisson(30, use_gpu=device.type == "cuda") < 1e-2 and is_picture("poisson.png")
+
+
+def test_the_burgers_demo(device):
+    error = hf.demos.burgers(50, use_gpu=device.type == "cuda", points=1000, width=8)
+    assert error < 0.1 and is_picture("burgers.png")
 
 
 def test_the_controller_demo(device):
