@@ -64,7 +64,9 @@ class TorchGram(Factored):
     def __init__(self, linear: Linearization) -> None:
         linear.store()
         self._linear, self._has_rows = linear, isinstance(linear.jacobian, Jacobian)
-        self.backend = TorchBackend(torch.float64 if self._has_rows else linear.dtype, linear.device)
+        self.backend = TorchBackend(
+            torch.float64 if self._has_rows else linear.dtype, linear.device
+        )
         self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
         root = Root.of(linear, may_be_dense=not self.in_weight_space)
         if root is not None:
@@ -106,7 +108,7 @@ class TorchGram(Factored):
             self._shift = self.damp(shift)
 
     def newton_step(self, gradient: Tensor, loss_gradient: Tensor, step: Tensor) -> Tensor:
-        """``-(G + shift I)⁻¹ gradient``, for a gradient that is ``Jᵀ loss_gradient + shift step``."""
+        """``-(G + shift I)⁻¹ gradient``, where that is ``Jᵀ loss_gradient + shift step``."""
         if self.in_weight_space:
             return -self._solved(gradient)
         if self._root.scales is None:
@@ -142,7 +144,10 @@ class Sketch(Factored):
         if root is None:
             self._rows = _sampled_rows(linear, height, seed) / math.sqrt(height)
         else:
-            self._rows, signs = _zeros(linear, height, linear.size), linear.signs(1, seed)[0].double()
+            self._rows, signs = (
+                _zeros(linear, height, linear.size),
+                linear.signs(1, seed)[0].double(),
+            )
             for here, rows in root.chunks():
                 # Row i goes to row i modulo the height, so no two sums of a launch collide.
                 while here:

@@ -49,7 +49,7 @@ class Graph:
         self.roots: list[Any] = [edge(end.node, end.output_nr) for end in ends]
         # The list grows while it is read.
         self.operands = [tuple([edge(*e) for e in node.next_functions]) for node in self.nodes]
-        self.kinds = [type(node) for node in self.nodes]
+        self.kinds: list[Any] = [type(node) for node in self.nodes]
         self.leaves = {
             id(node.variable): number
             for number, node in enumerate(self.nodes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.graph import Graph
+from hessianfree.pytorch.graph import Edge, Graph
 from hessianfree.pytorch.passes import Passes, as_slice
 from hessianfree.pytorch.routes import Route
 
@@ -76,7 +76,9 @@ class Jacobian:
     def __init__(self, blocks: list[Block], shape: tuple[int, int], like: Tensor) -> None:
         self.blocks, self.shape, self._like = blocks, shape, like.new_empty(0, dtype=torch.float64)
         chains = [term.chain.shape[0] for block in blocks for term in block.terms if term.chain]
-        self.chunk = max(1, tuning.JACOBIAN.chunk_values(like.device.type) // max(shape[1], 1, *chains))
+        self.chunk = max(
+            1, tuning.JACOBIAN.chunk_values(like.device.type) // max(shape[1], 1, *chains)
+        )
         self._matrix: Tensor | None = None
 
     @classmethod
@@ -174,21 +176,24 @@ class Assembler:
         cotangent[as_slice(route.entries)].fill_(1)
         nodes = list(dict.fromkeys(use.site.node for use in route.uses))
         found = graph.gradients(output, cotangent, [(node, 0) for node in nodes])
-        gradients, factors = dict(zip(nodes, found, strict=True)), defaultdict(list)
+        gradients = dict(zip(nodes, found, strict=True))
+        factors: dict[tuple[Edge, frozenset[int], int], list[list[Tensor]]] = defaultdict(list)
         for use in route.uses:
             if (gradient := gradients[use.site.node]) is not None:
                 pair = [_by_owner(factor, use.rows) for factor in use.site.factors(graph, gradient)]
                 pair = pair[::-1] if use.is_transposed else pair
-                factors[use.source, use.parameters, *(f.shape[2] for f in pair)].append(pair)
+                width = pair[1].shape[2] if len(pair) == 2 else 0
+                factors[use.source, use.parameters, width].append(pair)
 
         terms = []
-        for (source, parameters, *_), pairs in factors.items():
-            left, *right = (torch.cat(each, 1).double() for each in zip(*pairs, strict=True))
+        for (source, parameters, width), pairs in factors.items():
+            stacks = [torch.cat(each, 1).double() for each in zip(*pairs, strict=True)]
+            left, right = stacks if width else (stacks[0].sum(1), None)
             inputs, spans = self._chosen(parameters)
             chain = None
             if graph.operands[source[0]]:
                 chain = Passes(graph.gradient_edge(source), inputs, self._like, len(output))
-            terms.append(Term(*(left, right[0]) if right else (left.sum(1), None), spans, chain))
+            terms.append(Term(left, right, spans, chain))
         return terms
 
     def _chosen(self, indices: frozenset[int]) -> tuple[list[Tensor], list[range]]:

@@ -50,8 +50,11 @@ class LevenbergMarquardt(Strategy):
             is_timid = _is_as_expected(objective, after, expected)
             if not is_timid and -expected > blur:
                 step, after = self._corrected(task, objective, step, after, expected)
-            ratio = 1.0 if is_timid else step_control.reduction_ratio(before, after, expected, dtype)
-            schedule = tuned.after_timid if is_timid else tuned.schedule
+            ratio = (
+                1.0 if is_timid else step_control.reduction_ratio(before, after, expected, dtype)
+            )
+            fall = tuned.timid_fall if is_timid else tuned.fall(ratio)
+            schedule = step_control.Schedule(tuned.rise, fall, tuned.reach)
             damping = schedule.adapt(damping, float(ratio >= step_control.POOR_RATIO), along, dtype)
             if ratio > 0 or -expected <= blur:
                 break
@@ -98,8 +101,12 @@ class LevenbergMarquardt(Strategy):
             return self._factored.newton_step(gradient, loss_gradient, step)
         start = self.backend.vector(self.solver.size)
         curvature = task.objective.curvature(task.point.precision)
-        system = LinearSystem(curvature, gradient.to(start), task.damping, None, self.preconditioner)
-        tolerance = task.options.tolerance and max(task.options.tolerance, tuning.SOLVES.sketch_tolerance)
+        system = LinearSystem(
+            curvature, gradient.to(start), task.damping, None, self.preconditioner
+        )
+        tolerance = task.options.tolerance and max(
+            task.options.tolerance, tuning.SOLVES.sketch_tolerance
+        )
         *_, last = self.solver.solve(system, start, task.iterations, tolerance)
         self._iterations += last.iteration + 1
         return last.vector.to(torch.float64, copy=True)
@@ -122,7 +129,7 @@ class _Anderson:
         self._history: list[Tensor] = []
 
     def mixed(self, step: Tensor, correction: Tensor, gradient: Tensor) -> Tensor:
-        """The next iterate. Corrections are measured by the matrix that gave them from gradients."""
+        """The next iterate. Corrections are measured by the matrix that they were solved with."""
         self._history.append(torch.stack([step + correction, correction, gradient]))
         if len(self._history) == 1:
             return self._history[0][0]

@@ -56,13 +56,17 @@ class Linearization:
         gradient = start.loss_gradient(problem.direct, like, differentiable=True)
         self.loss_gradient = gradient.detach()
         if not self.is_sum_of_squares:  # H is symmetric, so a vjp serves as its product
-            self._hessian = Passes(gradient, [*start.leaves, *problem.direct], like, planner.together)
+            self._hessian = Passes(
+                gradient, [*start.leaves, *problem.direct], like, planner.together
+            )
 
     @cached_property
     def has_factors(self) -> bool:
         """Whether a few passes give all of J. If so, products take none from now on."""
         problem = self._problem
-        found = self._planner.jacobian(problem.graph, self._outputs, problem.parameters, self.passes)
+        found = self._planner.jacobian(
+            problem.graph, self._outputs, problem.parameters, self.passes
+        )
         self.jacobian = found or self.passes
         return found is not None
 

@@ -75,7 +75,9 @@ class TorchObjective:
 
     def _read(self, trial: Evaluation) -> float:
         if trial.shapes == self._problem.start.shapes:  # a mask may select other outputs there
-            self.trial_loss_gradient = trial.loss_gradient(self._problem.direct, self.weights, False)
+            self.trial_loss_gradient = trial.loss_gradient(
+                self._problem.direct, self.weights, False
+            )
         return trial.loss.item()
 
     def _multiply(self, v: Tensor, out: Tensor) -> None:

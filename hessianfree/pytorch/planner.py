@@ -41,7 +41,9 @@ class Planner:
         self.is_new = layout != self._layout or self._shapes_in(graph) != self._shapes
         if self.is_new:
             values = graph.values(graph.roots) + sum(x.numel() for x in (*outputs, *parameters))
-            self.together = max(1, 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type) // values)
+            self.together = max(
+                1, 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type) // values
+            )
             self.routes, self._layout, self._shapes = None, layout, []
 
     def jacobian(
@@ -59,7 +61,9 @@ class Planner:
 
         self.routes, self._shapes = None, []  # in case of an interruption
         self._mismatch = max(map(tuning.JACOBIAN.mismatch, graph.dtypes() | {outputs[0].dtype}))
-        routes, blocks = self._plan(Router(graph, outputs, parameters), assembler, whole, outputs[0])
+        routes, blocks = self._plan(
+            Router(graph, outputs, parameters), assembler, whole, outputs[0]
+        )
         self.routes = routes
         self._shapes = self._shapes_in(graph)
         if not routes:

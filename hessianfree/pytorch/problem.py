@@ -33,7 +33,9 @@ class Evaluation:
 
     def __init__(self, forward: Callable[[], Any], loss: Callable[..., Tensor] | None) -> None:
         returned = forward()
-        results, structure = ([returned], None) if type(returned) is Tensor else tree_flatten(returned)
+        results, structure = (
+            ([returned], None) if type(returned) is Tensor else tree_flatten(returned)
+        )
         tensors = [result for result in results if isinstance(result, Tensor)]
         if not tensors or (loss is None and len(tensors) < len(results)):
             strays = [result for result in results if not isinstance(result, Tensor)]
@@ -49,7 +51,9 @@ class Evaluation:
             self.loss = _half_sum_of_squares([tensor.detach() for tensor in tensors])
         else:
             cut = [self._cut(result) for result in results]
-            self.loss = _scalar(_call(loss, tree_unflatten(cut, structure) if structure else cut[0]))
+            self.loss = _scalar(
+                _call(loss, tree_unflatten(cut, structure) if structure else cut[0])
+            )
 
     def loss_gradient(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
         """The loss's derivative by the outputs, and by parameters that it reads directly."""

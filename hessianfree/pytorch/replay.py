@@ -87,11 +87,11 @@ def _generators(device: torch.device) -> list[_Generator]:
     own = [torch.default_generator]
     if device.type == "cuda":
         own.append(torch.cuda.default_generators[device.index])
-    numpy_state = partial(np.random.get_state, legacy=False)  # noqa: NPY002
+    numpy_state = partial(np.random.get_state, legacy=False)
     return [
         *(_Generator(each.get_state, each.set_state, torch.equal) for each in own),
         _Generator(random.getstate, random.setstate, operator.eq),
-        _Generator(numpy_state, np.random.set_state, _are_same_entries),  # noqa: NPY002
+        _Generator(numpy_state, np.random.set_state, _are_same_entries),
     ]
 
 

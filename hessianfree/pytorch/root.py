@@ -36,7 +36,7 @@ class Root:
 
     @classmethod
     def of(cls, linear: Linearization, may_be_dense: bool) -> "Root | None":
-        """Most losses couple only one example's outputs. None if this one does more, and may not."""
+        """Most losses couple only one example's outputs. None if this does more, and may not."""
         if linear.is_sum_of_squares:
             return cls(linear, None)
         sizes = [math.prod(shape) for shape in linear.shapes]
@@ -56,15 +56,17 @@ class Root:
         """Its rows, for reading only, each time with their numbers."""
         jacobian = self._linear.jacobian
         most = jacobian.chunk if isinstance(jacobian, Jacobian) else jacobian.together
-        for rows, blocks in self._stretches or [(range(self.height), None)]:
-            width = 1 if blocks is None else blocks.shape[1]
+        if self._stretches is None:
+            for first in range(0, self.height, most):
+                some = range(first, min(first + most, self.height))
+                yield some, jacobian.rows(some).double()
+        for rows, blocks in self._stretches or []:
+            width = blocks.shape[1]
             count = max(1, most // width)
             for first in range(0, len(rows) // width, count):
                 some = rows[first * width : (first + count) * width]
-                chunk = jacobian.rows(some).double()
-                if blocks is not None:
-                    chunk = blocks[first : first + count].mT @ chunk.unflatten(0, (-1, width))
-                yield some, chunk.reshape(len(some), -1)
+                chunk = jacobian.rows(some).double().unflatten(0, (-1, width))
+                yield some, (blocks[first : first + count].mT @ chunk).flatten(0, 1)
 
     def times(self, v: Tensor) -> Tensor:
         """``R v``."""

@@ -65,7 +65,9 @@ class Router:
         self._graph, self._outputs = graph, outputs
         self._sizes = [parameter.numel() for parameter in parameters]
         self._leaves = {
-            graph.leaves[id(p)]: index for index, p in enumerate(parameters) if id(p) in graph.leaves
+            graph.leaves[id(p)]: index
+            for index, p in enumerate(parameters)
+            if id(p) in graph.leaves
         }
 
     def routes(self) -> list[Route]:
@@ -134,7 +136,9 @@ class Router:
             weights = {use.site.operand for use in found}
             waiting += [e[0] for i, e in enumerate(graph.operands[node]) if e and i not in weights]
         general = frozenset(self._leaves[node] for node in reached & self._leaves.keys())
-        return Route(output, entries, uses, frozenset(), self._parameters_behind(root)).with_general(general)
+        return Route(
+            output, entries, uses, frozenset(), self._parameters_behind(root)
+        ).with_general(general)
 
     def _probe(self, output: int, entries: range, nodes: list[int]) -> dict[int, list[Tensor]]:
         """The gradients at nodes, if not zero: from all entries alike, and then for each digit."""

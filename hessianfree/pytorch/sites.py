@@ -106,7 +106,9 @@ def source_of(graph: Graph, site: Site) -> tuple[Edge, bool]:
 
 def _as_batch(tensor: Tensor) -> Tensor:
     """A batch of matrices. A vector is a column."""
-    return tensor if tensor.ndim == 3 else tensor[None] if tensor.ndim == 2 else tensor[None, :, None]
+    return (
+        tensor if tensor.ndim == 3 else tensor[None] if tensor.ndim == 2 else tensor[None, :, None]
+    )
 
 
 def _blocks(batch: Tensor) -> Tensor:

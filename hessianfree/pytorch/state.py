@@ -48,7 +48,10 @@ class State:
         else:
             kinks.vectors = Carried((vectors.to(units) * units).view(-1), backend)
         solution = Carried(_divided(self._last_solution, units), backend)
-        kind, stored = UnitFreeSafeguards if is_scaled else Safeguards, numbers.get("safeguards", {})
+        kind, stored = (
+            UnitFreeSafeguards if is_scaled else Safeguards,
+            numbers.get("safeguards", {}),
+        )
         safeguards = kind(**{f.name: stored[f.name] for f in fields(kind) if f.name in stored})
         return GaussNewtonState(self.updates, solution, safeguards, kinks)
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from hessianfree.optimizers.step_control import Schedule
-
 
 @dataclass(frozen=True)
 class JacobianTuning:
@@ -66,10 +64,15 @@ class SolveTuning:
 class StepTuning:
     """How Levenberg-Marquardt steps are made."""
 
-    # Damping falls gently after any fair step. A quicker fall wastes factors on steps that fail,
-    # and lets a net hide a shock between its points. It is brisk only if no correction was needed.
-    schedule: Schedule = Schedule(rise=3, fall=1 / 1.5, reach=100)
-    after_timid: Schedule = Schedule(rise=3, fall=1 / 5, reach=100)
+    # Damping falls after any step that is not poor, but gently. A quicker fall wastes factors on
+    # steps that fail, and lets a net hide a shock between its points. It is brisker after a step
+    # that is close to the model, and after one that has needed no correction.
+    fair_fall: float = 1 / 1.5
+    close_fall: float = 1 / 2
+    close_ratio: float = 0.9
+    timid_fall: float = 1 / 5
+    rise: float = 3
+    reach: float = 100
     solves: int = 8  # each with more damping, until one lowers the loss
     # A step is corrected until it gains this share of what the model expects. With a sketch, each
     # correction takes a long solve.
@@ -78,6 +81,10 @@ class StepTuning:
     sketch_corrections: int = 2
     shrink: float = 0.4
     shrinkings: int = 5
+
+    def fall(self, ratio: float) -> float:
+        """That after a corrected step, which has gained this share of what was expected."""
+        return self.close_fall if ratio > self.close_ratio else self.fair_fall
 
 
 JACOBIAN, SOLVES, STEP = JacobianTuning(), SolveTuning(), StepTuning()

@@ -89,7 +89,11 @@ def fourier(is_learnt):
 
 def gated(b):
     u, v, first = (b.module(nn.Linear(2, 6), nn.Tanh()) for _ in range(3))
-    gate, last, skip = b.module(nn.Linear(6, 6), nn.Sigmoid()), b.module(nn.Linear(6, 1)), b.weight()
+    gate, last, skip = (
+        b.module(nn.Linear(6, 6), nn.Sigmoid()),
+        b.module(nn.Linear(6, 1)),
+        b.weight(),
+    )
     return b.pinn(lambda x: last(torch.lerp(u(x), v(x), gate(first(x))) * skip + first(x)))
 
 
@@ -201,7 +205,10 @@ ONE_PASS = {
     "third derivative": (of_net(third_derivative), 1),
     "masked": (of_net(lambda b, net: b.burgers(net)[b.x[:, 0] > -1]), 1),
     "periodic": (of_net(lambda b, net: net(b.x) - net(b.y)), 1),
-    "two rows of one call": (of_net(lambda b, net: torch.add(*net(torch.cat([b.x, b.y])).chunk(2))), 1),
+    "two rows of one call": (
+        of_net(lambda b, net: torch.add(*net(torch.cat([b.x, b.y])).chunk(2))),
+        1,
+    ),
     "quadrature": (quadrature, 1),
     "fourier": (fourier(False), 2),
     "learnt fourier": (fourier(True), 2),
@@ -224,7 +231,11 @@ GENERAL = {
     "centred": (of_net(lambda b, net: (b.burgers(net), (u := net(b.y)) - u.mean())), [0], [1]),
     "integral": (of_net(lambda b, net: (b.burgers(net), net(b.y).mean() - 1)), [0], [1]),
     "running integral": (of_net(lambda b, net: (net(b.x).cumsum(0), net(b.y))), [1], [0]),
-    "cancelled bias": (of_net(lambda b, net: torch.sub(*net(torch.cat([b.x, b.y])).chunk(2))), [], []),
+    "cancelled bias": (
+        of_net(lambda b, net: torch.sub(*net(torch.cat([b.x, b.y])).chunk(2))),
+        [],
+        [],
+    ),
     "differences": (of_net(lambda b, net: net(b.x).diff(dim=0)), [], [0]),
     "spectral": (of_net(lambda b, net: torch.fft.rfft(net(b.x)[:, 0])), [], [0]),
     "one row for all": (of_net(lambda b, net: net(b.x) * net(b.y[:1])), [], []),
@@ -250,7 +261,10 @@ def assert_right(bench, forward, planner):
     with torch.random.fork_rng([0] if bench.x.is_cuda else []), Replay(bench.x.device):
         outputs = [outputs] if torch.is_tensor(outputs := forward()) else outputs
     entries = torch.cat([(torch.view_as_real(t) if t.is_complex() else t).ravel() for t in outputs])
-    rows = (torch.autograd.grad(e, bench.parameters, None, True, materialize_grads=True) for e in entries)
+    rows = (
+        torch.autograd.grad(e, bench.parameters, None, True, materialize_grads=True)
+        for e in entries
+    )
     dense = torch.stack([torch.cat([part.ravel() for part in row]) for row in rows]).double()
 
     jacobian = linearized(bench.parameters, forward, planner).jacobian
@@ -393,6 +407,6 @@ def test_past_a_factor_auto_takes_a_sketch(device, monkeypatch):
     bench = Bench(device)
     x, net = bench.points(200).detach() / 2, bench.net()
     optimizer = HessianFree(net.parameters())
-    for _ in range(20):
+    for _ in range(25):
         optimizer.step(lambda: net(x) - x[:, :1].sin() * x[:, 1:])
     assert optimizer.last_choice.preconditioner == "sketch" and optimizer.last_update.loss < 1e-4

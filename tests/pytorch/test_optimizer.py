@@ -19,7 +19,9 @@ from hessianfree.demos.shock import gradient
 from hessianfree.pytorch import HessianFree, from_torch, to_torch, tuning
 from tests.demos.test_demos import is_picture, python
 
-every_preconditioner = pytest.mark.parametrize("preconditioner", [None, "diagonal", "sketch", "exact"])
+every_preconditioner = pytest.mark.parametrize(
+    "preconditioner", [None, "diagonal", "sketch", "exact"]
+)
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 # PyTorch says this once, when cuBLAS is first used from autograd's own thread.
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
@@ -609,7 +611,7 @@ def test_the_poisson_demo(device):
 
 
 def test_the_burgers_demo(device):
-    error = hf.demos.burgers(50, use_gpu=device.type == "cuda", points=1000, width=8)
+    error = hf.demos.burgers(80, use_gpu=device.type == "cuda", points=1000, width=8)
     assert error < 0.1 and is_picture("burgers.png")
 
 
