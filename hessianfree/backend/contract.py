@@ -19,6 +19,7 @@ from hessianfree.backend.images import ImagePrimitives
 from hessianfree.backend.memory import MemoryFacts
 from hessianfree.backend.mixed_scale import MixedScalePrimitives
 from hessianfree.backend.vectors import Array, Precision, VectorBackend
+from hessianfree.backend.whitening import WhiteningPrimitives
 
 _Pointwise: TypeAlias = Callable[[np.ndarray, Any], Any]
 
@@ -63,6 +64,7 @@ class Backend(
     GatePrimitives,
     ImagePrimitives,
     MixedScalePrimitives,
+    WhiteningPrimitives,
     MemoryFacts,
 ):
     """The operations of one device, in one floating-point type."""

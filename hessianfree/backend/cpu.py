@@ -12,10 +12,13 @@ from hessianfree.backend.cpu_gates import NumpyGates
 from hessianfree.backend.cpu_images import NumpyImages
 from hessianfree.backend.cpu_memory import NumpyMemory
 from hessianfree.backend.cpu_mixed_scale import NumpyMixedScale
+from hessianfree.backend.cpu_whitening import NumpyWhitening
 from hessianfree.backend.rowwise import where_known
 
 
-class NumpyBackend(NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixedScale):
+class NumpyBackend(
+    NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixedScale, NumpyWhitening
+):
     """Computes on the host, always at full precision."""
 
     def vector(self, size: int, dtype: DTypeLike | None = None) -> Array:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.model import Model, Site
+from hessianfree.nn.parameters import Block
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Source
 from hessianfree.objective.smoothness import has_kinks
@@ -60,6 +61,10 @@ class Sizes(NamedTuple):
     coordinates: Coordinates | None = None
     #: Whether the data has been measured, so that those, or else ``W``, are known to be standard.
     is_standard: bool = False
+    #: The matrices that the weights make up, if they are known.
+    blocks: tuple[Block, ...] = ()
+    #: The loss of a net that has learnt nothing, as the optimizer sees it; 0 if that is not known.
+    usual_loss: float = 0.0
 
     @classmethod
     def of(cls, model: Model, criterion: Criterion, data: Source, batch: int) -> Self:
@@ -88,6 +93,7 @@ class Sizes(NamedTuple):
             pixels=model.shapes[-1].pixels,
             drops=model.drops,
             has_kinks=has_kinks(model, criterion),
+            blocks=tuple(model.blocks.values()),
         )
 
     @property

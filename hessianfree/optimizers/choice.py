@@ -14,7 +14,7 @@ from hessianfree.optimizers import preconditioners, tuning
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.preconditioners import Preconditioner, exact
-from hessianfree.optimizers.strategies import LongSolves, ShortSolves, Strategy
+from hessianfree.optimizers.strategies import LongSolves, NoisySteps, ShortSolves, Strategy
 
 KINDS: dict[str, Callable[[Backend, int], Preconditioner[Objective]]] = {
     "diagonal": preconditioners.FisherDiagonal,
@@ -26,7 +26,7 @@ KINDS: dict[str, Callable[[Backend, int], Preconditioner[Objective]]] = {
 class Choice(NamedTuple):
     """How updates are solved for."""
 
-    #: "diagonal", "kronecker", "exact", "user" or None.
+    #: "diagonal", "kronecker", "exact", "whitening", "user" or None.
     preconditioner: str | None
     #: The most CG iterations.
     iterations: int
@@ -39,16 +39,21 @@ class Choice(NamedTuple):
         return self.preconditioner in ("kronecker", "exact")
 
     @property
+    def is_whitened(self) -> bool:
+        """Whether the steps follow whitened gradients, with no solve at all."""
+        return self.preconditioner == "whitening"
+
+    @property
     def inversion_period(self) -> int:
         """The most updates that one inversion of K-FAC's factors serves."""
         return tuning.CHOICE.inversion_period if self.iterations == 1 else 1
 
 
 class Method(NamedTuple, Generic[AnyObjective]):
-    """What carries out a choice. Any strategy works with any preconditioner."""
+    """What carries out a choice. Both kinds of solve work with any preconditioner."""
 
     choice: Choice
-    strategy: Callable[[ConjugateGradient, Preconditioner[Any] | None], Strategy]
+    strategy: Callable[[ConjugateGradient, Any], Strategy]
     preconditioner: Callable[[AnyObjective], Preconditioner[AnyObjective] | None]
     #: While it stays the same, so do the two.
     key: Hashable = None
@@ -59,6 +64,10 @@ def method_for(
 ) -> Method[Objective]:
     """That for a net, after so many updates."""
     choice = _choose(options, sizes, dtype, updates)
+    if choice.is_whitened:
+        return Method(
+            choice, partial(NoisySteps, blocks=sizes.blocks), lambda _: None, sizes.blocks
+        )
     name, strategy = choice.preconditioner, ShortSolves if choice.has_short_solves else LongSolves
     build = partial(_preconditioner, name, options.operator)
     return Method(choice, strategy, build, (name, id(options.operator)))
@@ -79,6 +88,8 @@ def _choose(options: Options, sizes: Sizes, dtype: np.dtype, updates: float) -> 
     count = min(sizes.batch, options.curvature_batch or sizes.batch)
     if name == "auto" and not sizes.can.factor:
         name = None
+    elif name == "auto" and count == sizes.batch and _suits_whitening(sizes, dtype):
+        return Choice("whitening", 0, count)
     elif name == "auto":
         is_due = _suits_exact(sizes, count, dtype) and updates >= _lead_in(sizes, count)
         name = "exact" if is_due else "kronecker"
@@ -106,6 +117,13 @@ def _kronecker_iterations(sizes: Sizes) -> int:
     if sizes.remembers:
         return tuned.recurrent_iterations
     return tuned.full_batch_iterations if sizes.is_full_batch else tuned.minibatch_iterations
+
+
+def _suits_whitening(sizes: Sizes, dtype: np.dtype) -> bool:
+    is_noisy = sizes.examples >= tuning.CHOICE.least_batches * sizes.batch
+    # It misses the dependence between steps, and images as targets come with many tiny layers.
+    is_plain = not sizes.remembers and sizes.pixels == 1
+    return is_noisy and is_plain and not _suits_exact(sizes, sizes.examples, dtype)
 
 
 def _suits_exact(sizes: Sizes, count: int, dtype: np.dtype) -> bool:

@@ -16,6 +16,10 @@ class DecayState:
     strength: float = 0.0
     #: What the gap on held-out rows asks for, smoothed. The strength follows it in coarse steps.
     level: float = 0.0
+    #: The rate at which noisy steps also shrink the weights, per unit of their size.
+    shrinkage: float = 0.0
+    #: The number of rows, and how much higher the loss on the held-out ones was by chance.
+    chance: list[float] | None = None
     #: The state of the search that runs without held-out rows have.
     search: dict[str, Any] | None = None
     #: The weights that it trains, while the net has better ones between two epochs.

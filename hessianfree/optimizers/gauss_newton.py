@@ -92,9 +92,11 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         sizes, method, precision = self._final_plan(options, sizes, backend)
         if method.choice.preconditioner == "exact" and self._preconditioner_name() != "exact":
             method = self._choose(options, sizes, backend.dtype, self.state.updates)
-        # The sampling noise of a minibatch dwarfs rounding, until the fit is precise.
+        # The sampling noise of a minibatch dwarfs rounding, until a trial must tell a precise
+        # fit from the next.
         is_noisy = not sizes.is_full_batch and not self.state.precision.needs_exact_loss
-        may_round = is_noisy and method.choice.has_short_solves and sizes.can.round
+        is_brief = method.choice.is_whitened or (is_noisy and method.choice.has_short_solves)
+        may_round = is_brief and sizes.can.round
         return SolvePlan(
             precision if may_round else Precision.FULL, precision, sizes=sizes, method=method
         )
@@ -136,9 +138,13 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             weight_decay=frame.weight_decay,
             iterations=choice.iterations,
             options=options,
+            shrinkage=state.decay.shrinkage if decay.standard else 0.0,
         )
-        outcome = state.kinks.update(strategy, task)
-        if outcome is None:
+        if not strategy.needs_safeguards:
+            outcome = strategy.update(task)
+        elif along_kink := state.kinks.update(strategy, task):
+            outcome = along_kink
+        else:
             outcome = state.safeguards.update(strategy, task, is_plain)
             state.kinks.watch(task, outcome)
 
@@ -213,7 +219,9 @@ class GaussNewtonStepper(Generic[AnyObjective]):
 
     def summary(self) -> Summary:
         words, choice = f"damping {self._readout.damping:.3g}", self._readout.last_choice
-        if report := self._readout.last_update:
+        if (report := self._readout.last_update) and choice and choice.is_whitened:
+            words = f"step size {report.rate:.3g} (whitening, {report.precision})"
+        elif report:
             name = choice and choice.preconditioner
             plural = "s" * (report.iterations != 1)
             how = f"{name}, {report.precision}" if name else report.precision
@@ -271,10 +279,10 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             return strategy.state_dict() | {"for": purpose}
 
     def _review_precision(self, solver: ConjugateGradient, task: Task, outcome: Outcome) -> None:
-        assert outcome.report is not None and outcome.ratio is not None
+        assert outcome.report is not None
         auto, used = self.state.precision, task.point.precision
         auto.observe(outcome.report.loss)
-        if task.options.precision != "auto" or outcome.claim is None:
+        if task.options.precision != "auto" or outcome.claim is None or outcome.ratio is None:
             return
         if auto.wants_check(used, outcome.ratio, is_short=task.iterations == 1):
             system, vector, believed = outcome.claim

@@ -211,7 +211,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
             self.plots["training error (log)"].append(report.loss)
             self.plots["learning rate"].append(report.rate)
             self.plots["damping (log)"].append(self.damping)
-            self.plots["CG iterations"].append(report.iterations - 1)  # counted from 0
+            self.plots["CG iterations"].append(max(report.iterations - 1, 0))  # counted from 0
             self.plots["backtracked steps"].append(report.backtracked)
 
     def _private_names(self) -> set[str]:

@@ -3,7 +3,11 @@
 Which vectors a strategy allocates depends on values, so they cannot be counted by a dry run.
 """
 
+from typing import NamedTuple
+
 from hessianfree.backend import Backend, Precision
+from hessianfree.curvature.whitening import Whitening
+from hessianfree.nn.parameters import Block
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.transform import Transform
@@ -21,6 +25,15 @@ _LONG_SOLVES = 5
 OF_SOLVER = MemoryRequirement(_SOLVER)
 
 
+class _Whitened(NamedTuple):
+    """Builds a `Whitening`. Unlike a function's, equal ones compare equal."""
+
+    blocks: tuple[Block, ...]
+
+    def __call__(self, backend: Backend, size: int) -> Whitening:
+        return Whitening(backend, size, self.blocks)
+
+
 def required(
     choice: Choice, sizes: Sizes, precision: Precision, backend: Backend, solves_itself: bool
 ) -> MemoryRequirement:
@@ -30,6 +43,8 @@ def required(
     # Steps along kinks have a gradient and a trial of their own.
     vectors += kinks.vectors_for(sizes) and kinks.vectors_for(sizes) + 2
     vectors += Transform.VECTORS if sizes.coordinates else 0
+    if choice.is_whitened:
+        return MemoryRequirement(vectors, _Whitened(sizes.blocks), precision)
     if choice.has_short_solves:
         vectors += _SHORT_SOLVES
     else:

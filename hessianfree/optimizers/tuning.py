@@ -28,6 +28,8 @@ class ChoiceTuning:
     # `cheap_exact` of those, "auto" first makes as many as would pay for `lead_in` exact ones.
     cheap_exact: float = 2.5
     lead_in: int = 15
+    # Whitening needs hundreds of updates to get ahead, so "auto" takes it from so many in an epoch.
+    least_batches: int = 12
     # With K-FAC, fresh rows are worth more than a better solve for the old ones, except in a
     # recurrence, whose dependence between steps the factors miss.
     minibatch_iterations: int = 1
@@ -105,6 +107,25 @@ class StepTuning:
 
 
 @dataclass(frozen=True)
+class NoisyTuning:
+    """The size of the steps on many small batches. A whitened gradient has entries of about 1."""
+
+    first_size: float = 0.015
+    warm_up: int = 20
+    # The size falls as the inverse root of the updates, which needs no horizon. Its square halves
+    # in the first so many.
+    half_life: int = 300
+    enough_rows: int = 256  # a smaller batch takes a smaller step, so that its noise is no more
+    # Weights that wander along a curved valley have an average beside it. That shows once the loss
+    # is this share of its first value, and from there the size follows the loss's fourth root.
+    precise: float = 2e-3
+    # The loss is read only now and then, because that waits for the device. It may rise only
+    # slowly, or longer steps would feed a rise.
+    check_period: int = 32
+    most_rise: float = 1.5
+
+
+@dataclass(frozen=True)
 class KinkTuning:
     """When a kink is suspected, and how it is followed."""
 
@@ -130,3 +151,4 @@ class KinkTuning:
 
 
 CHOICE, SOLVER, STEP, KINKS = ChoiceTuning(), SolverTuning(), StepTuning(), KinkTuning()
+NOISY = NoisyTuning()

@@ -49,6 +49,10 @@ def _run_from_version_2(run: Content, content: Content) -> None:
     run["learner"] |= {"has_default_start": False, "unseen": None}
     run["updater"]["made"] = 0
     run |= {"held_out": 0, "convergence": {}, "fallback": None}
+    if average := run["average"]:  # there was only one
+        count, compared_at, stands_in, is_shown = average["counts"]
+        average["counts"] = [0, count, compared_at, 0 if stands_in else None, is_shown]
+        average |= {"added_at": [count] * 3, "means": [average.pop("mean")] * 3}
     run["frozen"] = [content["frozen"]] * 2
 
     if (optimizer := run["optimizer"])["learnt"] is not None:

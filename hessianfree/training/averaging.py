@@ -1,81 +1,103 @@
-"""Averaging the weights, which cancels much of the noise that minibatches put in them."""
+"""Averaging the weights, which cancels much of the noise that minibatches put in them.
+
+A long average cancels the most, and a short one lags the least, so several compete.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from hessianfree.backend import Array, Precision
+import numpy as np
+
+from hessianfree.backend import Array
 from hessianfree.training import tuning
-from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 
 
 class WeightAverage:
-    """A running average, which stands in for the weights between epochs if it is better."""
+    """Running averages, the best of which stands in for the weights between epochs.
 
-    def __init__(self, learner: Learner, data: Feed) -> None:
-        self._learner = learner
-        self._data = data
-        self._sample: Feed | None = None
-        self._sample_rows = math.ceil(tuning.LOOP.compared_rows / data.sizes(len(data)).worth)
-        self._mean: Array = None
+    Parameters
+    ----------
+    learner : Learner
+    earlier : int
+        The updates of earlier runs. After many, the weights move slowly and an average may be long.
+    """
+
+    def __init__(self, learner: Learner, earlier: int) -> None:
+        self._learner, self._earlier = learner, earlier
+        self._means: list[Array] = []
         self._latest: Array = None
         self._count = self._compared_at = 0
+        self._added_at = [0] * len(tuning.LOOP.recencies)
         self._shown: tuple[object, int] | None = None
-        self._stands_in = False
+        self._stand_in: int | None = None
 
     def add(self) -> None:
-        """Take in the weights after an update."""
-        backend, weights = self._learner.backend, self._learner.device_weights()
+        """Take in the weights after an update. A long average needs only a sample of them."""
+        backend, weights, tuned = self._learner.backend, self._learner.device_weights(), tuning.LOOP
         if not self._count:
-            self._mean, self._latest = (backend.vector(weights.shape[0]) for _ in range(2))
-        share = tuning.LOOP.recency / (tuning.LOOP.recency + self._count)
-        # A difference, so that weights that have not moved stay exactly as they are.
-        backend.combine(1, weights, -1, self._mean, self._latest)
-        backend.combine(1, self._mean, share, self._latest, self._mean)
+            size = weights.shape[0]
+            self._latest, *self._means = (
+                backend.vector(size) for _ in range(1 + len(tuned.recencies))
+            )
+            self._added_at = [0] * len(self._means)
         self._count += 1
+        for index, (mean, recency) in enumerate(zip(self._means, tuned.recencies, strict=True)):
+            span = min(self._count, 1 + (self._earlier + self._count - 1) / recency)
+            share = (self._count - self._added_at[index]) / span
+            if share >= tuned.least_share:
+                # A difference, so that weights that have not moved stay exactly as they are.
+                backend.combine(1, weights, -1, mean, self._latest)
+                backend.combine(1, mean, share, self._latest, mean)
+                self._added_at[index] = self._count
 
-    def step_in_if_better(self, precision: Precision) -> bool:
-        """Make the average the weights, if it has the lower loss on a sample of the rows."""
+    def step_in_if_better(self, error: Callable[[], float]) -> bool:
+        """Make an average the weights, if the `error` of the learner is then the lowest."""
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
-        if tuning.LOOP.recency * (self._count - self._compared_at) >= self._count:
-            mean, latest = (self._loss_of(x, precision) for x in (self._mean, self._latest))
-            self._stands_in, self._compared_at = bool(mean < latest), self._count
-        learner.weights.assign(backend, self._mean if self._stands_in else self._latest)
+        if self._count - self._compared_at >= tuning.LOOP.comparison_spacing * self._count:
+            errors = [error()]
+            for mean in self._means:
+                learner.weights.assign(backend, mean)
+                errors.append(error())
+            best = int(np.argmin(np.nan_to_num(errors, nan=math.inf)))
+            self._stand_in, self._compared_at = best - 1 if best else None, self._count
+        chosen = self._latest if self._stand_in is None else self._means[self._stand_in]
+        learner.weights.assign(backend, chosen)
         self._shown = backend, learner.weights.version
-        return self._stands_in
+        return self._stand_in is not None
 
     def step_back(self) -> None:
         """Go on from the latest weights; or start afresh, if a user has changed the weights."""
         if self._is_outdated():
             self._count = self._compared_at = 0
-        elif self._stands_in:
+        elif self._stand_in is not None:
             self._learner.weights.assign(self._learner.backend, self._latest)
         self._shown = None
 
     def state(self) -> dict[str, Any] | None:
-        """The average, and the latest weights if it stands in for them; None if there is none."""
+        """The averages, and the latest weights if one stands in for them; None without any."""
         if not self._count or (self._shown is not None and self._is_outdated()):
             return None
-        download = self._learner.backend.download
+        download, is_shown = self._learner.backend.download, self._shown is not None
         return {
-            "counts": [self._count, self._compared_at, self._stands_in, self._shown is not None],
-            "mean": download(self._mean),
-            "latest": download(self._latest) if self._shown and self._stands_in else None,
+            "counts": [self._earlier, self._count, self._compared_at, self._stand_in, is_shown],
+            "added_at": list(self._added_at),
+            "means": list(map(download, self._means)),
+            "latest": download(self._latest) if is_shown and self._stand_in is not None else None,
         }
 
     def restore(self, state: dict[str, Any] | None) -> None:
         """The inverse of `state`, once the weights have been restored."""
         if state is None:
             return
-        learner, backend = self._learner, self._learner.backend
-        self._count, self._compared_at, self._stands_in, is_shown = state["counts"]
-        self._mean, self._latest = (
+        learner, backend, means = self._learner, self._learner.backend, state["means"]
+        self._earlier, self._count, self._compared_at, self._stand_in, is_shown = state["counts"]
+        self._added_at = list(state["added_at"])
+        self._latest, *self._means = (
             backend.to_device(learner.checked_vector("an average", values).copy())
-            for values in (
-                state["mean"],
-                state["mean"] if state["latest"] is None else state["latest"],
-            )
+            for values in (means[0] if state["latest"] is None else state["latest"], *means)
         )
         learner.device_weights()
         self._shown = (backend, learner.weights.version) if is_shown else None
@@ -83,8 +105,3 @@ class WeightAverage:
     def _is_outdated(self) -> bool:
         self._learner.device_weights()  # finds a user's edits
         return self._shown != (self._learner.backend, self._learner.weights.version)
-
-    def _loss_of(self, weights: Array, precision: Precision) -> float:
-        self._sample = self._sample or self._data.sample(self._sample_rows)
-        self._learner.weights.assign(self._learner.backend, weights)
-        return self._sample.scores([None], precision)[0]

@@ -1,6 +1,7 @@
 """How many rows each update sees."""
 
 import math
+from collections.abc import Callable
 
 from hessianfree.objective.sizes import Sizes
 from hessianfree.support import validation
@@ -10,12 +11,14 @@ from hessianfree.training import tuning
 class BatchSchedule:
     """A fixed batch size, or for "auto" one that grows, from where earlier `updates` have left it.
 
+    For whitened steps it does not grow.
+
     Attributes
     ----------
     size : int
         The rows per update in the current epoch. Some of its batches may be smaller.
     updates : int
-        How many "auto" has planned, those of the current epoch included.
+        How many "auto" or whitened ones have been planned, those of the current epoch included.
     averages : bool
         Whether averaging the weights of this epoch's updates is called for.
     """
@@ -30,7 +33,8 @@ class BatchSchedule:
         if not self._grows:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, tuning.LOOP.most_values // (sizes.units * sizes.steps))
-        self._first = _first_size(sizes)
+        self._first, self._whitened_size = _first_size(sizes), _whitened_size(sizes)
+        self._is_whitened = False
         self.updates = updates
         self.size = 0
         self.averages = False
@@ -43,20 +47,27 @@ class BatchSchedule:
         """The size that a new net starts with."""
         return self._counts(rows, 0)[0]
 
+    def suit(self, rows: int, is_whitened: Callable[[int], bool]) -> None:
+        """Find out whether the optimizer takes whitened steps, by asking about a size of batch."""
+        size = min(self._whitened_size, self._largest) if self._grows else self._fixed or rows
+        self._is_whitened = is_whitened(size)
+
     def take_all_rows(self) -> None:
         """Have "auto" mean all rows."""
-        self._grows = False
+        self._grows = self._is_whitened = False
 
     def next_epoch(self, rows: int) -> list[int]:
         """Start an epoch, and return its `counts`."""
         counts = self.counts(rows)
-        self.updates += len(counts) * self._grows
-        self.size, self.averages = counts[0], self._grows and len(counts) > 1
+        is_noisy = self._grows or self._is_whitened
+        self.updates += len(counts) * is_noisy
+        self.size, self.averages = counts[0], is_noisy and len(counts) > 1
         return counts
 
     def _counts(self, rows: int, updates: int) -> list[int]:
         if self._grows:
             wanted = self._first * 2 ** int(math.log2(1 + updates / tuning.LOOP.doubling))
+            wanted = self._whitened_size if self._is_whitened else wanted
             number = _even_split(rows, min(wanted, self._largest))
             return [rows // number + (index < rows % number) for index in range(number)]
         size = self._fixed or rows
@@ -69,6 +80,13 @@ def _first_size(sizes: Sizes) -> int:
         with_enough_targets = tuning.LOOP.first_recurrent_targets / max(sizes.targets, 1)
         rows = max(rows, min(with_enough_targets, tuning.LOOP.most_share * sizes.examples))
     return math.ceil(rows)
+
+
+def _whitened_size(sizes: Sizes) -> int:
+    tuned = tuning.LOOP
+    least, most = tuned.whitened_rows
+    rows = min(tuned.whitened_share * sizes.examples, most) / sizes.sharing**tuned.sharing_exponent
+    return math.ceil(max(rows, least))
 
 
 def _even_split(rows: int, size: int) -> int:

@@ -1,5 +1,7 @@
 """A few of the training rows that no update sees, and that so show how the net does on new ones."""
 
+import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +99,16 @@ class HeldOutRows:
         """The `measure` of the current weights."""
         assert self.feed is not None
         return self.feed.scores([self.measure()])[0]
+
+    def quick_error(self) -> float:
+        """The same at the updates' precision; without held-out rows, the loss on a few others."""
+        feed, measure = (self.feed, self.measure()) if self.feed else (self._sample, None)
+        return feed.scores([measure], self._updater.precision)[0]
+
+    @cached_property
+    def _sample(self) -> Feed:
+        worth = self._data.sizes(len(self._data)).worth
+        return self._data.sample(math.ceil(tuning.LOOP.compared_rows / worth))
 
     def state(self) -> int:
         """How many rows there are."""

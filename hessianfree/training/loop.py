@@ -70,9 +70,9 @@ class Run:
     def __post_init__(self) -> None:
         require_testable(self.learner, self.data, self.test, self.test_err)
         self._updater = Updater(self.learner, self.data, self.minibatch_size)
-        self._updater.require_room(self.optimizer)
+        self._updater.prepare(self.optimizer)
         self._regulariser = Regulariser(self.learner, self.optimizer, self.data, self._updater)
-        self._average = WeightAverage(self.learner, self.data)
+        self._average = WeightAverage(self.learner, self.learner.updates)
         self._memory: Any = self.checkpoint and OptimizerMemory(self.optimizer)
         self._held_out = HeldOutRows(self.learner, self.data, self._updater)
         self._convergence = Convergence(self.learner)
@@ -184,7 +184,7 @@ class Run:
 
     def _close_epoch(self) -> None:
         history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
-        averaged = schedule.averages and self._average.step_in_if_better(self._updater.precision)
+        averaged = schedule.averages and self._average.step_in_if_better(self._held_out.quick_error)
         history.weight_decay.append(self._regulariser.strength)
         self._score()
         self._judge(self._held_out.scores(history.train_error[-1]))

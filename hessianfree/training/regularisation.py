@@ -15,6 +15,7 @@ from hessianfree.optimizers.strategies.base import weight_penalty
 from hessianfree.training import tuning
 from hessianfree.training.evidence import Evidence
 from hessianfree.training.feed import Feed
+from hessianfree.training.gap import follow_gap
 from hessianfree.training.gauge import Gauge
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
@@ -101,11 +102,14 @@ class Regulariser:
         if (decay := self._automatic()) is None:
             return
         decay.state.loss, gauge = train_loss, self._gauge(decay)
-        if held_out_loss is not None and (squared_norm := gauge.squared_norm()):
-            # At MacKay's fixed point, decay * |w|² is the generalisation gap.
-            gap = max(held_out_loss - train_loss, 0) / gauge.loss_scale
-            decay.state.search = None
-            follow(decay.state, gap / squared_norm)
+        if held_out_loss is None or not (squared_norm := gauge.squared_norm()):
+            return
+        decay.state.search = None
+        choice = stepper_of(self._optimizer).summary().choice
+        may_shrink = bool(choice and choice.is_whitened) and gauge.observations().are_labels
+        rows = len(self._data) - len(self._data.trained)
+        losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
+        follow_gap(decay.state, *losses, rows, squared_norm, may_shrink)
 
     def _automatic(self) -> AutomaticDecay | None:
         decay = stepper_of(self._optimizer).automatic_decay()
@@ -151,19 +155,6 @@ class _Trainee:
     def go_back(self, fit: Fit) -> None:
         _assign(self._learner, fit.weights)
         self._optimizer.damping = fit.damping
-
-
-def follow(state: DecayState, target: float) -> None:
-    """Move the level towards a target, smoothed in the logarithm, and the strength after it."""
-    tuned = tuning.DECAY
-    if not math.isfinite(target):
-        return
-    if state.level:
-        state.level *= min(max(target / state.level, 1 / tuned.reach), tuned.reach) ** tuned.rate
-    else:
-        state.level = tuned.first_share * target
-    if not state.strength / tuned.step <= state.level <= state.strength * tuned.step:
-        state.strength = state.level
 
 
 def _search_of(state: DecayState) -> Search:

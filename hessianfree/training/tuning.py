@@ -16,8 +16,20 @@ class LoopTuning:
     # after that. So sequences start with so many targets, in at most this share of all the rows.
     first_recurrent_targets: int = 10_000
     most_share: float = 0.25
-    recency: int = 20  # the average reaches back over about the last 1 / recency of the updates
-    compared_rows: int = 4096  # on which it meets the latest weights, whenever it has been renewed
+    # Whitened steps shrink instead, and their batches stay. Those are this share of all the rows,
+    # within bounds, and smaller by a power of how often a weight is used in each, to cost no more.
+    whitened_share: float = 1 / 48
+    whitened_rows: tuple[int, int] = 256, 4096
+    sharing_exponent: float = 0.25
+    # Each average reaches back over about the last 1 / recency of the updates. A classifier does
+    # best with the longest, and a precise fit with the shortest. One takes in the weights whenever
+    # they would count for the least share of it.
+    recencies: tuple[int, ...] = 4, 16, 64
+    least_share: float = 0.1
+    # They are compared whenever this share of the updates is new: on the held-out rows, or else on
+    # so many of the others.
+    comparison_spacing: float = 0.05
+    compared_rows: int = 4096
     epochs: int = 100  # the default `max_epochs`, without a `max_time`
     target_share: float = 1e-6  # the default `target_err`, as a share of the size of the loss
     overfitting_grace: int = 11
@@ -79,6 +91,12 @@ class DataTuning:
 class DecayTuning:
     """How ``weight_decay="auto"`` follows the generalisation gap on held-out rows."""
 
+    # MacKay's fixed point has 1. A net's prior is far from Gaussian, and test errors ask for more.
+    gap_factor: float = 3
+    # Under a cross-entropy the training rows are soon separated, and a penalty only rescales the
+    # logits. Noise in weights that keep shrinking does more, at up to this rate.
+    shrinkage: float = 0.7
+    chance: float = 3  # standard errors, up to which the first epoch's gap is put down to chance
     # The gap is noisy, so an epoch moves the level's logarithm by this share of the way, and the
     # way counts as a factor of at most `reach`.
     rate: float = 0.5

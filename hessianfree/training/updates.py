@@ -16,6 +16,7 @@ from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.stepper import NetStepper, Traits
 from hessianfree.optimizers.strategies.base import LossNotFiniteError
+from hessianfree.training import tuning
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Epoch, Learner, Request, Scaled
@@ -60,8 +61,15 @@ class Updater:
         self._data = data
         self._last_good: Snapshot | None = None
 
-    def require_room(self, optimizer: Optimizer) -> None:
-        """Refuse a memory limit that is too low, before anything has changed."""
+    def prepare(self, optimizer: Optimizer) -> None:
+        """Suit the batches to the optimizer, and refuse a memory limit that is too low for them."""
+
+        def is_whitened(batch: int) -> bool:
+            sizes = self._data.sizes(batch)
+            choice = stepper_of(optimizer).final_choice(sizes, self._learner.backend)
+            return choice is not None and choice.is_whitened
+
+        self.schedule.suit(len(self._data), is_whitened)
         batch = self.schedule.counts(len(self._data))[0]
         self._data.planned(batch, self.scaling.of_epoch(optimizer))
 
@@ -80,6 +88,8 @@ class Updater:
         traits = stepper.traits()._replace(calls_user_code=learner.calls_user_code(optimizer))
         self.scaled = scaled = self.scaling.of_epoch(optimizer)
         sizes = self._data.planned(self.schedule.size, scaled)
+        if self.schedule.averages:
+            sizes = sizes._replace(usual_loss=self._usual_loss())
         is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
         with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):
             while self.remaining:
@@ -123,6 +133,11 @@ class Updater:
             f"training diverged: the loss {learner.loss!r} is no longer finite. W holds the last "
             "weights at which it was; try a smaller learning rate"
         )
+
+    def _usual_loss(self) -> float:
+        coordinates, exact = self.scaled.coordinates, self.survey.target_error(self._learner.loss)
+        scale = coordinates.loss_scale if coordinates else 1
+        return (exact or 0) / tuning.LOOP.target_share / scale
 
     def _update(self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray) -> None:
         learner, data = self._learner, self._data

@@ -15,6 +15,7 @@ from hessianfree.cuda.backend.mixed_scale import GpuMixedScale
 from hessianfree.cuda.backend.products import GpuProducts
 from hessianfree.cuda.backend.scans import GpuScans
 from hessianfree.cuda.backend.solves import GpuSolves
+from hessianfree.cuda.backend.whitening import GpuWhitening
 from hessianfree.cuda.driver.array import DeviceArray, with_padding
 from hessianfree.cuda.driver.kernels import (
     BLOCK,
@@ -33,7 +34,15 @@ LINE_BYTES = 16  # as in cuda_src/pointwise.cu
 
 
 class GpuBackend(
-    GpuSolves, GpuChains, GpuProducts, GpuScans, GpuFactors, GpuGates, GpuImages, GpuMixedScale
+    GpuSolves,
+    GpuChains,
+    GpuProducts,
+    GpuScans,
+    GpuFactors,
+    GpuGates,
+    GpuImages,
+    GpuMixedScale,
+    GpuWhitening,
 ):
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
 

@@ -1,7 +1,8 @@
-"""The two ways of making a step from conjugate gradient."""
+"""The ways of making a step: two from conjugate gradient, and one for many small batches."""
 
 from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
 from hessianfree.optimizers.strategies.long_solves import LongSolves
+from hessianfree.optimizers.strategies.noisy_steps import NoisySteps
 from hessianfree.optimizers.strategies.short_solves import ShortSolves
 
-__all__ = ["LongSolves", "Outcome", "ShortSolves", "Strategy", "Task", "UpdateReport"]
+__all__ = ["LongSolves", "NoisySteps", "Outcome", "ShortSolves", "Strategy", "Task", "UpdateReport"]

@@ -42,6 +42,8 @@ class Task(NamedTuple):
     options: Options
     #: The share of the best step to take.
     share: float = 1.0
+    #: The rate at which noisy steps shrink the weights, per unit of their size.
+    shrinkage: float = 0.0
 
 
 class Outcome(NamedTuple):
@@ -61,6 +63,8 @@ class Strategy(ABC):
 
     #: On a very small batch, the least damping per norm of the typical gradient.
     damping_floor: float
+    #: Whether it steps to a batch's own minimum, which can ruin the fit of the other rows.
+    needs_safeguards = True
 
     def __init__(
         self, solver: ConjugateGradient, preconditioner: Preconditioner[Any] | None

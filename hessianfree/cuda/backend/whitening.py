@@ -1,0 +1,39 @@
+"""The launches of ``cuda_src/whitening.cu``."""
+
+from hessianfree.backend import Array
+from hessianfree.backend.whitening import Adaptation, Momentum
+from hessianfree.cuda.backend.runtime import GpuRuntime
+
+
+class GpuWhitening(GpuRuntime):
+    """Its scalars stay on the device, so that a whole update is one graph."""
+
+    def normalize(self, x: Array, rate: float, state: Array, out: Array) -> None:
+        self._pointwise("normalize", out, x=x, rate=rate, state=state, out=out)
+
+    def whitening_change(
+        self,
+        root: Array,
+        factor: Array,
+        gram: Array,
+        norms: Array,
+        samples: int,
+        how: Adaptation,
+        copy: Array,
+    ) -> None:
+        matrices = {"root": root, "factor": factor, "gram": gram, "copy": copy}
+        numbers = {"norms": norms, "samples": samples, **vars(how)}
+        self._pointwise("whitening_change", gram, **matrices, **numbers)
+
+    def add_momentum(
+        self,
+        x: Array,
+        state: Array,
+        most_gram: float,
+        how: Momentum,
+        scale: float,
+        mean: Array,
+        out: Array,
+    ) -> None:
+        numbers = {"state": state, "most_gram": most_gram, "scale": scale, **vars(how)}
+        self._pointwise("add_momentum", out, x=x, mean=mean, out=out, **numbers)

@@ -1,0 +1,174 @@
+"""Whitening a layer's gradients from both sides, and their running mean.
+
+On a minibatch, the covariance of the gradients is the Fisher matrix. Two positive factors, with
+``L g R`` uncorrelated along its rows and along its columns, make the Kronecker approximation of its
+inverse square root. They are learnt by products alone, a little in each update, as in PSGD (Li
+2018): a factor is ``QᵀQ``, and Q shrinks wherever whitened gradients are still too large. That
+rule needs a Q that is nearly symmetric, so each step also rotates it towards its transpose.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+
+from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend.whitening import Adaptation, Momentum, TileState
+from hessianfree.nn.parameters import Block
+from hessianfree.support.cache import RecentlyUsed
+
+
+@dataclass(frozen=True)
+class WhiteningSettings:
+    """The tuning constants of whitening."""
+
+    #: A larger matrix is cut into tiles, so that time and memory are linear in the weights.
+    largest_side: int = 1280
+    #: Faster, and the factors' own noise leaks stiff directions into flat ones.
+    adaptation: Adaptation = Adaptation(rate=0.015, reach=0.6, largest=100)
+    #: The curvature changes fastest at the start, so the time between adaptations grows by one with
+    #: each so many updates, up to a period.
+    ramp: int = 150
+    period: int = 4
+    momentum: Momentum = Momentum(rate=0.05, lead=0.025)
+    #: How fast the scale follows a gradient that shrinks or grows.
+    scale_rate: float = 0.05
+    #: Until the factors are learnt, a few directions hold all of a gradient, and a whole step along
+    #: those would saturate units. So its Schatten 4-norm is at most this many times white noise's.
+    clip: float = 1.2
+    #: A layer with more inputs than this has smaller weights, and takes smaller steps.
+    widest: int = 1024
+
+
+class Whitening:
+    """Turns gradients into the running mean of whitened ones.
+
+    Attributes
+    ----------
+    vector : array
+        Like the weights. `apply` finds a gradient there, and leaves the mean.
+    """
+
+    def __init__(self, backend: Backend, size: int, blocks: Sequence[Block]) -> None:
+        self.backend, self.vector = backend, backend.vector(size)
+        self._settings = settings = WhiteningSettings()
+        self._tiles = [
+            _Tile(backend, block.whole(self.vector)[part], block.height, settings)
+            for block in blocks
+            for part in product(
+                *(_spans(n, settings.largest_side) for n in (block.height, block.cols))
+            )
+        ]
+        self._tiles.sort(key=lambda tile: -max(tile.values.shape))  # the longest starts first
+        self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
+        self._updates = 0
+
+    def apply(self, precision: Precision) -> None:
+        """Take in a gradient."""
+        if not self._updates:
+            for tile in self._tiles:
+                for side in tile.sides:
+                    side.start(self.backend)
+        self._updates += 1
+        period = min(1 + self._updates // self._settings.ramp, self._settings.period)
+        precision = Precision.TF32 if precision is Precision.BF16 else precision
+        key = precision, self._updates % period == 0
+        self._replays.get(
+            key, lambda: self.backend.record(partial(_apply, self.backend, self._tiles, *key))
+        )()
+
+    def dry_run(self, *_: object) -> object:
+        """Like a preconditioner's. All that it needs has been allocated."""
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it carries from one update to the next, as numbers and arrays on the host."""
+        return {
+            "updates": self._updates,
+            "arrays": list(map(self.backend.download, self._arrays())),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned, on any backend."""
+        self._updates = state["updates"]
+        for values, array in zip(state["arrays"], self._arrays(), strict=True):
+            self.backend.upload(values, array)
+
+    def _arrays(self) -> Iterator[Array]:
+        for tile in self._tiles:
+            yield from (tile.state, tile.mean)
+            for side in tile.sides:
+                yield from (side.root, side.factor)
+
+
+class _Side:
+    """The factor of the rows or of the columns."""
+
+    def __init__(self, backend: Backend, size: int) -> None:
+        self.root, self.factor, self._change, self._copy = (
+            backend.matrix(size, size) for _ in range(4)
+        )
+
+    def start(self, backend: Backend) -> None:
+        """Make it the identity."""
+        backend.damp(self.root, backend.to_device(np.array([0.0, 1.0])), 0, self.root)
+        backend.copy(self.root, self.factor)
+
+    def adapt(
+        self, backend: Backend, samples: Array, norms: Array, how: Adaptation, precision: Precision
+    ) -> None:
+        """Learn from the columns of a whitened gradient."""
+        root, factor, change = self.root, self.factor, self._change
+        backend.matmul(samples, samples.T, change, False, precision)
+        backend.dot(change, change, norms[:1])
+        backend.dot(factor, factor, norms[1:])
+        backend.whitening_change(root, factor, change, norms, samples.shape[1], how, self._copy)
+        backend.matmul(change, self._copy, root, True, precision)
+        backend.matmul(root.T, root, factor, False, precision)
+
+
+class _Tile:
+    """A rectangle of one layer's weights."""
+
+    def __init__(
+        self, backend: Backend, values: Array, fan_in: int, settings: WhiteningSettings
+    ) -> None:
+        self.values, self._settings = values, settings
+        rows, cols = values.shape
+        self.state = backend.vector(len(TileState), np.float64)
+        self.mean, self._white, self._spare = (backend.matrix(rows, cols) for _ in range(3))
+        self.sides = _Side(backend, rows), _Side(backend, cols)
+        self._most_gram = settings.clip**4 * rows * cols * (rows + cols + 1)
+        self._scale = math.sqrt(min(1, settings.widest / fan_in))
+
+    def apply(self, backend: Backend, precision: Precision, adapts: bool) -> None:
+        settings, state, white = self._settings, self.state, self._white
+        left, right = self.sides
+        backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
+        backend.normalize(self.values, settings.scale_rate, state, white)
+        backend.matmul(left.factor, white, self._spare, False, precision)
+        backend.matmul(self._spare, right.factor, white, False, precision)
+        if adapts:
+            for side, samples in (left, white), (right, white.T):
+                norms = state[TileState.SQUARED_GRAM :]
+                side.adapt(backend, samples, norms, settings.adaptation, precision)
+        backend.add_momentum(
+            white, state, self._most_gram, settings.momentum, self._scale, self.mean, self.values
+        )
+
+
+def _apply(backend: Backend, tiles: list[_Tile], precision: Precision, adapts: bool) -> None:
+    for tile in tiles:
+        with backend.branch():
+            tile.apply(backend, precision, adapts)
+    backend.join()
+
+
+def _spans(size: int, most: int) -> list[slice]:
+    """The fewest parts of about one size that are no longer than `most`."""
+    parts = math.ceil(size / most)
+    return [slice(*pair) for pair in pairwise(size * index // parts for index in range(parts + 1))]
