@@ -4,7 +4,7 @@
 // As in hessianfree/backend/whitening.py.
 enum TileState : Index { SQUARED_NORM, MEAN_SQUARE, NEXT_MEAN_SQUARE, SQUARED_GRAM };
 
-KERNEL normalize(View<const Real> x, double rate, View<double> state, View<Real> out) {
+KERNEL divide_by_rms(View<const Real> x, double rate, View<double> state, View<Real> out) {
     const double sample = state[SQUARED_NORM] / (x.rows * x.cols), last = state[MEAN_SQUARE];
     const double mean = !isfinite(sample) ? last : last > 0 ? last + rate * (sample - last) : sample;
     const Real scale = 1 / sqrt(mean);

@@ -10,7 +10,7 @@ from hessianfree.backend.whitening import Adaptation, Momentum, TileState, White
 class NumpyWhitening(WhiteningPrimitives):
     """The reference for the other backends."""
 
-    def normalize(self, x: np.ndarray, rate: float, state: np.ndarray, out: np.ndarray) -> None:
+    def divide_by_rms(self, x: np.ndarray, rate: float, state: np.ndarray, out: np.ndarray) -> None:
         sample, mean = state[TileState.SQUARED_NORM] / x.size, state[TileState.MEAN_SQUARE]
         if math.isfinite(sample):
             mean = mean + rate * (sample - mean) if mean > 0 else sample

@@ -1,9 +1,8 @@
 """The part of the backend contract that whitens gradients; see ``curvature/whitening.py``."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class TileState(IntEnum):
@@ -20,8 +19,7 @@ class TileState(IntEnum):
     SQUARED_FACTOR = 4
 
 
-@dataclass(frozen=True)
-class Adaptation:
+class Adaptation(NamedTuple):
     """How a whitening factor follows the gradients."""
 
     #: The share of the excess covariance that one step removes, and the most norm that it may have.
@@ -31,8 +29,7 @@ class Adaptation:
     largest: float
 
 
-@dataclass(frozen=True)
-class Momentum:
+class Momentum(NamedTuple):
     """A running mean that moves by `rate`, and is read `lead` of the way on to its last sample."""
 
     rate: float
@@ -43,7 +40,7 @@ class WhiteningPrimitives(ABC):
     """The pointwise work around the products with the factors."""
 
     @abstractmethod
-    def normalize(self, x: Any, rate: float, state: Any, out: Any) -> None:
+    def divide_by_rms(self, x: Any, rate: float, state: Any, out: Any) -> None:
         """Move the running mean square by `rate`, and divide by its root; 0 after an overflow."""
 
     @abstractmethod

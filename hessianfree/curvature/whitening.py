@@ -9,10 +9,9 @@ rule needs a Q that is nearly symmetric, so each step also rotates it towards it
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +21,7 @@ from hessianfree.nn.parameters import Block
 from hessianfree.support.cache import RecentlyUsed
 
 
-@dataclass(frozen=True)
-class WhiteningSettings:
+class WhiteningSettings(NamedTuple):
     """The tuning constants of whitening."""
 
     #: A larger matrix is cut into tiles, so that time and memory are linear in the weights.
@@ -149,7 +147,7 @@ class _Tile:
         settings, state, white = self._settings, self.state, self._white
         left, right = self.sides
         backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
-        backend.normalize(self.values, settings.scale_rate, state, white)
+        backend.divide_by_rms(self.values, settings.scale_rate, state, white)
         backend.matmul(left.factor, white, self._spare, False, precision)
         backend.matmul(self._spare, right.factor, white, False, precision)
         if adapts:

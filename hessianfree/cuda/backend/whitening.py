@@ -8,8 +8,8 @@ from hessianfree.cuda.backend.runtime import GpuRuntime
 class GpuWhitening(GpuRuntime):
     """Its scalars stay on the device, so that a whole update is one graph."""
 
-    def normalize(self, x: Array, rate: float, state: Array, out: Array) -> None:
-        self._pointwise("normalize", out, x=x, rate=rate, state=state, out=out)
+    def divide_by_rms(self, x: Array, rate: float, state: Array, out: Array) -> None:
+        self._pointwise("divide_by_rms", out, x=x, rate=rate, state=state, out=out)
 
     def whitening_change(
         self,
@@ -22,7 +22,7 @@ class GpuWhitening(GpuRuntime):
         copy: Array,
     ) -> None:
         matrices = {"root": root, "factor": factor, "gram": gram, "copy": copy}
-        numbers = {"norms": norms, "samples": samples, **vars(how)}
+        numbers = {"norms": norms, "samples": samples, **how._asdict()}
         self._pointwise("whitening_change", gram, **matrices, **numbers)
 
     def add_momentum(
@@ -35,5 +35,5 @@ class GpuWhitening(GpuRuntime):
         mean: Array,
         out: Array,
     ) -> None:
-        numbers = {"state": state, "most_gram": most_gram, "scale": scale, **vars(how)}
+        numbers = {"state": state, "most_gram": most_gram, "scale": scale, **how._asdict()}
         self._pointwise("add_momentum", out, x=x, mean=mean, out=out, **numbers)
