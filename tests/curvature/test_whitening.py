@@ -46,7 +46,9 @@ def test_the_factors_are_the_inverse_roots_of_a_kronecker_covariance(monkeypatch
 
 def test_the_size_of_the_gradients_does_not_matter():
     gradients, backend = np.random.default_rng(0).standard_normal((30, 20)), NumpyBackend("f")
-    usual, tiny, huge = (whiten(backend, [Block(0, 4, 4)], gradients * x)[0] for x in (1, 1e-15, 1e15))
+    usual, tiny, huge = (
+        whiten(backend, [Block(0, 4, 4)], gradients * x)[0] for x in (1, 1e-15, 1e15)
+    )
     np.testing.assert_allclose([tiny, huge], [usual, usual], atol=1e-5)
 
 
@@ -65,7 +67,9 @@ def test_the_gpu_agrees_on_odd_tiles_and_after_an_overflow(thread_order, monkeyp
     gradients = np.random.default_rng(0).standard_normal((8, 195)) + 2
     gradients[0, 185:192], gradients[2, 3], gradients[3, 193] = 0, np.inf, np.nan
     with np.errstate(all="ignore"):
-        expected, found = (whiten(kind(dtype), blocks, gradients) for kind in (NumpyBackend, GpuBackend))
+        expected, found = (
+            whiten(kind(dtype), blocks, gradients) for kind in (NumpyBackend, GpuBackend)
+        )
     assert np.isfinite(found[0]).all()
     tolerance = 1e-4 if dtype == np.float32 else 1e-11
     for ours, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):

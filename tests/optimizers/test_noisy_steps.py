@@ -17,7 +17,9 @@ def wave(rows, seed=0, noise=0.0):
 
 
 def network(**options):
-    return hf.FFNet([nn.Input(6), nn.Dense(40, "tanh"), nn.Dense(40, "tanh"), nn.Dense(1)], rng=0, **options)
+    return hf.FFNet(
+        [nn.Input(6), nn.Dense(40, "tanh"), nn.Dense(40, "tanh"), nn.Dense(1)], rng=0, **options
+    )
 
 
 def train(net, data, epochs, **options):
@@ -102,5 +104,5 @@ def test_a_checkpoint_and_a_pickle_go_on_exactly():
 def test_the_gpu_takes_the_same_steps(gpu):
     nets = [network(use_gpu=use_gpu) for use_gpu in (False, True)]
     for net in nets:
-        assert train(net, wave(192), 1, minibatch_size=16).preconditioner == ["whitening"]
+        assert train(net, wave(288), 1, minibatch_size=24).preconditioner == ["whitening"]
     np.testing.assert_allclose(nets[1].W, nets[0].W, atol=1e-4)
