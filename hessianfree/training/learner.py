@@ -34,7 +34,7 @@ from hessianfree.optimizers.base import stepper_of
 from hessianfree.support import archive, validation
 from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.overrides import is_overridden
-from hessianfree.training import finite_differences, locks
+from hessianfree.training import finite_differences, locks, tuning
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.mask import DeviceMask, free_of
 from hessianfree.training.replaced_methods import (
@@ -225,8 +225,9 @@ class Learner:
         if self.epoch_sizes is None:
             sizes = self._as_allowed(sizes._replace(examples=max(sizes.examples, self.drawn_from)))
         found = stepper_of(optimizer).memory(sizes, backend)
-        # A mask; the average, the latest and the best on held-out rows; the user's two on the host.
-        more = (self.mask is not None) + 3 * (not sizes.is_full_batch) + 2 * backend.is_host
+        # The averages, the latest weights and the best on held-out rows; the user's on the host.
+        of_minibatches = 0 if sizes.is_full_batch else len(tuning.LOOP.recencies) + 2
+        more = (self.mask is not None) + of_minibatches + 2 * backend.is_host
         return found._replace(vectors=found.vectors + _OWN_VECTORS + more)
 
     @property

@@ -198,7 +198,7 @@ def test_muon_orthogonalises(race):
         np.random.default_rng(0).standard_normal((20, 8)) * np.geomspace(1, 0.05, 8)
     )
     singular_values = torch.linalg.svdvals(
-        race("optimizers.descent")._orthogonalised(matrix).float()
+        race("optimizers.matrix_rules")._orthogonalised(matrix).float()
     )
     assert singular_values.min() > 0.6 and singular_values.max() < 1.25
 

@@ -1,16 +1,18 @@
 """The mixed-scale demos and their data, at small sizes."""
 
+from functools import partialmethod
+
 import numpy as np
 import pytest
 
 import hessianfree as hf
-from hessianfree.demos import mixed_scale, noisy_images
+from hessianfree.demos import noisy_images
 from tests.demos.test_demos import is_picture
 
 
 @pytest.fixture
 def few_epochs(monkeypatch):
-    monkeypatch.setattr(mixed_scale, "_MOST_EPOCHS", 10)
+    monkeypatch.setattr(hf.FFNet, "run_epochs", partialmethod(hf.FFNet.run_epochs, max_epochs=10))
 
 
 def test_the_shapes():

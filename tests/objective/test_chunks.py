@@ -350,7 +350,7 @@ def test_a_lower_limit_frees_what_the_higher_one_allowed(machine, monkeypatch, r
     gc.collect()
     before = machine.allocated_bytes
     net = hf.FFNet([8, 200, 8], rng=0, use_gpu=True, memory_limit=2**26)
-    net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner=None), 1, **QUIET)
+    net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner=None), 1, None, **QUIET)
     assert machine.allocated_bytes - before > 2**24
     net.memory_limit = 2**22
     net.predict(x)

@@ -242,7 +242,7 @@ def test_too_large_an_exact_factor_is_refused_with_its_size():
     net = hf.FFNet([2000, 300, 3], rng=0)
     x, y = np.broadcast_to(np.float32(1), (100_000, 2000)), np.zeros((100_000, 3))
     with pytest.raises(ValueError, match=r"300,000 by 300,000, which needs 1,005\.8 GiB"):
-        net.run_epochs(x, y, HessianFree(preconditioner="exact"))
+        net.run_epochs(x, y, HessianFree(preconditioner="exact"), minibatch_size=None)
 
 
 @every_preconditioner
