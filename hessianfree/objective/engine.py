@@ -118,6 +118,7 @@ class Engine:
         count: int,
         loss: LossFunction,
         truncation: Truncation | None,
+        precision: Precision,
     ) -> Sizes:
         """`sizes`, split if `count` of these examples need chunks. A shard's are split already.
 
@@ -126,7 +127,7 @@ class Engine:
         MemoryLimitError
         """
         self._plans_of_epoch.clear()  # each epoch starts with this call
-        options = self._criterion(loss), truncation, Precision.FULL
+        options = self._criterion(loss), truncation, precision
         plan = self._plan_for(data, count, *options, is_part=sizes.is_split, sizes=sizes)
         return sizes._replace(is_split=True) if plan.layout else sizes
 

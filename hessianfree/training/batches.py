@@ -39,6 +39,11 @@ class BatchSchedule:
         self.size = 0
         self.averages = False
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the size is chosen here."""
+        return self._grows
+
     def counts(self, rows: int) -> list[int]:
         """The sizes of the next epoch's batches."""
         return self._counts(rows, self.updates)

@@ -52,12 +52,14 @@ class Feed:
         """The sizes of training on batches of so many examples."""
         return self._learner.sizes_of(self._data, batch, loss)
 
-    def planned(self, batch: int, scaled: Scaled) -> Sizes:
+    def planned(self, batch: int, scaled: Scaled, precision: Precision = Precision.FULL) -> Sizes:
         """Like `sizes`, with a plan for the memory, whose limit may be refused."""
         sizes = self.sizes(batch, scaled.loss)
         sizes = sizes._replace(coordinates=scaled.coordinates, is_standard=scaled.is_standard)
         sizes = sizes._replace(examples=max(len(self.trained), sizes.batch))
-        return self._learner.planned(sizes, self._data, self._share_of(batch), scaled.loss)
+        return self._learner.planned(
+            sizes, self._data, self._share_of(batch), scaled.loss, precision
+        )
 
     def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
         """The rows of each batch of an epoch. ``plan(examples)`` gives their counts."""

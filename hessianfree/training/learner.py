@@ -373,12 +373,17 @@ class Learner:
         return sizes._replace(can=Capabilities.none()) if self.has_replaced_methods() else sizes
 
     def planned(
-        self, sizes: Sizes, data: Source, count: int, loss: LossFunction | None = None
+        self,
+        sizes: Sizes,
+        data: Source,
+        count: int,
+        loss: LossFunction | None = None,
+        precision: Precision = Precision.FULL,
     ) -> Sizes:
         """What `sizes_of` has just given, split if `count` of these examples need chunks."""
         engine, truncation = self._device.engine, Truncation.parse(self.truncation)
         assert engine is not None
-        return engine.planned(sizes, data, count, loss or self.loss, truncation)
+        return engine.planned(sizes, data, count, loss or self.loss, truncation, precision)
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, Precision
+from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.sizes import Sizes
@@ -70,8 +71,12 @@ class Updater:
             return choice is not None and choice.is_whitened
 
         self.schedule.suit(len(self._data), is_whitened)
-        batch = self.schedule.counts(len(self._data))[0]
-        self._data.planned(batch, self.scaling.of_epoch(optimizer))
+        refusal = self._refusal(optimizer)
+        if self.schedule.is_automatic and any(self._data.gather(refusal is not None)):
+            self.schedule.take_all_rows()  # which can be worked in chunks, and needs no averages
+            refusal = self._refusal(optimizer)
+        if refusal is not None:
+            raise refusal
 
     def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[float, None, None]:
         """Update the weights once per batch, yielding after each the share of the rows seen.
@@ -133,6 +138,17 @@ class Updater:
             f"training diverged: the loss {learner.loss!r} is no longer finite. W holds the last "
             "weights at which it was; try a smaller learning rate"
         )
+
+    def _refusal(self, optimizer: Optimizer) -> MemoryLimitError | None:
+        """Why the memory limit is too low for the next batch, if it is."""
+        data, scaled = self._data, self.scaling.of_epoch(optimizer)
+        batch = self.schedule.counts(len(data))[0]
+        plan = stepper_of(optimizer).plan(data.sizes(batch), self._learner.backend)
+        try:
+            data.planned(batch, scaled, plan.gradient_precision)
+        except MemoryLimitError as error:
+            return error
+        return None
 
     def _usual_loss(self) -> float:
         coordinates, exact = self.scaled.coordinates, self.survey.target_error(self._learner.loss)

@@ -311,14 +311,18 @@ def test_the_limit_that_the_error_names_is_enough(case, preconditioner, minibatc
     assert limit / 10 < peak[0] <= limit
 
 
-def test_the_mnist_autoencoder_keeps_to_512_mib(machine, monkeypatch, request):
+@pytest.mark.parametrize(("mib", "fits_minibatches"), [(512, False), (768, True)])
+def test_the_mnist_autoencoder_keeps_to_a_limit(
+    machine, monkeypatch, request, mib, fits_minibatches
+):
     monkeypatch.setattr(machine, "computes", False)
-    images, limit = np.broadcast_to(np.float32(0.5), (60_000, 784)), 512 * 2**20
+    images, limit = np.broadcast_to(np.float32(0.5), (60_000, 784)), mib * 2**20
     with peak_bytes(request, use_gpu=True) as peak:
         net = autoencoders.TASKS["mnist"].new_net(use_gpu=True, seed=0)
         net.memory_limit = limit
         history = net.run_epochs(images, images, None, 1, **QUIET)
-    assert history.preconditioner == ["kronecker"] and history.minibatch_size == [60_000]
+    assert (history.minibatch_size != [60_000]) == fits_minibatches
+    assert fits_minibatches or history.preconditioner == ["kronecker"]
     assert limit / 2 < peak[0] <= limit
     learner_of(net).let_go()
 

@@ -186,29 +186,31 @@ class TrainingCosts(Costs):
     @property
     def reserve(self) -> int:
         """What the optimizer holds, however many examples there are."""
-        shared, largest = self._shared
+        built, shared, largest = self._shared
         # A matrix with padding goes to other processes as a packed copy.
         packs = self.requirement.is_part and not self._backend.is_host
         passing = (self._backend.temporaries - 1 + packs) * max(largest, self.vector)
-        return self.requirement.vectors * self.vector + shared + passing
+        return self.requirement.vectors * self.vector + built + shared + passing
 
     @cached_property
-    def _shared(self) -> tuple[int, int]:
-        """What a second objective does not allocate again, and the largest array."""
+    def _shared(self) -> tuple[int, int, int]:
+        """What precedes any objective, what a second does not add again, and the largest array."""
         dry = self._backend.dry()
         dry_run = self._dry_runner(dry)
         kept, marks = [], [dry.in_use]
+        # A preconditioner may allocate as it is built. The weights are among the `vectors`.
+        built = marks[0] - self.vector
         for _ in range(2):
             kept.append(dry_run(1))
             marks.append(dry.in_use)
-        return max(0, 2 * marks[1] - marks[0] - marks[2]), dry.largest
+        return built, max(0, 2 * marks[1] - marks[0] - marks[2]), dry.largest
 
     def _measure(self, count: int) -> tuple[int, int]:
         dry = self._backend.dry()
         dry_run = self._dry_runner(dry)
         before = dry.in_use
         dry_run(count)
-        return dry.peak - before - self._shared[0], dry.largest
+        return dry.peak - before - self._shared[1], dry.largest
 
     def _dry_runner(self, dry: Backend) -> Callable[[int], object]:
         """A function that goes through an update, and returns what would stay allocated."""
