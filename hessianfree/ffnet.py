@@ -369,7 +369,7 @@ class FFNet:
         twin._learner.model = twin._learner.current_model().without_dropout()
         twin.cache_minibatch(x, y)
         free = free_of(self.mask, self.W.size)
-        return GaussNewtonOperator(twin.calc_G, twin._learner.lent, free, damping, self.dtype)
+        return GaussNewtonOperator(twin.calc_G, free, damping, self.dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the architecture, the loss and the weights to one ``.npz`` file, for `hf.load`.

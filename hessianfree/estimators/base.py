@@ -14,12 +14,12 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree import nn
-from hessianfree.estimators import search
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
+from hessianfree.optimizers.decay import DecayState
 from hessianfree.support import old_pickles, validation
 from hessianfree.training.locks import NetLock
 
@@ -39,13 +39,12 @@ SHARED_DOC = """
         The nonlinearity of the hidden layers.
     alpha : "auto" or float, default="auto"
         ``alpha / 2 * |W|²``, biases included, is added to the sum of the rows' losses. "auto"
-        lowers it in stages, and keeps the one with the highest Bayesian evidence, or with
-        `early_stopping` the lowest validation loss.
+        chooses it as ``HessianFree`` does its weight decay, and leaves it 0 if there is no noise.
     max_iter : int, default=300
-        The most passes over the data, in all stages together.
+        The most passes over the data.
     tol : float, default=1e-3
-        Training with one `alpha` ends when four passes lower the objective by less than this
-        share of it.
+        Training ends when four passes with the final `alpha` lower the objective by less than
+        this share of it.
     early_stopping : bool, default=False
         Whether to hold rows out, stop when their loss no longer falls, and keep the weights with
         which it was lowest.
@@ -177,27 +176,22 @@ class HFEstimator(BaseEstimator, ABC):
         net = self._new_net(targets.shape[1], output)
         if is_warm:
             self._require_same_layers(net)
-        fresh_weights = self._fresh_weights(net)
-        net.W = self.net_.W.copy() if is_warm else fresh_weights.copy()
+        net.W = self.net_.W.copy() if is_warm else self._fresh_weights(net)
 
-        trainer = self._trainer(net, table, stratify=output != "linear")
-        if self.alpha == "auto":
-            start = search.resumed(trainer, self.alpha_) if is_warm else search.STRONGEST
-            alpha = search.search(trainer, start, fresh_weights)
-        else:
-            alpha = float(self.alpha)
-            trainer.train(alpha, self.max_iter)
+        trainer = self._trainer(net, table, output != "linear", is_warm)
+        history, alpha = trainer.train(self.alpha, self.max_iter)
         if is_warm and trainer.is_worse_than(self.net_.W):
             net.W = self.net_.W
         else:
-            self.alpha_: float = alpha
+            self.alpha_: float = alpha if self.alpha == "auto" else float(self.alpha)
 
         # The net that trained holds on to its last batch and to the optimizer's matrices.
         self.net_: FFNet = self._new_net(targets.shape[1], output)
         self.net_.W = net.W.copy()
-        self.n_iter_ = len(trainer.losses)
-        self.loss_curve_ = trainer.losses
-        self.validation_loss_curve_ = trainer.held_out_losses or None
+        self.n_iter_ = len(history.train_error)
+        self.loss_curve_ = history.train_error
+        self.validation_loss_curve_ = history.test_error if self.early_stopping else None
+        self._decay = vars(trainer.decay) if self.alpha == "auto" else None
         self._damping, self._epochs = trainer.damping, self._epochs + self.n_iter_
 
     def _new_net(self, outputs: int, output: str) -> FFNet:
@@ -237,7 +231,7 @@ class HFEstimator(BaseEstimator, ABC):
         layers[-1][0][:, self._targets.is_constant] = 0
         return weights
 
-    def _trainer(self, net: FFNet, table: Table, stratify: bool) -> Trainer:
+    def _trainer(self, net: FFNet, table: Table, stratify: bool, is_warm: bool) -> Trainer:
         table = Table(
             self._inputs.apply(table.inputs), self._targets.apply(table.targets), table.counts
         )
@@ -245,16 +239,12 @@ class HFEstimator(BaseEstimator, ABC):
         if self.early_stopping:
             rng = np.random.default_rng(self._seed)  # a warm start holds out the same rows
             table, held_out = table.split(self.validation_fraction, stratify, rng)
-        return Trainer(
-            net,
-            table,
-            held_out,
-            epochs_left=self.max_iter,
-            tol=self.tol,
-            patience=self.n_iter_no_change,
-            seed=self._seed,
-            damping=self._damping,
-        )
+        decay = DecayState()
+        if is_warm:  # after a fit with a given alpha, the search starts from that
+            last = getattr(self, "_decay", None)
+            decay = DecayState(**last) if last else DecayState(self.alpha_ / table.total)
+        patience = self.n_iter_no_change
+        return Trainer(net, table, held_out, self.tol, patience, self._damping, decay)
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "net_")

@@ -1,4 +1,4 @@
-"""Weighted rows: merging, sampling and splitting them."""
+"""Weighted rows: merging and splitting them."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -52,10 +52,6 @@ class Table(NamedTuple):
     def take(self, rows: np.ndarray) -> Self:
         """Some of the rows."""
         return type(self)(*(column[rows] for column in self))
-
-    def sample(self, most: int, rng: np.random.Generator) -> Self:
-        """At most so many rows."""
-        return self if self.size <= most else self.take(rng.choice(self.size, most, replace=False))
 
     def split(self, share: float, stratify: bool, rng: np.random.Generator) -> tuple[Self, Self]:
         """Rows to train on, and a share of each class to hold out; but never the last of one."""

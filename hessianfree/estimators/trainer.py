@@ -1,91 +1,68 @@
-"""Training a net on a table with one ``alpha`` at a time."""
+"""Training a net on a table."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from hessianfree.estimators import evidence
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.optimizers import HessianFree
+from hessianfree.optimizers.base import stepper_of
+from hessianfree.optimizers.decay import DecayState
 from hessianfree.training import History
+from hessianfree.training.search import Search
 
 # Progress is measured over this many epochs.
 _SPAN = 4
 # A loss below this many roundings is as good as none.
 _NEGLIGIBLE = 10
-# Smaller batches would leave noise in the loss that drowns the differences between stages. The
+# Smaller batches would leave noise in the loss that drowns the differences between strengths. The
 # curvature can do with far fewer rows than the gradient.
 _BATCH_ROWS, _CURVATURE_ROWS = 50_000, 5000
 
 
 @dataclass
 class Trainer:
-    """A net, its data, and the epochs that are left."""
+    """A net and its data. Training changes the `damping` and the state of the `decay`."""
 
     net: FFNet
     table: Table
     held_out: Table | None
-    epochs_left: int
     tol: float
     patience: int
-    seed: int
     damping: float
-    losses: list[float] = field(default_factory=list)
-    held_out_losses: list[float] = field(default_factory=list)
+    decay: DecayState
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether the last epoch has left nothing to fit."""
-        return self.losses[-1] < self._negligible_loss
-
-    @property
-    def _negligible_loss(self) -> float:
-        return _NEGLIGIBLE * float(np.finfo(self.net.W.dtype).eps)
-
-    def train(self, alpha: float, epochs: int) -> None:
-        """Train until progress ends, for at most so many epochs."""
-        decay = alpha / self.table.total
-        batches = math.ceil(self.table.size / _BATCH_ROWS)
-        # One for all stages, so that K-FAC leads in only once.
-        optimizer = self.net.optimizer or HessianFree(
-            plotting=False, curvature_batch=_CURVATURE_ROWS
+    def train(self, alpha: float | str, epochs: int) -> tuple[History, float]:
+        """Train until progress ends, for at most so many epochs; also return the `alpha`."""
+        table, held_out = self.table, self.held_out
+        optimizer = HessianFree(
+            init_damping=self.damping,
+            plotting=False,
+            curvature_batch=_CURVATURE_ROWS,
+            weight_decay=alpha if isinstance(alpha, str) else alpha / table.total,
         )
-        optimizer.damping, optimizer.weight_decay = self.damping, decay
-        objectives: list[float] = []
-
-        def has_settled(net: FFNet, history: History) -> bool:
-            objectives.append(history.train_error[-1] + decay / 2 * float(net.W @ net.W))
-            recent = objectives[-1 - _SPAN :]
-            return len(recent) > _SPAN and recent[0] - min(recent) < self.tol * recent[0]
-
+        if automatic := stepper_of(optimizer).automatic_decay():
+            vars(automatic.state).update(vars(self.decay), repeats=table.total / table.size)
+            self.decay = automatic.state
+        progress = _Progress(self)
         history = self.net.run_epochs(
-            *self.table.for_net(),
+            *table.for_net(),
             optimizer,
-            max_epochs=min(epochs, self.epochs_left),
-            minibatch_size=math.ceil(self.table.size / batches),
-            target_err=self._negligible_loss,
+            max_epochs=epochs,
+            minibatch_size=math.ceil(table.size / math.ceil(table.size / _BATCH_ROWS)),
+            target_err=_NEGLIGIBLE * float(np.finfo(self.net.W.dtype).eps),
             print_period=None,
-            callback=has_settled,
-            test=self.held_out and self.held_out.for_net(),
-            patience=self.patience if self.held_out else None,
+            callback=progress,
+            test=held_out and held_out.for_net(),
+            patience=epochs,  # in place of the default rules, for `progress` has its own
             restore_best=False,
         )
         self.damping = optimizer.damping
-        self.epochs_left -= len(history.train_error)
-        self.losses += history.train_error
-        if self.held_out is not None:
-            self.held_out_losses += history.test_error
-            # Not by `restore_best`: the weights that a stage starts from say nothing of its alpha.
-            self.net.W = self.net.best_W.copy()
-
-    def judge(self, alpha: float) -> evidence.Verdict:
-        """Score the weights by the rows that are held out, or without any by the evidence."""
-        if self.held_out is None:
-            return evidence.weigh(self.net, self.table, alpha, self.seed)
-        loss = self.net.error(None, *self.held_out.for_net())
-        return evidence.Verdict(evidence.log_likelihood(self.net, self.held_out, loss))
+        if held_out is not None:
+            self.net.W = progress.best_weights
+        return history, history.weight_decay[-1] * table.total
 
     def is_worse_than(self, weights: np.ndarray) -> bool:
         """Whether those weights have a lower loss than the net's on the rows that are held out."""
@@ -93,3 +70,34 @@ class Trainer:
             return False
         rows = self.held_out.for_net()
         return self.net.error(weights, *rows) < self.net.error(None, *rows)
+
+
+class _Progress:
+    """The callback that ends a fit. Only passes with the latest decay count."""
+
+    best_weights: np.ndarray
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._objectives: list[float] = []
+        self._errors: list[float] = []
+
+    def __call__(self, net: FFNet, history: History) -> bool:
+        trainer, objectives, errors = self._trainer, self._objectives, self._errors
+        if len(set(history.weight_decay[-2:])) > 1 and not any(history.held_out_error[-1:]):
+            objectives.clear()
+            errors.clear()
+        penalty = history.weight_decay[-1] / 2 * float(net.W @ net.W)
+        objectives.append(history.train_error[-1] + penalty)
+        errors.append(history.test_error[-1])
+        if not (waited := len(errors) - 1 - np.argmin(errors)):
+            self.best_weights = net.W.copy()
+
+        search, recent = Search.of(trainer.decay), objectives[-1 - _SPAN :]
+        if search.is_under_way:
+            return False
+        # A validation loss that rises without decay is no reason to stop before trying one.
+        may_search = search.phase == "watch" and search.age > 0
+        if trainer.held_out and not may_search and waited >= trainer.patience:
+            return True
+        return len(recent) > _SPAN and recent[0] - min(recent) < trainer.tol * recent[0]

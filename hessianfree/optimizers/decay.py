@@ -14,6 +14,8 @@ class DecayState:
 
     #: That in force: on the standard weights, beside the loss in its standard scale.
     strength: float = 0.0
+    #: That of the weights which the net has between two epochs.
+    shown: float = 0.0
     #: What the gap on held-out rows asks for, smoothed. The strength follows it in coarse steps.
     level: float = 0.0
     #: The rate at which noisy steps also shrink the weights, per unit of their size.

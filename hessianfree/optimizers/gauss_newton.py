@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision, VectorBackend
+from hessianfree.curvature.spectrum import LANCZOS_VECTORS
 from hessianfree.objective import AnyObjective
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Capabilities, Sizes
@@ -111,8 +112,9 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         if state.last_solution is None or state.last_solution.size != size:
             state.last_solution = Carried(backend.vector(size), backend)
         is_plain = options.preconditioner is None
-        if state.model is not None and state.model is not options.model and not is_plain:
-            state.safeguards = Safeguards()  # the damping was right for another model
+        if state.model is not None and state.model is not options.model:
+            state.decay = DecayState()  # like the damping, it was right for another model
+            state.safeguards = state.safeguards if is_plain else Safeguards()
         state.model = options.model
 
         is_automatic = options.has_automatic_decay and plan.sizes.is_standard
@@ -164,7 +166,8 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             sizes, method, precision = self._final_plan(options, sizes, backend)
         except ValueError:  # which the update will raise, if it comes to these sizes
             return memory.OF_SOLVER
-        return memory.required(method.choice, sizes, precision, backend, bool(options.solve))
+        found = memory.required(method.choice, sizes, precision, backend, bool(options.solve))
+        return found._replace(vectors=found.vectors + LANCZOS_VECTORS * options.has_automatic_decay)
 
     def final_choice(self, sizes: Sizes, backend: Backend) -> Choice:
         return self._final_plan(self._options(), sizes, backend)[1].choice

@@ -86,7 +86,7 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         *,
         preconditioner: Any = "auto",
         curvature_batch: int | None = None,
-        weight_decay: float | str = 0.0,
+        weight_decay: float | str = "auto",
         CG_tol: float = 5e-6,
         precision: str = "auto",
     ) -> None:
@@ -203,8 +203,12 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
         return name, None if count is None else validation.whole_number("curvature_batch", count, 1)
 
     def _starting_point(self) -> dict[str, Any]:
-        has_started = self._stepper.state.safeguards.has_started
-        return {"init_damping": self.damping, "has_started": has_started}
+        state = self._stepper.state
+        return {
+            "init_damping": self.damping,
+            "has_started": state.safeguards.has_started,
+            "strength": state.decay.shown,
+        }
 
     def _plot(self, report: UpdateReport) -> None:
         if self.plotting:

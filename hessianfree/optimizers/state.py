@@ -9,7 +9,7 @@ import numpy as np
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.optimizers.hessian_free import HessianFree
 from hessianfree.optimizers.sgd import SGD
-from hessianfree.support import archive
+from hessianfree.support import archive, validation
 
 
 def settings_of(optimizer: Any) -> dict[str, Any]:
@@ -25,10 +25,12 @@ def arguments_of(optimizer: Any) -> dict[str, Any] | None:
     return settings_of(optimizer) | optimizer._starting_point()
 
 
-def hessian_free_from(has_started: bool, **settings: Any) -> HessianFree:
+def hessian_free_from(has_started: bool, strength: float = 0.0, **settings: Any) -> HessianFree:
     """The inverse of `arguments_of`."""
     made = HessianFree(**settings)
     made._stepper.state.safeguards.has_started = bool(has_started)  # so its damping is in place
+    decay = made._stepper.state.decay
+    decay.strength = decay.shown = validation.non_negative("strength", strength)
     return made
 
 

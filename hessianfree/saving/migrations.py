@@ -26,6 +26,7 @@ def _from_version_2(content: Content) -> None:
         [content["loss"], content["optimizer"], content["layers"], content["subclass"]]
     ):
         _name_preconditioner(arguments)
+        arguments.setdefault("weight_decay", 0.0)
     if run:
         _run_from_version_2(run, content)
 
@@ -59,6 +60,9 @@ def _run_from_version_2(run: Content, content: Content) -> None:
         optimizer["learnt"]["kinks"] = {}
         optimizer["given"] = {"CG_iter": 250, "preconditioner": "auto"} | optimizer["given"]
         _name_preconditioner(optimizer["attributes"])
+        if not optimizer["given"].get("weight_decay"):  # the default, which it goes on without
+            optimizer["given"]["weight_decay"] = "auto"
+            optimizer["attributes"].setdefault("weight_decay", 0.0)
 
     errors, lowest = run["history"]["test_error"], run["learner"]["best_error"]
     run["best"] = {"epoch": errors.index(lowest) if lowest in errors else None}

@@ -55,6 +55,11 @@ class Gauge:
             return self._data.scores([loss])[0]
         return train_loss / self.loss_scale
 
+    def underfits(self, train_loss: float) -> bool:
+        """Whether a reported loss is more than noise can account for."""
+        most = self._survey.loss_of_noise(self._learner.loss, self.observations().values)
+        return self._data.gather(train_loss > most)[0]
+
     def evidence(self, loss: float, strength: float) -> Evidence:
         """That of weights with this standard loss, which were trained with this strength."""
         data, free = self.observations(), self._learner.free_weights()

@@ -340,14 +340,6 @@ class Learner:
             raise RuntimeError("the net has no batch: call cache_minibatch(inputs, targets) first")
         return self._objective_on(self.rows, request)
 
-    @contextmanager
-    def lent(self) -> Iterator[Objective]:
-        """Have that objective inside, and free its buffers without the garbage collector."""
-        with self.locked():
-            objective = self.own_objective()
-            self.let_go()
-            yield objective
-
     def _objective_on(self, rows: Rows | Rollout, request: Request) -> BatchObjective | Chunked:
         truncation = Truncation.parse(self.truncation)
         engine = self.engine()  # first, because it finds edits of the weights

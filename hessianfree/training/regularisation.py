@@ -41,13 +41,13 @@ class Regulariser:
     def is_searching(self) -> bool:
         """Whether errors may rise or stand still because strengths are being tried."""
         decay = self._automatic()
-        return decay is not None and _search_of(decay.state).is_under_way
+        return decay is not None and Search.of(decay.state).is_under_way
 
     @property
     def strength(self) -> float:
-        """That in force: the user's on ``W``, or the automatic one on the standard weights."""
+        """The user's on ``W``, or the automatic one of the weights that users get."""
         if decay := self._automatic():
-            return decay.state.strength
+            return _shown(decay.state)
         return stepper_of(self._optimizer).traits().weight_decay
 
     def penalty(self) -> float:
@@ -65,19 +65,19 @@ class Regulariser:
             return
         state, loss = decay.state, self._data.scores([None])[0]
         if not math.isclose(loss, state.loss, rel_tol=tuning.SEARCH.same_loss):
-            state.search = state.trial = None
+            state.search, state.trial, state.strength = None, None, state.shown
 
     def before_epoch(self) -> None:
         """Put the weights that are on trial in the place of their stand-in."""
         if (decay := self._automatic()) is None or decay.state.trial is None:
             return
         state = decay.state
-        stand_in, trial, state.trial = _search_of(state).stand_in, state.trial, None
+        stand_in, trial, state.trial = Search.of(state).stand_in, state.trial, None
         assert stand_in is not None and trial is not None
         if np.array_equal(self._learner.weights.copy(), stand_in.weights):
             _assign(self._learner, trial)
         else:  # a user has edited them
-            state.search = None
+            state.search, state.strength = None, state.shown
 
     def choose_weights(self, train_loss: float) -> bool:
         """End an epoch without held-out rows; return whether other weights have been put in."""
@@ -85,7 +85,7 @@ class Regulariser:
         if decay is None or learner.has_replaced_methods():
             return False
         state, version = decay.state, learner.weights.version
-        search, state.level = _search_of(state), 0.0
+        search, state.level = Search.of(state), 0.0
         net = _Trainee(learner, self._optimizer, self._gauge(decay), state, train_loss)
         if state.search is None and state.strength:
             search = Search.afresh(net)
@@ -102,14 +102,14 @@ class Regulariser:
         if (decay := self._automatic()) is None:
             return
         decay.state.loss, gauge = train_loss, self._gauge(decay)
-        if held_out_loss is None or not (squared_norm := gauge.squared_norm()):
-            return
-        decay.state.search = None
-        choice = stepper_of(self._optimizer).summary().choice
-        may_shrink = bool(choice and choice.is_whitened) and gauge.observations().are_labels
-        rows = len(self._data) - len(self._data.trained)
-        losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
-        follow_gap(decay.state, *losses, rows, squared_norm, may_shrink)
+        if held_out_loss is not None and (squared_norm := gauge.squared_norm()):
+            decay.state.search = None
+            choice = stepper_of(self._optimizer).summary().choice
+            may_shrink = bool(choice and choice.is_whitened) and gauge.observations().are_labels
+            rows = len(self._data) - len(self._data.trained)
+            losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
+            follow_gap(decay.state, *losses, rows, squared_norm, may_shrink)
+        decay.state.shown = _shown(decay.state)
 
     def _automatic(self) -> AutomaticDecay | None:
         decay = stepper_of(self._optimizer).automatic_decay()
@@ -143,6 +143,9 @@ class _Trainee:
     def loss(self) -> float:
         return self._gauge.standard_loss(self._train_loss)
 
+    def underfits(self) -> bool:
+        return self._gauge.underfits(self._train_loss)
+
     def objective(self) -> float:
         return self.loss + self.strength / 2 * self._gauge.squared_norm()
 
@@ -157,8 +160,9 @@ class _Trainee:
         self._optimizer.damping = fit.damping
 
 
-def _search_of(state: DecayState) -> Search:
-    return Search.from_state(state.search) if state.search else Search()
+def _shown(state: DecayState) -> float:
+    stand_in = Search.of(state).stand_in
+    return stand_in.evidence.strength if stand_in else state.strength
 
 
 def _assign(learner: Learner, weights: np.ndarray) -> None:

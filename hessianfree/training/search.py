@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from hessianfree.optimizers.decay import DecayState
 from hessianfree.training import tuning
 from hessianfree.training.evidence import Evidence, Observations
 
@@ -38,8 +39,11 @@ class Trainee(Protocol):
     def loss(self) -> float:
         """The training loss, in standard scale."""
 
+    def underfits(self) -> bool:
+        """Whether the targets' nearest neighbours explain more of them than the net does."""
+
     def objective(self) -> float:
-        """That with the decay's penalty."""
+        """The loss with the decay's penalty."""
 
     def evidence(self) -> Evidence:
         """Measure it, which costs several updates."""
@@ -59,10 +63,12 @@ class Search:
     #: The epochs without decay so far, and after how many the evidence is next measured.
     age: int = 0
     due: int = tuning.SEARCH.first_check
-    #: Of the run without decay: the first loss that was measured, and the best and last evidence.
-    first_loss: float | None = None
+    #: Of the run without decay: its loss at the first check, and the best and last evidence.
+    first_loss: float = 0.0
     peak: Evidence | None = None
     last: Evidence | None = None
+    #: The age at which its second chance ends, unless it is on a plateau.
+    deadline: int = 0
     #: That run, while it waits for its second chance; and the best fit with a decay.
     free: Fit | None = None
     best: Fit | None = None
@@ -93,16 +99,18 @@ class Search:
             return cls()
         found, stride = net.evidence(), tuning.SEARCH.stride
         net.strength = min(max(found.suggestion, net.strength / stride), net.strength * stride)
-        return cls("climb", last=found)
+        return cls("climb", last=found, deadline=tuning.SEARCH.retry * tuning.SEARCH.first_check)
 
     def state(self) -> dict[str, Any]:
         """As plain data."""
         return {name: _plain(value) for name, value in vars(self).items()}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """The inverse of `state`."""
-        state = dict(state)
+    def of(cls, decay: DecayState) -> Self:
+        """That whose `state` a stepper has, or a new one."""
+        if decay.search is None:
+            return cls()
+        state = dict(decay.search)
         for name in ("peak", "last"):
             state[name] = (terms := state[name]) and Evidence(*terms)
         for name in ("free", "best"):
@@ -111,73 +119,69 @@ class Search:
 
     def _watch(self, net: Trainee) -> None:
         """Train without decay, until that fits noise."""
-        tuned, values = tuning.SEARCH, net.data.values
-        if not tuned.least_values <= values <= net.size / tuned.least_weights:
+        tuned, data = tuning.SEARCH, net.data
+        if not tuned.least_values <= data.values <= net.size / tuned.least_weights:
             return
-        if (found := self._checked(net)) is None:
+        if not self._is_due(net):
             return
-        peak, self.first_loss = self.peak or found, self.first_loss or found.loss
-        fall = peak.gain_over(found, net.data)
-        if fall <= 0 or found.loss > peak.loss:
-            self.peak = peak = found
-        is_on_plateau = found.loss > tuned.plateau * self.first_loss
-        tolerated = tuned.least_fall + values * (
-            tuned.plateau_fall if is_on_plateau else tuned.fall
-        )
-        if _memorises(found, net.data) or (peak is not found and fall > tolerated):
-            self.free = net.keep(found)
-            self._begin("climb", net, tuned.stride * max(peak.suggestion, found.suggestion))
+        self.first_loss = self.first_loss or net.loss
+        if net.underfits():
+            return
+        found = self._measured(net)
+        if self.peak is None or found.loss > self.peak.loss or self._fall(found, net) < 0:
+            self.peak = found
+        tolerated = tuned.plateau_fall if self._is_on_plateau(found) else tuned.fall
+        if self._overfits(found, net, tolerated):
+            self.free, self.deadline = net.keep(found), tuned.retry * self.age
+            start = tuned.stride * max(self.peak.suggestion, found.suggestion)
+            if data.are_labels:  # for which the re-estimate is too high, and not too low
+                start = found.suggestion / tuned.stride
+            self._begin("climb", net, start)
 
     def _climb(self, net: Trainee) -> None:
         """Raise the decay, until the evidence is clearly past its highest."""
         if (found := self._after_stage(net)) is None:
             return
         tuned, gain = tuning.SEARCH, self._gain(found, net)
+        if gain > 0 and self.free and net.underfits():
+            self._give_up(self.free, net)
+            return
         if gain > 0:
             self.best = net.keep(found)
-        is_past = gain < -_margin(found) or found.suggestion < found.strength / tuned.stride
+        is_past = gain < -_margin(found) or _lowered(found) < found.strength
         if not is_past and found.determined > tuned.least_determined:
-            stride = np.clip(found.suggestion / found.strength, tuned.stride, tuned.long_stride)
-            self._begin("climb", net, float(stride) * found.strength)
+            self._begin("climb", net, tuned.stride * found.strength)
             return
         assert self.best is not None
         net.go_back(self.best)
-        self._lower(net)
+        share = tuned.label_share if net.data.are_labels else 1
+        self._begin("settle", net, share * _lowered(self.best.evidence))
 
-    def _descend(self, net: Trainee) -> None:
-        """Follow MacKay's re-estimate downwards, while the evidence clearly gains."""
+    def _settle(self, net: Trainee) -> None:
+        """Train on while the evidence clearly gains, with less decay if the fit gets closer."""
         if (found := self._after_stage(net)) is None:
             return
-        assert self.best is not None
-        gain, margin = self._gain(found, net), _margin(found)
-        if gain > -margin:
-            self.best = net.keep(found)
-        if gain > margin:
-            self._lower(net)
-            return
-        free = self.free or self.best
-        if self.free and self._is_hopeless(free.evidence, net):
+        gain, self.best = self._gain(found, net), net.keep(found)
+        if gain > _margin(found):
+            self._begin("settle", net, _lowered(found))
+        elif self.free and self._is_hopeless(self.free.evidence, net):
             self._finish(net)
         else:
-            net.go_back(free)
-            self.free, self.last, self.due = (
-                None,
-                free.evidence,
-                self.age + tuning.SEARCH.first_check,
-            )
-            self._begin("retry", net, 0.0)
+            self.peak, self.first_loss = self.peak or found, self.first_loss or found.loss
+            self._resume("retry", self.free or self.best, net)
 
     def _retry(self, net: Trainee) -> None:
         """Go on without decay, until that wins or has no hope left."""
-        if (found := self._checked(net)) is None:
+        if not self._is_due(net):
             return
-        if self._is_hopeless(found, net):
-            self._finish(net)
-        elif self._gain(found, net) > _margin(found):
+        found = self._measured(net)
+        if self._gain(found, net) > _margin(found) and not _memorises(found, net.data):
             self.phase, self.peak, self.best = "watch", found, None
+        elif self._is_hopeless(found, net):
+            self._finish(net)
 
-    def _checked(self, net: Trainee) -> Evidence | None:
-        """The evidence of the run without decay, if it is time to measure that."""
+    def _is_due(self, net: Trainee) -> bool:
+        """Count an epoch without decay; return whether it is time to measure the evidence."""
         tuned, last = tuning.SEARCH, self.last
         self.age += 1
         # A net that can memorise the data may do so, and end the run, within a few epochs.
@@ -185,8 +189,11 @@ class Search:
             _memorises(last._replace(loss=net.loss), net.data)
             or (net.size >= net.data.values and net.loss < last.loss / tuned.sudden_fall)
         )
-        if self.age < self.due and not is_sudden:
-            return None
+        return self.age >= self.due or is_sudden
+
+    def _measured(self, net: Trainee) -> Evidence:
+        """The evidence of the run without decay, which also says when that is next due."""
+        tuned, last = tuning.SEARCH, self.last
         self.last = found = net.evidence()
         is_brisk = last and found.gain_over(last, net.data) > tuned.brisk_gain * net.data.values
         spacing = tuned.brisk_spacing if is_brisk else tuned.spacing
@@ -208,16 +215,31 @@ class Search:
     def _gain(self, found: Evidence, net: Trainee) -> float:
         return found.gain_over(self.best.evidence, net.data) if self.best else np.inf
 
-    def _is_hopeless(self, found: Evidence, net: Trainee) -> bool:
-        tuned = tuning.SEARCH
-        deficit = tuned.least_fall + tuned.hopeless_fall * net.data.values
-        return _memorises(found, net.data) or self._gain(found, net) < -deficit
+    def _fall(self, found: Evidence, net: Trainee) -> float:
+        return self.peak.gain_over(found, net.data) if self.peak else 0.0
 
-    def _lower(self, net: Trainee) -> None:
-        assert self.best is not None
-        strength, suggestion = self.best.evidence.strength, self.best.evidence.suggestion
-        least = strength / tuning.SEARCH.long_stride
-        self._begin("descend", net, min(max(suggestion, least), strength))
+    def _overfits(self, found: Evidence, net: Trainee, tolerated: float) -> bool:
+        """Whether the run without decay has lost more than so much evidence per target."""
+        most = tuning.SEARCH.least_fall + tolerated * net.data.values
+        return _memorises(found, net.data) or self._fall(found, net) > most
+
+    def _is_on_plateau(self, found: Evidence) -> bool:
+        return found.loss > tuning.SEARCH.plateau * self.first_loss
+
+    def _is_hopeless(self, found: Evidence, net: Trainee) -> bool:
+        is_late = self.age >= self.deadline and not self._is_on_plateau(found)
+        return is_late or self._overfits(found, net, tuning.SEARCH.hopeless_fall)
+
+    def _give_up(self, free: Fit, net: Trainee) -> None:
+        """The evidence prefers a net that is known to miss something, as it does for parity."""
+        self.peak = self.best = None
+        self._resume("done" if _memorises(free.evidence, net.data) else "watch", free, net)
+
+    def _resume(self, phase: str, fit: Fit, net: Trainee) -> None:
+        """Train on from there without decay."""
+        net.go_back(fit)
+        self.free, self.last, self.due = None, fit.evidence, self.age + tuning.SEARCH.first_check
+        self._begin(phase, net, 0.0)
 
     def _begin(self, phase: str, net: Trainee, strength: float) -> None:
         self.phase, self.stage, net.strength = phase, 0, strength
@@ -236,8 +258,13 @@ def _memorises(found: Evidence, data: Observations) -> bool:
     return found.determined > tuning.SEARCH.interpolated * data.values
 
 
+def _lowered(found: Evidence) -> float:
+    """Its strength, or less if that is far above MacKay's re-estimate."""
+    suited = tuning.SEARCH.over_estimate * found.suggestion
+    return suited if 2 * suited < found.strength else found.strength
+
+
 def _margin(found: Evidence) -> float:
-    """The least difference of evidence that is no accident of training or of an estimate."""
     return tuning.SEARCH.margin + tuning.SEARCH.margin_per_parameter * found.determined
 
 

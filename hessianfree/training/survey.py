@@ -1,6 +1,7 @@
 """What an excerpt of a run's data shows of its sizes, and of the size of a loss on it."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.host_loss import summed_loss
 from hessianfree.objective.terms import LikelihoodTerm, SoftmaxCrossEntropyTerm
-from hessianfree.training import resolution, tuning
+from hessianfree.training import neighbours, resolution, tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
 from hessianfree.training.moments import Moments, rows_of
@@ -74,9 +75,8 @@ class Survey:
         model = self._learner.model
         if self.targets is None:
             return model.shapes[-1].units * (self._excerpt.steps or 1)
-        terms = Criterion.of(loss, model).terms
-        is_joint = any(isinstance(t, SoftmaxCrossEntropyTerm | LikelihoodTerm) for t in terms)
-        return self._target_count / len(self._excerpt) / (model.shapes[-1].width if is_joint else 1)
+        classes = model.shapes[-1].width if self._has_joint_labels(loss) else 1
+        return self._target_count / len(self._excerpt) / classes
 
     def has_labels(self, loss: LossFunction) -> bool:
         """Whether the targets are all 0 or 1, and the loss is a cross-entropy."""
@@ -88,6 +88,34 @@ class Survey:
         if self._is_cross_entropy(criterion):
             return self._are_binary
         return len(criterion.without_damping) == 1 and self.target_error(loss) is not None
+
+    def loss_of_noise(self, loss: LossFunction, values: float) -> float:
+        """The most loss that noise can account for, among so many targets; inf if it is unknown."""
+        share, targets, model = self._explained_share, self.targets, self._learner.model
+        if values <= tuning.SEARCH.few_values:
+            share = max(share, tuning.SEARCH.assumed_share)
+        if targets is None or not share or not self.is_zero_on_target(loss):
+            return math.inf
+        found = Criterion.of(loss, model).penalties_on_targets
+        if not self.has_labels(loss):
+            costs = np.nan_to_num(targets.cost_of_missing(found, targets.deviation))
+        else:  # the entropy
+            is_joint = self._has_joint_labels(loss)
+            costs = (penalties.NEGATIVE_LOG if is_joint else penalties.BERNOULLI).value(
+                targets.mean, targets.mean
+            )
+        return (1 - share) * float(costs.mean()) * self._target_count / len(self._excerpt)
+
+    @cached_property
+    def _explained_share(self) -> float:
+        excerpt = self._excerpt
+        if self.targets is None:
+            return 0.0
+        return neighbours.explained_share(excerpt.inputs, excerpt.targets)
+
+    def _has_joint_labels(self, loss: LossFunction) -> bool:
+        terms = Criterion.of(loss, self._learner.model).terms
+        return any(isinstance(term, SoftmaxCrossEntropyTerm | LikelihoodTerm) for term in terms)
 
     def _is_cross_entropy(self, criterion: Criterion) -> bool:
         is_built_in = criterion.reads_targets and not criterion.calls_user_loss

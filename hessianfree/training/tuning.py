@@ -120,27 +120,38 @@ class SearchTuning:
     first_check: int = 4
     spacing: float = 1.3
     brisk_spacing: float = 2
-    brisk_gain: float = 0.25
+    brisk_gain: float = 0.1
     sudden_fall: float = 30
     # Noise is being fitted when the evidence has fallen by the least, and by so much per target.
-    # It also falls on a plateau, where the loss is still this share of the first that was measured.
+    # It also falls on a plateau, where the loss is still this share of that at the first check.
     least_fall: float = 5
     fall: float = 0.03
     plateau_fall: float = 0.1
     plateau: float = 0.5
-    hopeless_fall: float = 0.3  # below the best fit with a decay; a plateau does not cost as much
+    # The run without decay has lost its second chance after a fall that no plateau costs; or, off a
+    # plateau, when it is so many times as old as it was at the start of the search.
+    hopeless_fall: float = 0.3
+    retry: int = 4
+    # What nearest neighbours explain is no noise, but for so many standard errors. So few targets
+    # show nothing of the kind, and are taken to have at least this share of signal.
+    neighbour_errors: float = 3.5
+    few_values: int = 16
+    assumed_share: float = 0.5
     # A net has memorised its data with so many effective parameters per target, or with a summed
     # cross-entropy of less than so much for each.
     interpolated: float = 0.9
     separated: float = 0.5
-    # A stage changes the strength by a factor up to the long stride, and climbs by at least the
-    # short one, until so few parameters are left. It has settled when an epoch gains one nat, or so
-    # many per target.
+    # The strength climbs by this factor, at most until so few parameters are left.
     stride: float = 3
-    long_stride: float = 10
     least_determined: float = 1
+    # The test error is lowest near so many times MacKay's re-estimate. For labels, whose posterior
+    # is far from Gaussian, it is at this share of the strength with the highest evidence.
+    over_estimate: float = 4
+    label_share: float = 0.5
+    # A stage takes from so many to so many epochs: until one gains under a nat, or this per target.
     stage_epochs: tuple[int, int] = 3, 8
     settled_gain: float = 0.002
+    # Less evidence than this, with so much for each effective parameter, may be an accident.
     margin: float = 2
     margin_per_parameter: float = 0.02
     same_loss: float = 1e-3  # tensor cores round a loss by less

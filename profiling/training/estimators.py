@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn import datasets
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
@@ -19,6 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import resample
 
 import hessianfree as hf
+from hessianfree import nn
 from profiling.support.measuring import report
 
 Tables = dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]]
@@ -46,8 +48,47 @@ CLASSIFICATIONS: Tables = {
 LARGE = 10_000
 
 
+class PlainNet(BaseEstimator):
+    """An `FFNet` of the estimators' shape, trained on raw units with no settings."""
+
+    def __init__(self, seed: int, use_gpu: bool) -> None:
+        self.seed, self.use_gpu = seed, use_gpu
+
+    def _train(self, x: np.ndarray, y: np.ndarray, output: nn.Dense, loss: Any) -> Self:
+        layers = [nn.Input(x.shape[1]), nn.Dense(32, "tanh"), output]
+        self.net_ = hf.FFNet(layers, loss_type=loss, rng=self.seed, use_gpu=self.use_gpu)
+        self.net_.run_epochs(x, y, print_period=None)
+        return self
+
+
+class PlainRegressor(RegressorMixin, PlainNet):
+    """With a linear output."""
+
+    def fit(self, x: np.ndarray, y: np.ndarray) -> Self:
+        """Train a new net."""
+        return self._train(x, y, nn.Dense(1), hf.loss_funcs.SquaredError())
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """The targets."""
+        return self.net_.predict(x)[:, 0]
+
+
+class PlainClassifier(ClassifierMixin, PlainNet):
+    """With a softmax, for classes that are numbered from 0."""
+
+    def fit(self, x: np.ndarray, y: np.ndarray) -> Self:
+        """Train a new net."""
+        one_hot = np.eye(y.max() + 1)[y]
+        output = nn.Dense(one_hot.shape[1], "softmax")
+        return self._train(x, one_hot, output, hf.loss_funcs.CrossEntropy())
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """The most probable classes."""
+        return self.net_.predict(x).argmax(axis=1)
+
+
 def models(is_regression: bool, alphas: list[float], seed: int, use_gpu: bool) -> dict[str, Any]:
-    """Ours by default and with fixed alphas; then the peers, on standardised data."""
+    """Ours by default, as a plain net and with fixed alphas; then peers on standardised data."""
     kind = hf.HFRegressor if is_regression else hf.HFClassifier
     ours = partial(kind, random_state=seed, use_gpu=use_gpu)
     if is_regression:
@@ -59,6 +100,7 @@ def models(is_regression: bool, alphas: list[float], seed: int, use_gpu: bool) -
         linear, mlp = LogisticRegression(max_iter=1000), MLPClassifier(random_state=seed)
     return {
         "default": ours(),
+        "FFNet": (PlainRegressor if is_regression else PlainClassifier)(seed, use_gpu),
         **{f"alpha={alpha:g}": ours(alpha=alpha) for alpha in alphas},
         "linear": make_pipeline(StandardScaler(), linear),
         "MLP": make_pipeline(StandardScaler(), mlp),

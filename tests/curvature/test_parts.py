@@ -46,11 +46,11 @@ def indices_of(blocks):
 
 @every_case
 def test_the_operator_masks_and_damps(case):
-    net, _, matrix = problem(case)
+    net, objective, matrix = problem(case)
     net.mask = np.arange(net.W.size) % 3 == 1
     matrix = matrix * np.outer(~net.mask, ~net.mask)
     operator, v = net.gauss_newton(*case.data(), damping=0.5), direction(net)
-    values = operator.spectrum(net.W.size).values
+    values = Spectrum.exact(objective, 1.0 * ~net.mask).values
     np.testing.assert_allclose(values, np.linalg.eigvalsh(matrix)[-len(values) :], atol=1e-10)
     for either in operator, operator.T:
         np.testing.assert_allclose(either @ v, matrix @ v + 0.5 * v, atol=1e-10)

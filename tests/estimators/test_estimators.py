@@ -21,13 +21,11 @@ from sklearn.preprocessing import StandardScaler, scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import hessianfree as hf
-from hessianfree import nn
-from hessianfree.curvature import gram
-from hessianfree.estimators import evidence, trainer
+from hessianfree.estimators import trainer
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
-from tests.conftest import SEARCH_PATH
-from tests.objective.test_chunks import laid_out
+from hessianfree.training import tuning
+from tests.conftest import SEARCH_PATH, tune
 
 ROOT = Path(__file__).parents[2]
 QUICK = {"hidden_layer_sizes": 4, "max_iter": 15, "random_state": 0}
@@ -102,82 +100,9 @@ class TestDefaults:
     def test_large_tables_train_in_batches(self, monkeypatch):
         monkeypatch.setattr(trainer, "_BATCH_ROWS", 500)
         monkeypatch.setattr(trainer, "_CURVATURE_ROWS", 200)
-        monkeypatch.setattr(evidence, "_MOST_ROWS", 200)
+        tune(monkeypatch, tuning, "SEARCH", most_rows=200)
         model = hf.HFRegressor(8, random_state=0).fit(*wave(1201, noise=0.1))
         assert model.score(*wave(seed=1)) > 0.995
-
-
-class TestEvidence:
-    @staticmethod
-    def problem(output, outputs, rows):
-        losses = hf.loss_funcs
-        loss = {"softmax": losses.CrossEntropy, "logistic": losses.BinaryCrossEntropy}
-        layers = [nn.Input(3), nn.Dense(4, "tanh"), nn.Dense(3, "relu"), nn.Dense(outputs, output)]
-        net = hf.FFNet(
-            layers, loss_type=loss.get(output, losses.SquaredError)(), rng=0, dtype=np.float64
-        )
-        rng = np.random.default_rng(0)
-        net.W += 0.3 * rng.normal(size=net.W.size)
-        targets = rng.dirichlet(np.ones(outputs), rows)
-        return net, Table(rng.normal(size=(rows, 3)), targets, rng.uniform(1, 3, rows))
-
-    @pytest.mark.parametrize("rows", [6, 70], ids=["residual space", "weight space"])
-    @pytest.mark.parametrize(
-        ("output", "outputs"), [("linear", 2), ("logistic", 2), ("softmax", 3)]
-    )
-    def test_exact_spectrum_is_that_of_the_nets_own_matrix(
-        self, output, outputs, rows, monkeypatch
-    ):
-        monkeypatch.setattr(gram, "_CHUNK_VALUES", 32)
-        net, table = self.problem(output, outputs, rows)
-        net.cache_minibatch(*table.for_net())
-        expected = np.linalg.eigvalsh([net.calc_G(axis) for axis in np.eye(net.W.size)])
-        values = evidence.exact_spectrum(net, table).values
-        np.testing.assert_allclose(values, expected[-len(values) :], atol=1e-12)
-
-    def test_a_float32_net_has_the_small_eigenvalues_too(self, use_gpu):
-        x = np.random.default_rng(0).normal(size=(40, 2)) @ [[1, 1], [0, 1e-5]]
-        net = hf.FFNet([nn.Input(2), nn.Dense(1)], rng=0, use_gpu=use_gpu)
-        expected = np.linalg.svd(np.c_[x, np.ones(40)], compute_uv=False)[::-1] ** 2 / 40
-        found = evidence.exact_spectrum(net, Table(x, x[:, :1], np.ones(40)))
-        np.testing.assert_allclose(found.values, expected, rtol=1e-3)
-
-    def test_rows_in_chunks_form_no_large_matrix(self, monkeypatch):
-        net, table = self.problem("linear", 2, 6)
-        expected = evidence.exact_spectrum(net, table).log_determinant(0.1)
-        with laid_out(4):
-            assert evidence.exact_spectrum(net, table).log_determinant(0.1) == pytest.approx(
-                expected
-            )
-            monkeypatch.setattr(evidence, "_EXACT_SIDE", 20)
-            assert evidence.exact_spectrum(net, table) is None
-            estimate = evidence.measured_spectrum(net, table, np.random.default_rng(0))
-        monkeypatch.setattr(evidence, "_EXACT_SIDE", 0)
-        whole = evidence.measured_spectrum(net, table, np.random.default_rng(0))
-        assert estimate.log_determinant(0.1) == pytest.approx(whole.log_determinant(0.1))
-
-    def test_estimate_is_close(self, monkeypatch):
-        x, y = datasets.load_digits(return_X_y=True)
-        model = hf.HFClassifier(10, alpha=3, max_iter=15, random_state=0).fit(x[:300], y[:300])
-        table = Table(scale(x[:300]), np.eye(10)[y[:300]], np.ones(300))
-        exact = evidence.exact_spectrum(model.net_, table)
-        monkeypatch.setattr(evidence, "_EXACT_SIDE", 0)
-        estimate = evidence.measured_spectrum(model.net_, table, np.random.default_rng(0))
-        for name in ("effective_parameters", "log_determinant"):
-            expected = getattr(exact, name)(0.01)
-            assert getattr(estimate, name)(0.01) == pytest.approx(expected, rel=0.1)
-
-    def test_linear_evidence_is_the_marginal_likelihood(self):
-        x, y = map(scale, wave(30, noise=0.3))
-        table, design = Table(x, y[:, None], np.ones(30)), np.c_[x, np.ones(30)]
-        differences = []
-        for alpha in (0.1, 3, 50):
-            net = hf.HFRegressor((), alpha=alpha, tol=0, random_state=0).fit(x, y).net_
-            covariance = np.eye(30) + design @ design.T / alpha
-            misfit = y @ np.linalg.solve(covariance, y)
-            expected = -15 * np.log(misfit) - np.linalg.slogdet(covariance)[1] / 2
-            differences.append(evidence.weigh(net, table, alpha, 0).score - expected)
-        assert np.ptp(differences) < 1e-8
 
     def test_alpha_means_what_it_does_in_ridge(self):
         x, y = wave(noise=0.3)
@@ -344,9 +269,7 @@ class TestParameters:
 
     @pytest.mark.parametrize("dtype", ["float64", "float32"])
     @pytest.mark.parametrize("kind", [hf.HFRegressor, hf.HFClassifier])
-    def test_gpu_agrees_with_cpu(self, kind, dtype, gpu, monkeypatch):
-        if dtype == "float32":
-            monkeypatch.setattr(evidence, "_EXACT_SIDE", 0)
+    def test_gpu_agrees_with_cpu(self, kind, dtype, gpu):
         x, y = wave(20)
         on_cpu, on_gpu = (
             kind(3, max_iter=3, random_state=0, dtype=dtype, use_gpu=use_gpu).fit(

@@ -71,7 +71,8 @@ def test_cg_iter_only_caps():
 def test_exact_updates_wait_until_they_are_worth_their_cost(units, sequences, steps, expected):
     net = hf.RNNet([nn.Input(1), nn.Recurrent(units), nn.Dense(1)], rng=0, dtype=np.float64)
     x, y = np.random.default_rng(0).standard_normal((2, sequences, steps, 1)) / 2
-    chosen = net.run_epochs(x, y, max_epochs=120 if sequences < 10 else 1, **QUIET).preconditioner
+    optimizer, epochs = HessianFree(weight_decay=0), 120 if sequences < 10 else 1
+    chosen = net.run_epochs(x, y, optimizer, epochs, **QUIET).preconditioner
     assert [chosen[0], chosen[-1]] == expected
 
 

@@ -78,7 +78,9 @@ def test_the_mask_acts_inside_the_solve(use_gpu):
     assert not delta[frozen].any()
 
 
-@pytest.mark.parametrize("optimizer", [hf.opt.HessianFree, lambda: hf.opt.SGD(np.float64(0.01))])
+@pytest.mark.parametrize(
+    "optimizer", [lambda: hf.opt.HessianFree(weight_decay=0), lambda: hf.opt.SGD(np.float64(0.01))]
+)
 def test_masked_weights_stay_and_the_loss_never_rises(optimizer):
     net, inputs, targets = CASES["skips"].build(hf)
     net.mask, before = list(range(0, net.W.size, 2)), net.W.copy()

@@ -21,7 +21,9 @@ def data(rows=40):
 
 
 def relu_net(seed=0, **options):
-    return hf.FFNet([nn.Input(3), nn.Dense(16, "relu"), nn.Dense(1)], rng=seed, **options)
+    net = hf.FFNet([nn.Input(3), nn.Dense(16, "relu"), nn.Dense(1)], rng=seed, **options)
+    net.optimizer = HessianFree(weight_decay=0)
+    return net
 
 
 def assert_fitted(losses_of_seeds):
@@ -35,6 +37,13 @@ def assert_fitted(losses_of_seeds):
 def test_a_relu_net_fits_its_rows(dtype):
     nets = [relu_net(seed, dtype=dtype) for seed in range(6)]
     assert_fitted([net.run_epochs(*data(), **QUIET).train_error for net in nets])
+
+
+def test_by_default_it_fits_so_few_rows_less_closely_and_new_ones_far_better():
+    plain, default = relu_net(), relu_net()
+    plain.run_epochs(*data(), **QUIET)
+    default.run_epochs(*data(), HessianFree(), **QUIET)
+    assert default.error(None, *data(1000)) < plain.error(None, *data(1000)) / 2
 
 
 @pytest.mark.parametrize("preconditioner", ["exact", "kronecker", None])

@@ -146,6 +146,15 @@ def the_rows_that_are_held_out_are_those_of_one_process():
 
 
 @check("agreement")
+def the_automatic_decay_is_that_of_one_process():
+    x, y = table(40)
+    data = x, y + np.random.default_rng(1).normal(size=y.shape)
+    expected = train(ffnet(), data, epochs=24, comm=None).weight_decay
+    assert train(ffnet(), shard(data, FIRST_EMPTY), epochs=24).weight_decay == expected
+    assert expected[-1]
+
+
+@check("agreement")
 def also_with_an_empty_shard_a_test_and_other_optimizers():
     test = tuple(part[::-1] * 1.1 for part in table(20))
     for optimizer in (

@@ -18,7 +18,10 @@ ROWS, TEST = (X[:60], Y[:60]), (X[300:], Y[300:])
 
 
 def new_net(**options):
-    return hf.FFNet([nn.Input(10), nn.Dense(8, "tanh"), nn.Dense(1)], rng=0, **options)
+    """One that overfits."""
+    net = hf.FFNet([nn.Input(10), nn.Dense(8, "tanh"), nn.Dense(1)], rng=0, **options)
+    net.optimizer = hf.opt.HessianFree(weight_decay=0)
+    return net
 
 
 def train(net=None, epochs=10, rows=ROWS, optimizer=None, **options):
