@@ -1,6 +1,7 @@
 """The device buffers that a batch is gathered into."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,6 @@ class Batch:
             backend.vector(1, np.int64) if drops and model.drops else None,
         )
         self._targets: Array = None
-        self._has_targets = False
         #: None, or a column with a factor on the loss of each row.
         self.weights: Array = None
         self._weights: Array = None
@@ -42,7 +42,7 @@ class Batch:
     def load(self, rows: Rows) -> None:
         """Gather the examples, on the device."""
         self.rows = rows
-        self._has_targets = False
+        vars(self).pop("targets", None)
         data, self.weights = rows.data, None
         pairs = [(data.inputs, self.inputs)]
         if data.weights is not None:
@@ -60,7 +60,8 @@ class Batch:
         """Fill the buffers of what is on the host, the targets too; return the other pairs."""
         backend, data = self._backend, self.rows.data
         if data.targets is not data.inputs and self._targets_suit():
-            pairs = [*pairs, (data.targets, self._target_matrix())]
+            self.targets = self._target_matrix()
+            pairs = [*pairs, (data.targets, self.targets)]
         stays = [isinstance(source, Resident) and not backend.is_host for source, _ in pairs]
         if fed := [pair for pair, on_device in zip(pairs, stays, strict=True) if not on_device]:
             if self._feeder is None:
@@ -69,7 +70,6 @@ class Batch:
             with self._feeder.fed([source for source, _ in fed], self.rows.indices) as arrays:
                 for (source, out), rows in zip(fed, arrays, strict=True):
                     self._take(source)(rows, self._positions, out)
-        self._has_targets = True
         return [pair for pair, on_device in zip(pairs, stays, strict=True) if on_device]
 
     def describe(self, indices: np.ndarray, lengths: np.ndarray | None = None) -> None:
@@ -90,16 +90,14 @@ class Batch:
         """Let go of the data set."""
         vars(self).pop("rows", None)
 
-    @property
+    @cached_property
     def targets(self) -> Array:
         """Gathered at first use: only the built-in losses need them on the device."""
         if not self._targets_suit():
             raise ValueError("the cached targets do not suit this loss: call cache_minibatch again")
         if self.rows.data.targets is self.rows.data.inputs:
             return self.inputs
-        if not self._has_targets:
-            self._gather(self.rows.data.targets, self._target_matrix())
-            self._has_targets = True
+        self._gather(self.rows.data.targets, self._target_matrix())
         return self._targets
 
     def weighted_targets(self) -> Array:

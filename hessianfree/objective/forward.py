@@ -84,7 +84,8 @@ class ForwardPass:
         plant = rows.data.plant if isinstance(rows, Rollout) else None
         if isinstance(rows, Rows):
             self.batch.load(rows)
-        self._start_from(start)
+        if self.model.sequential:
+            self._start_from(start)
         sized = batch_size_set([plant, *self.model.activations], self.batch.extent.count)
         with sized, np.errstate(all="ignore"):
             if self._replacement is not None:

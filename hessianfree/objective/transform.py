@@ -31,7 +31,7 @@ class Transform:
             if units.shift.any()
         ]
         self._io_rows: dict[tuple[Block, ...], _IORows] = {}
-        #: `origin` is where steps start: zeros, until `standardize` writes the weights there.
+        #: `origin` is where steps start: zeros, until `start_at` writes the weights there.
         self.origin, self.gradient, self.trial, self.update, self.u, self.v, self.spare = (
             backend.vector(coordinates.size) for _ in range(self.VECTORS - 2)
         )
@@ -53,6 +53,10 @@ class Transform:
         backend.multiply(out, self._reciprocals, out)
         backend.combine(-1, out, 0, out, out)
         return out
+
+    def start_at(self, weights: Array) -> None:
+        """Make their standard form the `origin`."""
+        self.standardize(weights, self.origin)
 
     def pull_back(self, gradient: Array) -> None:
         """``gradient = Tᵀ gradient``."""

@@ -1,6 +1,7 @@
 """The coordinates that a step is solved for in."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, NamedTuple
 
 from hessianfree.backend import Array, Backend
@@ -9,6 +10,7 @@ from hessianfree.objective import AnyObjective, Objective
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.standardized import Ridge, Standardized
 from hessianfree.objective.transform import Transform
+from hessianfree.support.cache import RecentlyUsed
 
 
 class Decay(NamedTuple):
@@ -49,6 +51,9 @@ class StandardCoordinates(GivenCoordinates[Objective]):
 
     _transform: Transform | None = None
 
+    def __init__(self) -> None:
+        self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(1)
+
     def frame(
         self, objective: Objective, sizes: Sizes, decay: Decay, count: int, seed: int
     ) -> Frame[Objective]:
@@ -56,7 +61,8 @@ class StandardCoordinates(GivenCoordinates[Objective]):
         if transform is None:
             return Frame(objective, objective.part(count, seed), sum(decay))
         if decay.standard:
-            transform.standardize(objective.weights, transform.origin)
+            work = partial(transform.start_at, objective.weights)
+            self._replays.get(id(objective.weights), partial(objective.backend.record, work))()
         else:  # so that no step is rounded to the size of the weights
             objective.backend.fill(transform.origin, 0)
         scale = transform.coordinates.loss_scale
@@ -80,7 +86,7 @@ class StandardCoordinates(GivenCoordinates[Objective]):
         return backend.inner(moving, moving)
 
     def release(self) -> None:
-        self._transform = None
+        self._transform, self._replays = None, RecentlyUsed(1)
 
     def _transform_for(self, backend: Backend, coordinates: Coordinates | None) -> Transform | None:
         last = self._transform and (self._transform.backend, self._transform.coordinates)

@@ -54,6 +54,7 @@ class GaussNewtonState:
 class SolvePlan(StepPlan, Generic[AnyObjective]):
     """The problem as the stepper sees it, and how it will solve that."""
 
+    options: Options
     sizes: Sizes
     method: Method[AnyObjective]
 
@@ -98,14 +99,13 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         is_noisy = not sizes.is_full_batch and not self.state.precision.needs_exact_loss
         is_brief = method.choice.is_whitened or (is_noisy and method.choice.has_short_solves)
         may_round = is_brief and sizes.can.round
-        return SolvePlan(
-            precision if may_round else Precision.FULL, precision, sizes=sizes, method=method
-        )
+        of_gradient = precision if may_round else Precision.FULL
+        return SolvePlan(of_gradient, precision, options=options, sizes=sizes, method=method)
 
     def step(
         self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None
     ) -> Array:
-        options, state, choice = self._options(), self.state, plan.method.choice
+        options, state, choice = plan.options, self.state, plan.method.choice
         damping = validation.non_negative("damping", self._readout.damping)
         strategy = self._strategy_for(plan.method, objective)
         backend, size = strategy.backend, strategy.solver.size

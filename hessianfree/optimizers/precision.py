@@ -7,20 +7,21 @@ from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers import tuning
 from hessianfree.optimizers.step_control import POOR_RATIO
 
+_LADDER = tuple(Precision)
+
 
 def parse_precision(name: object) -> Precision | None:
     """The precision that the argument names; None for "auto"."""
     if name == "auto":
         return None
-    if name not in list(Precision):
+    if name not in _LADDER:
         raise ValueError(f'precision must be "auto", "full", "tf32" or "bf16", not {name!r}')
     return Precision(str(name))
 
 
 def available(wanted: Precision, backend: VectorBackend) -> Precision:
     """`wanted`, or the next more exact precision that the device has."""
-    ladder = list(Precision)
-    return next(p for p in ladder[ladder.index(wanted) :] if p in backend.precisions())
+    return next(p for p in _LADDER[_LADDER.index(wanted) :] if p in backend.precisions())
 
 
 class AutoPrecision:
@@ -87,6 +88,5 @@ class AutoPrecision:
             self._move_above(used)
 
     def _move_above(self, precision: Precision) -> None:
-        ladder = list(Precision)
-        self._least = ladder[ladder.index(precision) + 1]
+        self._least = _LADDER[_LADDER.index(precision) + 1]
         self._solves = self._checks = 0

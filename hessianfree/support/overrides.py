@@ -5,6 +5,7 @@ taken only while those methods are the ones that the library shipped.
 """
 
 from inspect import isfunction
+from types import FunctionType
 from typing import TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -20,13 +21,13 @@ def built_in(cls: Class) -> Class:
 
 def is_overridden(owner: object, *names: str) -> bool:
     """Whether a subclass or an assignment has replaced any of the named methods."""
-    methods = (getattr(owner, name) for name in names)
-    return not all(
-        isfunction(function := _function_of(method))
-        and function in _BUILT_IN
-        and getattr(method, "__self__", owner) is owner
-        for method in methods
-    )
+    for name in names:  # not a generator, which each update would notice
+        method = getattr(owner, name)
+        function = _function_of(method)
+        is_built_in = isinstance(function, FunctionType) and function in _BUILT_IN
+        if not is_built_in or getattr(method, "__self__", owner) is not owner:
+            return True
+    return False
 
 
 def _function_of(method: object) -> object:

@@ -94,4 +94,4 @@ def require_finite(
 def _is_number(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "iuf"
-    return isinstance(value, Real)
+    return isinstance(value, (float, int, Real))  # the abstract class alone is slow

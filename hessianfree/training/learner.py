@@ -238,6 +238,7 @@ class Learner:
     @contextmanager
     def running(self, epoch: Epoch) -> Iterator[None]:
         """Be in an epoch, inside."""
+        refuse_ignored_replacement(self.net)
         try:
             self._running = epoch
             yield
@@ -319,7 +320,9 @@ class Learner:
         self.shown = {}
         self.draws += self.model.drops
         self.rows = rows if isinstance(rows, Rows) else None  # a user's forward may look at it
-        self.rows = self._objective_on(rows, request).rows
+        # In an undisturbed epoch, nothing looks at the pass before `objective` is called.
+        if self.rows is None or not self._running.is_undisturbed:
+            self.rows = self._objective_on(rows, request).rows
 
     @contextmanager
     def training(self, optimizer: Optimizer) -> Iterator[None]:
@@ -458,7 +461,8 @@ class Learner:
 
     def objective(self, request: Request = BY_HAND) -> Objective:
         """The objective to train on."""
-        refuse_ignored_replacement(self.net)
+        if not self._running.is_undisturbed:
+            refuse_ignored_replacement(self.net)
         adapter = self.adapter(*HONOURED)
         return (adapter and adapter.objective()) or self.own_objective(request)
 

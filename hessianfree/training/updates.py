@@ -12,6 +12,7 @@ import numpy as np
 from hessianfree.backend import Array, Precision
 from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
+from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.base import Optimizer, stepper_of
@@ -174,7 +175,7 @@ class Updater:
         is_users = traits.replaced_method == "compute_update"
         try:
             with nullcontext() if is_users else np.errstate(all="ignore"):
-                update = stepper.step(plan, data.objective(request), learner.free_weights())
+                update = stepper.step(plan, self._objective(request), learner.free_weights())
         except LossNotFiniteError:
             self.require_finite(math.inf)
         self.last_update = update
@@ -182,6 +183,12 @@ class Updater:
             self._check_last_update()
         with np.errstate(all="ignore"):
             learner.weights.add(learner.backend, update)
+
+    def _objective(self, request: Request) -> Objective:
+        try:
+            return self._data.objective(request)
+        except OverflowError as error:  # from a user's nonlinearity
+            raise LossNotFiniteError(*error.args) from error
 
     def _ask_user(self, optimizer: Optimizer, printing: bool) -> Array:
         learner = self._learner

@@ -1,5 +1,6 @@
 """The primitives of the GPU backend: for each, its grid and its launches."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,10 @@ class GpuBackend(
     """Computes on the GPU, with the kernels of ``cuda_src`` and with cuBLAS."""
 
     def precisions(self) -> tuple[Precision, ...]:
+        return self._precisions
+
+    @cached_property
+    def _precisions(self) -> tuple[Precision, ...]:
         has_tensor_types = self.device.capability >= (8, 0)
         if self.dtype == np.float32 and has_tensor_types and self.device.cublas:
             return tuple(Precision)

@@ -183,7 +183,7 @@ class GpuRuntime(Backend):
 
     def launch(self, kernel: str, grid: Grid, /, **arguments: Any) -> None:
         """Launch a kernel of ``cuda_src`` on the current stream."""
-        self.device.kernels.launch(kernel, grid, self.stream.raw, self.dtype, **arguments)
+        self.device.kernels.launch(kernel, grid, self.stream.raw, self.dtype, arguments)
 
     def _replay(self, stream: Stream, work: Callable[[], None]) -> Replay:
         clearing = partial(_clearing, self.device.kernels, stream.raw, self.dtype)
@@ -244,7 +244,7 @@ def _clearing(
         return None
     out = DeviceArray.contiguous(address, (count // dtype.itemsize,), dtype, None)
     grid = Grid.over_packs(out.shape, NO_LIMIT)
-    return partial(kernels.launch, "fill", grid, stream, dtype, out=out, value=0)
+    return partial(kernels.launch, "fill", grid, stream, dtype, {"out": out, "value": 0})
 
 
 def _download(contiguous: DeviceArray, stream: Stream) -> np.ndarray:

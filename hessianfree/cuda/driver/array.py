@@ -104,4 +104,9 @@ def with_padding(*arrays: Any) -> tuple[Any, ...]:
     """
     if len({array.padded_shape[-1] for array in arrays if array is not None}) > 1:
         return arrays
-    return tuple(x and replace(x, shape=(*x.shape[:-1], x.padded_shape[-1])) for x in arrays)
+    return tuple([array and _widened(array) for array in arrays])
+
+
+def _widened(array: DeviceArray) -> DeviceArray:
+    width = array.padded_shape[-1]
+    return array if width == array.shape[-1] else replace(array, shape=(*array.shape[:-1], width))

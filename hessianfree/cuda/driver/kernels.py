@@ -1,6 +1,7 @@
 """Compiling the kernels, and launching them with checked arguments."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Grid(NamedTuple):
         return cls((across, max(down, 1)), (wide, tall, 1))
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def over_whole_rows(cls, shape: tuple[int, ...], most: int) -> "Grid":
         """For ``for_each_whole_row``: a thread for each pack of a row, up to a warp."""
         wide = min(power_of_two(ceil_div(shape[1], PACK)), WARP)
@@ -110,33 +112,38 @@ class Kernels:
     def __init__(self, capability: tuple[int, int]) -> None:
         self._can_start_early = early_starts.are_possible(capability)
         self._modules: dict[str, Any] = {}
-        self._functions: dict[tuple[str, Variant, str], Any] = {}
+        self._functions: dict[tuple[str, Variant, str], _Function] = {}
 
     def compile(self, unit: str, variant: Variant) -> Any:
         """Return the module of one variant of a unit."""
         return self._module(sources.program(unit, variant))
 
     def launch(
-        self, name: str, grid: Grid, stream: Any, default: np.dtype, **arguments: Any
+        self, name: str, grid: Grid, stream: Any, default: np.dtype, arguments: dict[str, Any]
     ) -> None:
         """Launch the variant that the arrays' types call for, or else the one for `default`."""
-        unit, parameters, waits = sources.signatures()[name]
-        assert len(arguments) == len(parameters), f"{name} takes {[p.name for p in parameters]}"
-        signals = (arguments[p.name] for p in parameters if p.type == "Signal")
-        variant = _VARIANT_OF[next((a.dtype for a in signals if a is not None), default)]
         kind = arguments.get("kind")
         formula = kind.source if isinstance(kind, Generated) else ""
-        key = name, variant, formula
+        key = name, _VARIANT_OF[_signal_type(name, arguments, default)], formula
         if key not in self._functions:
-            if formula:
-                module = self._module(sources.formula_program(name, variant, formula))
-            else:
-                module = self.compile(unit, variant)
-            self._functions[key] = module.get_function(name).prepare(argument_format(parameters))
-        values = [value for p in parameters for value in _pack(p, arguments[p.name], variant)]
+            self._functions[key] = self._load(*key)
+        function, packers, waits = self._functions[key]
+        assert len(arguments) == len(packers), f"{name} takes {list(packers)}"
+        values: list[Any] = []
+        for parameter, pack in packers.items():
+            values += pack(arguments[parameter])
         if waits and self._can_start_early and graphs.is_capturing():
             early_starts.let_next_start_early(stream)
-        self._functions[key].prepared_async_call(*grid, stream, *values)
+        function.prepared_async_call(*grid, stream, *values)
+
+    def _load(self, name: str, variant: Variant, formula: str) -> "_Function":
+        unit, parameters, waits = sources.signatures()[name]
+        if formula:
+            module = self._module(sources.formula_program(name, variant, formula))
+        else:
+            module = self.compile(unit, variant)
+        function = module.get_function(name).prepare(argument_format(parameters))
+        return _Function(function, {p.name: _packer(p, variant) for p in parameters}, waits)
 
     def _module(self, program: str) -> Any:
         if program not in self._modules:
@@ -144,21 +151,38 @@ class Kernels:
         return self._modules[program]
 
 
-def _pack(parameter: Parameter, argument: Any, variant: Variant) -> tuple[Any, ...]:
+class _Function(NamedTuple):
+    """A compiled kernel, with what turns each of its arguments into numbers."""
+
+    prepared: Any
+    packers: dict[str, Callable[[Any], tuple[Any, ...]]]
+    waits: bool
+
+
+def _signal_type(kernel: str, arguments: dict[str, Any], default: np.dtype) -> np.dtype:
+    for name, element, _ in sources.signatures()[kernel].parameters:
+        if element == "Signal" and arguments[name] is not None:
+            return arguments[name].dtype
+    return default
+
+
+def _packer(parameter: Parameter, variant: Variant) -> Callable[[Any], tuple[Any, ...]]:
+    kind = {"Real": variant.real, "Signal": variant.signal}.get(parameter.type, parameter.type)
     if parameter.is_view:
-        return (0, 0, 0, 0) if argument is None else _pack_view(parameter, argument, variant)
+        return partial(_pack_view, parameter.name, _DTYPES[kind])
     if parameter.type == "double":
-        return (float(argument),)
+        return lambda number: (float(number),)
     if parameter.type == "Index":
-        return (int(argument),)
-    if isinstance(argument, Generated):  # its kernel never looks
-        return (0,)
-    return (sources.enumerations()[parameter.type].index(argument),)
+        return lambda number: (int(number),)
+    members = sources.enumerations()[parameter.type]
+    # A generated kernel never looks.
+    return lambda member: (0 if isinstance(member, Generated) else members.index(member),)
 
 
-def _pack_view(parameter: Parameter, array: DeviceArray, variant: Variant) -> tuple[int, ...]:
-    element = {"Real": variant.real, "Signal": variant.signal}.get(parameter.type, parameter.type)
-    assert array.dtype == _DTYPES[element], f"{parameter.name} is {array.dtype}, not {element}"
-    assert not array.transposed, f"{parameter.name} is transposed"
-    rows, cols = array.shape if len(array.shape) == 2 else (1, *array.shape)
+def _pack_view(name: str, dtype: np.dtype, array: DeviceArray | None) -> tuple[int, ...]:
+    if array is None:
+        return 0, 0, 0, 0
+    assert array.dtype == dtype, f"{name} is {array.dtype}, not {dtype}"
+    assert not array.transposed, f"{name} is transposed"
+    rows, cols = array.shape if len(array.shape) == 2 else (1, array.shape[0])
     return array.pointer, rows, cols, array.stride
