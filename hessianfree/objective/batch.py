@@ -1,5 +1,6 @@
 """The objective on one batch: value, gradient and Gauss-Newton product."""
 
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -95,6 +96,7 @@ class BatchObjective:
 
         self._jacobians: dict[tuple[Precision, frozenset[Site]], WindowedJacobian] = {}
         self._gradient_passes: dict[WindowedJacobian, Callable[[], None]] = {}
+        self._both_passes: RecentlyUsed[Callable[[], None]] = RecentlyUsed(1)
         self._derived: dict[tuple[Hashable, WindowedJacobian], Any] = {}
         self._parts: RecentlyUsed[BatchObjective] = RecentlyUsed(1)
 
@@ -115,6 +117,22 @@ class BatchObjective:
         if criterion != self._criterion:
             self._current.clear()
             self._criterion = criterion
+
+    def move_with_gradient(self, rows: Rows, criterion: Criterion, moment: Moment) -> None:
+        """Like `move_to`. If it can, one replay does that and computes the gradient too."""
+        data, forward = rows.data, self.forward
+        uses_host = data.streams or data.lengths is not None or criterion.calls_user_loss
+        if rows is self.rows or uses_host or not forward.is_recordable:
+            self.move_to(rows, criterion, moment)
+            return
+        self.rows, self._criterion = None, criterion  # until the passes have succeeded
+        self._current.clear()
+        self._take_on(moment)
+        forward.batch.choose(rows)
+        frozen = data.placement, criterion.without_damping, self._scale
+        self._both_passes.get(frozen, self._record_both_passes)()
+        self.rows, self._moment = rows, moment
+        self._current.add("gradient")
 
     def load(self, rows: Rows, criterion: Criterion, moment: Moment) -> None:
         """Like `move_to`, without the forward pass: only work at other weights may follow."""
@@ -238,6 +256,17 @@ class BatchObjective:
     def _take_on(self, moment: Moment) -> None:
         self._scale = 1 / self.count if moment.scale is None else moment.scale
         self.forward.batch.redraw(moment.draw)
+
+    def _record_both_passes(self) -> Callable[[], None]:
+        objective = weakref.proxy(self)  # or its CUDA graph would hold it in a cycle of references
+
+        @np.errstate(all="ignore")
+        def work() -> None:
+            objective.forward.batch.gather()
+            objective.forward.run()
+            objective.gradient()
+
+        return self.backend.record(work)
 
     def _jacobian_of_loss(self, forward: ForwardPass) -> WindowedJacobian:
         """Compute the loss's gradients after a pass; return the Jacobian of their sites."""

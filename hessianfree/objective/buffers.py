@@ -41,19 +41,26 @@ class Batch:
 
     def load(self, rows: Rows) -> None:
         """Gather the examples, on the device."""
-        self.rows = rows
+        self.choose(rows)
+        self.gather()
+
+    def choose(self, rows: Rows) -> None:
+        """The part of `load` that no replay can do."""
+        self.rows, self.weights = rows, None
         vars(self).pop("targets", None)
-        data, self.weights = rows.data, None
-        pairs = [(data.inputs, self.inputs)]
-        if data.weights is not None:
+        if rows.data.weights is not None:
             if self._weights is None:
                 self._weights = self._backend.matrix(self.extent.rows, 1)
             self.weights = self._weights
-            pairs.append((data.weights, self._weights))
-        if data.streams:
-            pairs = self._stream(pairs)
-        self.describe(rows.indices, data.lengths)
-        for source, out in pairs:
+        self.describe(rows.indices, rows.data.lengths)
+
+    def gather(self) -> None:
+        """The rest. Unless the data streams, it only calls primitives."""
+        data = self.rows.data
+        pairs = [(data.inputs, self.inputs)]
+        if self.weights is not None:
+            pairs.append((data.weights, self.weights))
+        for source, out in self._stream(pairs) if data.streams else pairs:
             self._gather(source, out)
 
     def _stream(self, pairs: list[tuple[Any, Array]]) -> list[tuple[Any, Array]]:

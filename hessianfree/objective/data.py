@@ -89,6 +89,8 @@ class Dataset:
         self.weights = weights
         self.steps = inputs.shape[1] if inputs.ndim == 3 else None
         self._uploads: dict[tuple[Backend, int], Array] = {}
+        #: Another object, once a copy on a device has been given up. Replays freeze its address.
+        self.placement = object()
 
     @classmethod
     def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
@@ -179,6 +181,7 @@ class Dataset:
     def leave(self, backend: Backend) -> None:
         """Give up the copy on the device."""
         self._uploads = {key: x for key, x in self._uploads.items() if key[0] is not backend}
+        self.placement = object()
 
 
 class Rows:

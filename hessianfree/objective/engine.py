@@ -81,6 +81,7 @@ class Engine:
         moment: Moment,
         precision: Precision,
         settled: Hashable | None = None,
+        with_gradient: bool = False,
     ) -> BatchObjective | Chunked:
         """The objective on a batch. It is valid until the next call.
 
@@ -104,7 +105,10 @@ class Engine:
             return Chunked(self.backend, self._weights, extent, plan.layout, new)
 
         objective = self.holdings.objective(plan, rows.data, (extent, *options[:-1]), build)
-        objective.move_to(rows, criterion, moment)
+        if with_gradient and isinstance(objective, BatchObjective) and isinstance(rows, Rows):
+            objective.move_with_gradient(rows, criterion, moment)
+        else:
+            objective.move_to(rows, criterion, moment)
         return objective
 
     def sizes(self, data: Source, loss: LossFunction, batch: int) -> Sizes:

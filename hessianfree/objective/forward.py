@@ -74,7 +74,9 @@ class ForwardPass:
             layer.prepare(self._operands, wiring, state)
         # Not a method, whose CUDA graph would hold the pass in a cycle of references.
         self._propagate = partial(_propagate, model, self._operands, self._wirings, self.states)
-        self._replay = backend.record(self._propagate) if model.recordable else self._propagate
+        #: Whether a pass calls nothing but primitives.
+        self.is_recordable = model.recordable and replacement is None
+        self._replay = backend.record(self._propagate) if self.is_recordable else self._propagate
 
     def run(self, rows: Rows | Rollout | None = None, start: SequenceState | None = None) -> None:
         """Fill `states`, for new `rows` or the batch's own. Overflow is left to show in the loss.

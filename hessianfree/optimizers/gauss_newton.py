@@ -99,8 +99,14 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         is_noisy = not sizes.is_full_batch and not self.state.precision.needs_exact_loss
         is_brief = method.choice.is_whitened or (is_noisy and method.choice.has_short_solves)
         may_round = is_brief and sizes.can.round
-        of_gradient = precision if may_round else Precision.FULL
-        return SolvePlan(of_gradient, precision, options=options, sizes=sizes, method=method)
+        return SolvePlan(
+            gradient_precision=precision if may_round else Precision.FULL,
+            product_precision=precision,
+            starts_with_gradient=method.choice.is_whitened,
+            options=options,
+            sizes=sizes,
+            method=method,
+        )
 
     def step(
         self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None

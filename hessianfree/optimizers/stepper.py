@@ -44,6 +44,8 @@ class StepPlan:
 
     gradient_precision: Precision = Precision.FULL
     product_precision: Precision = Precision.FULL
+    #: Whether the gradient may as well be computed along with the forward pass.
+    starts_with_gradient: bool = False
 
 
 Needed = TypeVar("Needed", bound=VectorObjective, contravariant=True)

@@ -56,6 +56,8 @@ class Request(NamedTuple):
     precision: Precision = Precision.FULL
     #: That of the curvature products, if an update has been planned.
     product_precision: Precision | None = None
+    #: Whether its gradient is the first thing that will be asked for.
+    with_gradient: bool = False
     #: If the batch is one process's part of a larger one: the factor on its summed loss, and the
     #: rank of that process, which has masks of its own.
     scale: float | None = None
@@ -349,7 +351,9 @@ class Learner:
         moment = Moment(self.weights.version, self.draws + (request.rank << 40), request.scale)
         loss = self._running.scaled_loss or self.loss
         settled = request.product_precision if self._running.is_undisturbed else None
-        return engine.objective(rows, loss, truncation, moment, request.precision, settled)
+        return engine.objective(
+            rows, loss, truncation, moment, request.precision, settled, request.with_gradient
+        )
 
     def sizes(self) -> Sizes:
         """The sizes of the epoch that is running, or else of the current batch."""
