@@ -88,25 +88,15 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         self._strategy: Strategy | None = None
         self._method: Method[AnyObjective] | None = None  # that the strategy was built for
         self._stored: dict[str, Any] | None = None  # a strategy's state, until one is built again
+        self._last_plan: tuple[object, SolvePlan[AnyObjective]] | None = None
 
     def plan(self, sizes: Sizes, backend: VectorBackend) -> SolvePlan[AnyObjective]:
-        options = self._options()
-        sizes, method, precision = self._final_plan(options, sizes, backend)
-        if method.choice.preconditioner == "exact" and self._preconditioner_name() != "exact":
-            method = self._choose(options, sizes, backend.dtype, self.state.updates)
-        # The sampling noise of a minibatch dwarfs rounding, until a trial must tell a precise
-        # fit from the next.
-        is_noisy = not sizes.is_full_batch and not self.state.precision.needs_exact_loss
-        is_brief = method.choice.is_whitened or (is_noisy and method.choice.has_short_solves)
-        may_round = is_brief and sizes.can.round
-        return SolvePlan(
-            gradient_precision=precision if may_round else Precision.FULL,
-            product_precision=precision,
-            starts_with_gradient=method.choice.is_whitened,
-            options=options,
-            sizes=sizes,
-            method=method,
-        )
+        options, last = self._options(), self._last_plan
+        # Whitened steps are so quick that planning would show, and depend on nothing else.
+        occasion = options, sizes, backend, self.state.precision.least
+        if not (last and last[1].method.choice.is_whitened and last[0] == occasion):
+            self._last_plan = last = occasion, self._plan(options, sizes, backend)
+        return last[1]
 
     def step(
         self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None
@@ -210,7 +200,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             self._stored = self._strategy_state()
             state.last_solution = state.last_solution and Carried(state.last_solution.copy())
         state.kinks = Kinks.from_state_dict(state.kinks.state_dict() if keep_state else {})
-        self._solver = self._strategy = None
+        self._solver = self._strategy = self._last_plan = None
         self._coordinates.release()
 
     def traits(self) -> Traits:
@@ -248,6 +238,26 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         if self._solver is None or self._solver.backend is not objective.backend:
             self._solver = ConjugateGradient(objective.backend, objective.weights.shape[0])
         return self._solver
+
+    def _plan(
+        self, options: Options, sizes: Sizes, backend: VectorBackend
+    ) -> SolvePlan[AnyObjective]:
+        sizes, method, precision = self._final_plan(options, sizes, backend)
+        if method.choice.preconditioner == "exact" and self._preconditioner_name() != "exact":
+            method = self._choose(options, sizes, backend.dtype, self.state.updates)
+        # The sampling noise of a minibatch dwarfs rounding, until a trial must tell a precise
+        # fit from the next.
+        is_noisy = not sizes.is_full_batch and not self.state.precision.needs_exact_loss
+        is_brief = method.choice.is_whitened or (is_noisy and method.choice.has_short_solves)
+        may_round = is_brief and sizes.can.round
+        return SolvePlan(
+            gradient_precision=precision if may_round else Precision.FULL,
+            product_precision=precision,
+            starts_with_gradient=method.choice.is_whitened,
+            options=options,
+            sizes=sizes,
+            method=method,
+        )
 
     def _final_plan(
         self, options: Options, sizes: Sizes, backend: VectorBackend

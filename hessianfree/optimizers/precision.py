@@ -32,27 +32,28 @@ class AutoPrecision:
     """
 
     def __init__(self) -> None:
-        self._least = Precision.BF16
+        #: The lowest that is still trusted.
+        self.least = Precision.BF16
         self._solves = self._checks = 0
         self._first_loss: float | None = None
         self._loss: float | None = None
 
     def state(self) -> list[Any]:
         """All that it has noted."""
-        return [str(self._least), self._solves, self._checks, self._first_loss, self._loss]
+        return [str(self.least), self._solves, self._checks, self._first_loss, self._loss]
 
     def restore(self, state: list[Any]) -> None:
         """The inverse of `state`."""
         least, self._solves, self._checks, self._first_loss, self._loss = state
-        self._least = Precision(least)
+        self.least = Precision(least)
 
     def observe(self, loss: float) -> None:
         """Take note of the loss."""
         self._loss = abs(loss)
         self._first_loss = self._first_loss or self._loss
         reach = {Precision.BF16: tuning.SOLVER.bf16_reach, Precision.TF32: tuning.SOLVER.tf32_reach}
-        while self._loss < reach.get(self._least, 0) * self._first_loss:
-            self._move_above(self._least)
+        while self._loss < reach.get(self.least, 0) * self._first_loss:
+            self._move_above(self.least)
 
     @property
     def needs_exact_loss(self) -> bool:
@@ -67,7 +68,7 @@ class AutoPrecision:
         is_small = sizes.product_flops < tuning.SOLVER.rounding_flops
         if not sizes.can.round or is_off_centre or is_small:
             return Precision.FULL
-        return available(self._least, backend)
+        return available(self.least, backend)
 
     def wants_check(self, used: Precision, reduction_ratio: float, is_short: bool) -> bool:
         """Whether to measure the solution of the solve that has just ended.
@@ -88,5 +89,5 @@ class AutoPrecision:
             self._move_above(used)
 
     def _move_above(self, precision: Precision) -> None:
-        self._least = _LADDER[_LADDER.index(precision) + 1]
+        self.least = _LADDER[_LADDER.index(precision) + 1]
         self._solves = self._checks = 0

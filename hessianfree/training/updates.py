@@ -160,7 +160,7 @@ class Updater:
         learner, data = self._learner, self._data
         plan = stepper.plan(sizes, learner.backend)
         self.precision = plan.gradient_precision
-        request = Request(plan.gradient_precision, plan.product_precision, plan.starts_with_gradient)
+        request = Request(self.precision, plan.product_precision, plan.starts_with_gradient)
         # Checks wait for the device, so after the first a stepper's own have to do.
         is_checked = not (traits.guards_itself and self._last_good)
         try:

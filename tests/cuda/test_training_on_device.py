@@ -17,6 +17,8 @@ import hessianfree as hf
 from hessianfree.backend import Precision
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.optimizers import tuning
+from hessianfree.training.learner import Request
+from hessianfree.training.updates import Updater
 from tests.cases import CASES
 from tests.conftest import SEARCH_PATH, tune
 from tests.internals import backend_of, objective_of
@@ -94,6 +96,61 @@ def test_the_launches_of_one_iteration(machine):
     )
     assert first["captures"] == 0 and second["captures"] == 2
     assert second["matrix products"] == 0  # the net is one chain
+
+
+def many_batches(seed=0):
+    """Examples, and a size of batch for which they get whitened steps."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((288, 5)).astype("f")
+    return x, np.tanh(x[:, :2]), 24
+
+
+def wide_net(use_gpu=True, **options):
+    return hf.FFNet([5, 40, 40, 2], layers="tanh", rng=0, use_gpu=use_gpu, **options)
+
+
+def test_a_whitened_update_is_two_graphs_and_three_launches(machine, monkeypatch):
+    counts, update = [], Updater._update
+    monkeypatch.setattr(
+        Updater, "_update", lambda *given: counts.append(counted(machine, partial(update, *given)))
+    )
+    x, y, batch = many_batches()
+    optimizer = hf.opt.HessianFree(weight_decay=0)
+    history = wide_net().run_epochs(x, y, optimizer, 2, batch, print_period=None)
+    assert history.preconditioner == ["whitening"] * 2
+    usual = {"graph launches": 2, "launches": 3, "uploaded bytes": 8 * batch}
+    assert counts[2:] == [usual] * 22
+
+
+def test_whitened_updates_follow_a_changed_loss_and_other_data(gpu):
+    def trained(use_gpu):
+        sparsity = hf.loss_funcs.SparseL2(0.0)
+        net = wide_net(use_gpu, loss_type=[hf.loss_funcs.SquaredError(), sparsity])
+
+        def strengthen(*_):
+            sparsity.weight += 0.5
+
+        for seed in range(2):
+            x, y, batch = many_batches(seed)
+            history = net.run_epochs(x, y, None, 2, batch, print_period=None, callback=strengthen)
+            assert history.preconditioner == ["whitening"] * 2
+        return net.W
+
+    np.testing.assert_allclose(trained(True), trained(False), atol=1e-3)
+
+
+def test_a_replay_gathers_from_data_that_has_left_the_device_and_come_back(gpu):
+    net, (x, y, batch) = wide_net(), many_batches()
+    learner = net._learner
+    data, gradients = learner.checked_data(x, y), []
+    for has_left in (False, False, False, True):
+        if has_left:
+            learner.backend.fill(data.on_device(learner.backend, data.inputs), np.nan)
+            data.leave(learner.backend)
+        learner.cache(data.rows(np.arange(batch)), Request(with_gradient=True))
+        gradients.append(net.calc_grad())
+    np.testing.assert_array_equal(gradients[1:], gradients[:-1])
+    assert np.isfinite(gradients).all()
 
 
 def test_data_and_weights_cross_the_bus_once(machine):
