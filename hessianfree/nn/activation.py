@@ -33,7 +33,7 @@ def fingerprint(nonlinearity: Nonlinearity) -> Hashable:
     """Everything about a nonlinearity that its state and a recorded pass freeze."""
     base = memoryless_part(nonlinearity)
     rate = np.asarray(getattr(nonlinearity, "coeff", 0) if base is not nonlinearity else 0)
-    return id(nonlinearity), id(base), runs_on_device(base), formula_of(base), rate.tobytes()
+    return id(nonlinearity), id(base), formula_of(base) or runs_on_device(base), rate.tobytes()
 
 
 def prepare(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:

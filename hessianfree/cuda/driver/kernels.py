@@ -17,7 +17,7 @@ BLOCK, WARP, NARROW = 256, 32, 128
 
 NO_LIMIT = 2**31 - 1
 _MAX_GRID_Y = 65535
-_DTYPES = {
+_DTYPES: dict[str, np.dtype] = {
     "float": np.dtype(np.float32),
     "double": np.dtype(np.float64),
     "Bfloat16": BFLOAT16,
