@@ -8,6 +8,7 @@ rule needs a Q that is nearly symmetric, so each step also rotates it towards it
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, product
@@ -32,7 +33,10 @@ class WhiteningSettings(NamedTuple):
     #: each so many updates, up to a period.
     ramp: int = 150
     period: int = 4
+    #: As the fit settles, the gradient sinks into the noise and stays the same for longer. So the
+    #: momentum's rate halves after each of so many updates.
     momentum: Momentum = Momentum(rate=0.05, lead=0.025)
+    halvings: tuple[int, ...] = 400, 1600
     #: How fast the scale follows a gradient that shrinks or grows.
     scale_rate: float = 0.05
     #: Until the factors are learnt, a few directions hold all of a gradient, and a whole step along
@@ -72,12 +76,14 @@ class Whitening:
                 for side in tile.sides:
                     side.start(self.backend)
         self._updates += 1
-        period = min(1 + self._updates // self._settings.ramp, self._settings.period)
+        settings = self._settings
+        period = min(1 + self._updates // settings.ramp, settings.period)
         precision = Precision.TF32 if precision is Precision.BF16 else precision
-        key = precision, self._updates % period == 0
-        self._replays.get(
-            key, lambda: self.backend.record(partial(_apply, self.backend, self._tiles, *key))
-        )()
+        halved = 0.5 ** bisect(settings.halvings, self._updates)
+        momentum = Momentum(*(halved * x for x in settings.momentum))
+        key = precision, self._updates % period == 0, momentum
+        work = partial(_apply, self.backend, self._tiles, *key)
+        self._replays.get(key, lambda: self.backend.record(work))()
 
     def dry_run(self, *_: object) -> object:
         """Like a preconditioner's. All that it needs has been allocated."""
@@ -143,7 +149,9 @@ class _Tile:
         self._most_gram = settings.clip**4 * rows * cols * (rows + cols + 1)
         self._scale = math.sqrt(min(1, settings.widest / fan_in))
 
-    def apply(self, backend: Backend, precision: Precision, adapts: bool) -> None:
+    def apply(
+        self, backend: Backend, precision: Precision, adapts: bool, momentum: Momentum
+    ) -> None:
         settings, state, white = self._settings, self.state, self._white
         left, right = self.sides
         backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
@@ -155,14 +163,16 @@ class _Tile:
                 norms = state[TileState.SQUARED_GRAM :]
                 side.adapt(backend, samples, norms, settings.adaptation, precision)
         backend.add_momentum(
-            white, state, self._most_gram, settings.momentum, self._scale, self.mean, self.values
+            white, state, self._most_gram, momentum, self._scale, self.mean, self.values
         )
 
 
-def _apply(backend: Backend, tiles: list[_Tile], precision: Precision, adapts: bool) -> None:
+def _apply(
+    backend: Backend, tiles: list[_Tile], precision: Precision, adapts: bool, momentum: Momentum
+) -> None:
     for tile in tiles:
         with backend.branch():
-            tile.apply(backend, precision, adapts)
+            tile.apply(backend, precision, adapts, momentum)
     backend.join()
 
 

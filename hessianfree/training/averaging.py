@@ -3,14 +3,11 @@
 A long average cancels the most, and a short one lags the least, so several compete.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from hessianfree.backend import Array
 from hessianfree.training import tuning
+from hessianfree.training.held_out import HeldOutRows
 from hessianfree.training.learner import Learner
 
 
@@ -52,17 +49,18 @@ class WeightAverage:
                 backend.combine(1, mean, share, self._latest, mean)
                 self._added_at[index] = self._count
 
-    def step_in_if_better(self, error: Callable[[], float]) -> bool:
-        """Make an average the weights, if the `error` of the learner is then the lowest."""
+    def step_in_if_better(self, judge: HeldOutRows) -> bool:
+        """Make the longest average the weights that is as good as any, and as the latest."""
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
         if self._count - self._compared_at >= tuning.LOOP.comparison_spacing * self._count:
-            errors = [error()]
-            for mean in self._means:
+            errors: dict[int | None, float] = {None: judge.quick_error()}
+            for index, mean in enumerate(self._means):
                 learner.weights.assign(backend, mean)
-                errors.append(error())
-            best = int(np.argmin(np.nan_to_num(errors, nan=math.inf)))
-            self._stand_in, self._compared_at = best - 1 if best else None, self._count
+                errors[index] = judge.quick_error()
+            good = (lowest := min(errors.values())) + judge.uncertainty(lowest)
+            longest = (i for i in range(len(self._means)) if errors[i] <= good)
+            self._stand_in, self._compared_at = next(longest, None), self._count
         chosen = self._latest if self._stand_in is None else self._means[self._stand_in]
         learner.weights.assign(backend, chosen)
         self._shown = backend, learner.weights.version

@@ -21,6 +21,8 @@ class BatchSchedule:
         How many "auto" or whitened ones have been planned, those of the current epoch included.
     averages : bool
         Whether averaging the weights of this epoch's updates is called for.
+    is_whitened : bool
+        Whether the optimizer takes whitened steps on these batches.
     """
 
     def __init__(self, minibatch_size: int | str | None, sizes: Sizes, updates: int = 0) -> None:
@@ -34,7 +36,7 @@ class BatchSchedule:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, tuning.LOOP.most_values // (sizes.units * sizes.steps))
         self._first, self._whitened_size = _first_size(sizes), _whitened_size(sizes)
-        self._is_whitened = False
+        self.is_whitened = False
         self.updates = updates
         self.size = 0
         self.averages = False
@@ -55,16 +57,16 @@ class BatchSchedule:
     def suit(self, rows: int, is_whitened: Callable[[int], bool]) -> None:
         """Find out whether the optimizer takes whitened steps, by asking about a size of batch."""
         size = min(self._whitened_size, self._largest) if self._grows else self._fixed or rows
-        self._is_whitened = is_whitened(size)
+        self.is_whitened = is_whitened(size)
 
     def take_all_rows(self) -> None:
         """Have "auto" mean all rows."""
-        self._grows = self._is_whitened = False
+        self._grows = self.is_whitened = False
 
     def next_epoch(self, rows: int) -> list[int]:
         """Start an epoch, and return its `counts`."""
         counts = self.counts(rows)
-        is_noisy = self._grows or self._is_whitened
+        is_noisy = self._grows or self.is_whitened
         self.updates += len(counts) * is_noisy
         self.size, self.averages = counts[0], is_noisy and len(counts) > 1
         return counts
@@ -72,7 +74,7 @@ class BatchSchedule:
     def _counts(self, rows: int, updates: int) -> list[int]:
         if self._grows:
             wanted = self._first * 2 ** int(math.log2(1 + updates / tuning.LOOP.doubling))
-            wanted = self._whitened_size if self._is_whitened else wanted
+            wanted = self._whitened_size if self.is_whitened else wanted
             number = _even_split(rows, min(wanted, self._largest))
             return [rows // number + (index < rows % number) for index in range(number)]
         size = self._fixed or rows

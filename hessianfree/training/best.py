@@ -31,9 +31,9 @@ class Fallback:
         is_worse = self._latest > self._lowest + tuning.HELD_OUT.tolerance * abs(self._lowest)
         return self._weights if is_worse else None
 
-    def offer(self, error: float, epoch: int) -> None:
+    def offer(self, error: float, epoch: int, uncertainty: float = 0) -> None:
         """Take in the error of the learner's weights."""
-        self._latest, learner = error, self._learner
+        self._latest, learner = error - tuning.HELD_OUT.doubt * uncertainty, self._learner
         if self._weights is None or error < self._lowest:
             self._lowest, self.epoch = error, epoch
             self._weights = Snapshot.of(learner.backend, learner.device_weights())

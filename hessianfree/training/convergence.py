@@ -42,14 +42,15 @@ class Convergence:
         """Count the next error as a gain, because it cannot be compared with the earlier ones."""
         self._gains.error = math.inf
 
-    def is_reached(self, rows: Feed) -> bool:
+    def is_reached(self, rows: Feed, is_whitened: bool) -> bool:
         """Whether the last gain is long ago, and the net has learnt something about these rows."""
         gains, tuned = self._gains, tuning.CONVERGENCE
+        least_updates = tuned.least_whitened_updates if is_whitened else tuned.least_updates
         share = gains.updates_since / max(gains.updates_before + gains.updates_since, 1)
         return (
             math.isfinite(gains.error)
             and gains.epochs_since >= tuned.least_epochs
-            and gains.updates_since >= tuned.least_updates
+            and gains.updates_since >= least_updates
             and share >= tuned.idle_share
             and self._beats_the_mean(rows.excerpt)
         )

@@ -25,6 +25,7 @@ def follow_gap(
         return
     if state.chance is None or state.chance[0] != rows:
         state.chance = [rows, _by_chance(train_loss, held_out_loss, rows)]
+        return
     gap = max(held_out_loss - train_loss - state.chance[1] * abs(train_loss), 0)
     memorised = min(gap / held_out_loss, 1) if may_shrink and held_out_loss > 0 else 0
     state.shrinkage += tuned.rate * (tuned.shrinkage * memorised**2 - state.shrinkage)
@@ -40,9 +41,8 @@ def _by_chance(train_loss: float, held_out_loss: float, rows: int) -> float:
 def _follow(state: DecayState, target: float) -> None:
     """Move the level towards a target, smoothed in the logarithm, and the strength after it."""
     tuned = tuning.DECAY
+    state.level = max(state.level, tuned.least_share * target)
     if state.level:
         state.level *= min(max(target / state.level, 1 / tuned.reach), tuned.reach) ** tuned.rate
-    else:
-        state.level = tuned.first_share * target
     if not state.strength / tuned.step <= state.level <= state.strength * tuned.step:
         state.strength = state.level

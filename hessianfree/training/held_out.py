@@ -105,6 +105,15 @@ class HeldOutRows:
         feed, measure = (self.feed, self.measure()) if self.feed else (self._sample, None)
         return feed.scores([measure], self._updater.precision)[0]
 
+    def uncertainty(self, error: float) -> float:
+        """How far the errors of two equally good nets differ, if they rest on a few wrong labels.
+
+        Such a count has Poisson's variance, but about three quarters of it are the same for both.
+        """
+        if self.feed is None or not self._updater.survey.has_labels(self._learner.loss):
+            return 0.0
+        return math.sqrt(max(error, 0) / self._count) / 2
+
     @cached_property
     def _sample(self) -> Feed:
         worth = self._data.sizes(len(self._data)).worth

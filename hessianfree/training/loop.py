@@ -184,7 +184,7 @@ class Run:
 
     def _close_epoch(self) -> None:
         history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
-        averaged = schedule.averages and self._average.step_in_if_better(self._held_out.quick_error)
+        averaged = schedule.averages and self._average.step_in_if_better(self._held_out)
         history.weight_decay.append(self._regulariser.strength)
         self._score()
         self._judge(self._held_out.scores(history.train_error[-1]))
@@ -224,7 +224,8 @@ class Run:
         else:
             self._convergence.record(scores.error, self._updater.made)
             if self._best.falls_back:
-                self._best.fallback.offer(scores.error, self._epochs)
+                uncertainty = self._held_out.uncertainty(scores.error)
+                self._best.fallback.offer(scores.error, self._epochs, uncertainty)
 
     def _score_last_exactly(self) -> None:
         """Replace the last errors, if tensor cores have rounded them, with what `error` gives."""
@@ -278,12 +279,13 @@ class Run:
 
     def _has_converged(self) -> bool:
         """First-order steps may only be waiting for a new rate, and a full batch for its epochs."""
-        is_noisy = self._updater.schedule.size < len(self.data)
+        schedule = self._updater.schedule
+        is_noisy = schedule.size < len(self.data)
         return (
             not self.limits.has_own_rule
             and (is_noisy or self.limits.is_timed)
             and stepper_of(self.optimizer).traits().is_damped
-            and self._convergence.is_reached(self._held_out.feed or self.data)
+            and self._convergence.is_reached(self._held_out.feed or self.data, schedule.is_whitened)
         )
 
     def _save(self, is_last: bool) -> None:

@@ -48,8 +48,10 @@ class HeldOutTuning:
     most: int = 8000
     most_share: float = 0.07  # if the least are more than this, all rows are trained on
     leeway: float = 0.5  # by this share the count may change, to leave batches of one size
-    # The lowest of many noisy errors is partly luck, so the latest may be this share above it.
+    # The lowest of many noisy errors is partly luck, so the latest may be this share above it,
+    # and so many standard errors more.
     tolerance: float = 0.03
+    doubt: float = 3
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class ConvergenceTuning:
     idle_share: float = 0.5
     least_epochs: int = 20
     least_updates: int = 300
+    least_whitened_updates: int = 2000  # they are quick, and gain slowly as their size falls
     least_explained: float = 0.1  # of the targets' variance; a net with less is on a plateau
 
 
@@ -101,8 +104,7 @@ class DecayTuning:
     # way counts as a factor of at most `reach`.
     rate: float = 0.5
     reach: float = 4
-    # The first gap is mostly chance, so the level starts at this share of what it asks for.
-    first_share: float = 0.1
+    least_share: float = 0.05  # of what the gap asks for; the level starts there
     # A CUDA graph freezes the strength, which so waits until the level is this factor away.
     step: float = 1.5
 
