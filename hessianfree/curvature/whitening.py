@@ -28,7 +28,7 @@ class WhiteningSettings(NamedTuple):
     #: A larger matrix is cut into tiles, so that time and memory are linear in the weights.
     largest_side: int = 1280
     #: Faster, and the factors' own noise leaks stiff directions into flat ones.
-    adaptation: Adaptation = Adaptation(rate=0.015, reach=0.6, largest=100)
+    adaptation: Adaptation = Adaptation(rate=0.015, reach=0.6, largest=500)
     #: The curvature changes fastest at the start, so the time between adaptations grows by one with
     #: each so many updates, up to a period.
     ramp: int = 150
@@ -36,7 +36,7 @@ class WhiteningSettings(NamedTuple):
     #: As the fit settles, the gradient sinks into the noise and stays the same for longer. So the
     #: momentum's rate halves after each of so many updates.
     momentum: Momentum = Momentum(rate=0.05, lead=0.025)
-    halvings: tuple[int, ...] = 400, 1600
+    halvings: tuple[int, ...] = 200, 800, 3200
     #: How fast the scale follows a gradient that shrinks or grows.
     scale_rate: float = 0.05
     #: Until the factors are learnt, a few directions hold all of a gradient, and a whole step along
@@ -53,6 +53,8 @@ class Whitening:
     ----------
     vector : array
         Like the weights. `apply` finds a gradient there, and leaves the mean.
+    updates : int
+        How many gradients it has taken in.
     """
 
     def __init__(self, backend: Backend, size: int, blocks: Sequence[Block]) -> None:
@@ -67,21 +69,21 @@ class Whitening:
         ]
         self._tiles.sort(key=lambda tile: -max(tile.values.shape))  # the longest starts first
         self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
-        self._updates = 0
+        self.updates = 0
 
     def apply(self, precision: Precision) -> None:
         """Take in a gradient."""
-        if not self._updates:
+        if not self.updates:
             for tile in self._tiles:
                 for side in tile.sides:
                     side.start(self.backend)
-        self._updates += 1
+        self.updates += 1
         settings = self._settings
-        period = min(1 + self._updates // settings.ramp, settings.period)
+        period = min(1 + self.updates // settings.ramp, settings.period)
         precision = Precision.TF32 if precision is Precision.BF16 else precision
-        halved = 0.5 ** bisect(settings.halvings, self._updates)
+        halved = 0.5 ** bisect(settings.halvings, self.updates)
         momentum = Momentum(*(halved * x for x in settings.momentum))
-        key = precision, self._updates % period == 0, momentum
+        key = precision, self.updates % period == 0, momentum
         work = partial(_apply, self.backend, self._tiles, *key)
         self._replays.get(key, lambda: self.backend.record(work))()
 
@@ -92,13 +94,13 @@ class Whitening:
     def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {
-            "updates": self._updates,
+            "updates": self.updates,
             "arrays": list(map(self.backend.download, self._arrays())),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned, on any backend."""
-        self._updates = state["updates"]
+        self.updates = state["updates"]
         for values, array in zip(state["arrays"], self._arrays(), strict=True):
             self.backend.upload(values, array)
 

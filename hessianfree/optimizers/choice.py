@@ -121,7 +121,7 @@ def _kronecker_iterations(sizes: Sizes) -> int:
 
 def _suits_whitening(sizes: Sizes, dtype: np.dtype) -> bool:
     is_noisy = sizes.examples >= tuning.CHOICE.least_batches * sizes.batch
-    # It misses the dependence between steps, and images as targets come with many tiny layers.
+    # It misses the dependence between steps. With images as targets, K-FAC does better.
     is_plain = not sizes.remembers and sizes.pixels == 1
     return is_noisy and is_plain and not _suits_exact(sizes, sizes.examples, dtype)
 

@@ -116,13 +116,10 @@ class NoisyTuning:
     # in the first so many.
     half_life: int = 300
     enough_rows: int = 256  # a smaller batch takes a smaller step, so that its noise is no more
-    # Weights that wander along a curved valley have an average beside it. That shows once the loss
-    # is this share of its first value, and from there the size follows the loss's fourth root.
-    precise: float = 2e-3
-    # The loss is read only now and then, because that waits for the device. It may rise only
-    # slowly, or longer steps would feed a rise.
-    check_period: int = 32
-    most_rise: float = 1.5
+    # Such steps would ruin a net that has been trained. So if the first loss is under this share of
+    # an untrained net's, they are smaller by the fourth root of the ratio.
+    close_fit: float = 0.05
+    check_period: int = 32  # reading the loss waits for the device
 
 
 @dataclass(frozen=True)

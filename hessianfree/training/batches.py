@@ -57,7 +57,8 @@ class BatchSchedule:
     def suit(self, rows: int, is_whitened: Callable[[int], bool]) -> None:
         """Find out whether the optimizer takes whitened steps, by asking about a size of batch."""
         size = min(self._whitened_size, self._largest) if self._grows else self._fixed or rows
-        self.is_whitened = is_whitened(size)
+        has_few_rows = self._grows and _even_split(rows, self._first) == 1
+        self.is_whitened = not has_few_rows and is_whitened(size)
 
     def take_all_rows(self) -> None:
         """Have "auto" mean all rows."""

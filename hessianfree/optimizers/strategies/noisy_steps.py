@@ -6,7 +6,6 @@ then hover above a minimum, and the loop's average of them is the model.
 """
 
 import math
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from hessianfree.backend import Backend
@@ -16,34 +15,6 @@ from hessianfree.optimizers import tuning
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.strategies import base
 from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
-
-
-@dataclass
-class StepSize:
-    """It falls with the number of updates, and once a fit is precise, with the loss too."""
-
-    updates: int = 0
-    #: The loss of a net that has learnt nothing, and the recent one.
-    first_loss: float = 0.0
-    loss: float = 0.0
-
-    def observe(self, loss: float, usual: float) -> None:
-        """Take in a batch's loss. `usual` stands in for the first, if the net has been trained."""
-        self.first_loss = max(self.first_loss or abs(loss), usual)
-        if loss <= 0:  # it has no known floor, or the batch has no targets
-            return
-        smoothed = math.sqrt(loss * (self.loss or loss))
-        self.loss = min(smoothed, tuning.NOISY.most_rise * (self.loss or loss))
-
-    def next(self, rows: float) -> float:
-        """That of the next update, on so many rows."""
-        tuned = tuning.NOISY
-        self.updates += 1
-        size = tuned.first_size * min(1, self.updates / tuned.warm_up)
-        size *= math.sqrt(min(1, rows / tuned.enough_rows) / (1 + self.updates / tuned.half_life))
-        if self.loss:
-            size *= min(1, self.loss / (tuned.precise * self.first_loss)) ** 0.25
-        return size
 
 
 class NoisySteps(Strategy):
@@ -57,18 +28,19 @@ class NoisySteps(Strategy):
         super().__init__(solver, preconditioner)
         assert isinstance(self.backend, Backend)
         self._layout = [list(block) for block in blocks]
-        self._whitening, self._size = Whitening(self.backend, solver.size, blocks), StepSize()
+        self._whitening = Whitening(self.backend, solver.size, blocks)
+        self._ceiling = 1.0  # on the size, as a share of the first
 
     def update(self, task: Task) -> Outcome:
         backend, objective, free = self.backend, task.objective, task.point.free
         direction, step, loss = self._whitening.vector, task.last_solution, None
         backend.combine(1, objective.gradient(), task.weight_decay, objective.weights, direction)
-        if self._size.updates % tuning.NOISY.check_period == 0:
+        if self._whitening.updates % tuning.NOISY.check_period == 0:
             loss = self._check(task)
         if free is not None:
             backend.multiply(direction, free, direction)
         self._whitening.apply(task.point.precision)
-        size = self._size.next(objective.count * task.sizes.worth)
+        size = self._size(objective.count)
         backend.combine(-size, direction, -size * task.shrinkage, objective.weights, step)
         if free is not None:
             backend.multiply(step, free, step)
@@ -77,16 +49,24 @@ class NoisySteps(Strategy):
 
     def state_dict(self) -> dict[str, Any]:
         whitening = self._whitening.state_dict()
-        return {"blocks": self._layout, "whitening": whitening, "size": asdict(self._size)}
+        return {"blocks": self._layout, "whitening": whitening, "ceiling": self._ceiling}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["blocks"] == self._layout:
             self._whitening.load_state_dict(state["whitening"])
-            self._size = StepSize(**state["size"])
+            self._ceiling = state["ceiling"]
 
     def _check(self, task: Task) -> float:
         """Wait for the device, refuse an overflow, and return the objective."""
         base.require_finite_loss(loss := base.objective_now(task))
         base.require_finite_gradient(self.backend, self._whitening.vector)
-        self._size.observe(loss, task.sizes.usual_loss)
+        if not self._whitening.updates and loss > 0 and task.sizes.usual_loss:
+            self._ceiling = (loss / task.sizes.usual_loss / tuning.NOISY.close_fit) ** 0.25
         return loss
+
+    def _size(self, rows: int) -> float:
+        """That of the present step, on so many rows."""
+        tuned, updates = tuning.NOISY, self._whitening.updates
+        share = min(self._ceiling, (1 + updates / tuned.half_life) ** -0.5)
+        share *= min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
+        return tuned.first_size * share
