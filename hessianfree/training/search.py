@@ -154,8 +154,7 @@ class Search:
             return
         assert self.best is not None
         net.go_back(self.best)
-        share = tuned.label_share if net.data.are_labels else 1
-        self._begin("settle", net, share * _lowered(self.best.evidence))
+        self._begin("settle", net, _lowered(self.best.evidence))
 
     def _settle(self, net: Trainee) -> None:
         """Train on while the evidence clearly gains, with less decay if the fit gets closer."""

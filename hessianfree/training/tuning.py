@@ -146,10 +146,8 @@ class SearchTuning:
     # The strength climbs by this factor, at most until so few parameters are left.
     stride: float = 3
     least_determined: float = 1
-    # The test error is lowest near so many times MacKay's re-estimate. For labels, whose posterior
-    # is far from Gaussian, it is at this share of the strength with the highest evidence.
+    # The test error is lowest near so many times MacKay's re-estimate.
     over_estimate: float = 4
-    label_share: float = 0.5
     # A stage takes from so many to so many epochs: until one gains under a nat, or this per target.
     stage_epochs: tuple[int, int] = 3, 8
     settled_gain: float = 0.002
