@@ -24,15 +24,16 @@ OTHERS = np.delete(np.arange(400), HELD)
 
 @pytest.fixture
 def small(monkeypatch):
-    """400 rows count as many, and 60 updates as a long wait."""
+    """400 rows count as many, 60 updates as a long wait, and a gain of 3% as none."""
+    quick = replace(tuning.CONVERGENCE, least_updates=60, least_gain=0.03)
     monkeypatch.setattr(tuning, "HELD_OUT", replace(tuning.HELD_OUT, least=40, most_share=0.15))
-    monkeypatch.setattr(tuning, "CONVERGENCE", replace(tuning.CONVERGENCE, least_updates=60))
+    monkeypatch.setattr(tuning, "CONVERGENCE", quick)
     monkeypatch.setattr(tuning, "LOOP", replace(tuning.LOOP, first_rows=120))
 
 
 @pytest.fixture
 def overfits(small, monkeypatch):
-    monkeypatch.setattr(regularisation, "follow", lambda *_: None)
+    monkeypatch.setattr(regularisation, "follow_gap", lambda *_: None)
 
 
 def new_net(width=24, outputs=(1, "linear"), **options):
@@ -192,7 +193,8 @@ def test_it_does_not_undo_what_a_callback_did(overfits):
 
 
 @pytest.mark.parametrize("kind", ["softmax", "log_softmax"])
-def test_a_classifier_is_judged_by_its_probabilities(overfits, kind):
+def test_a_classifier_is_judged_by_its_probabilities(overfits, monkeypatch, kind):
+    monkeypatch.setattr(tuning, "HELD_OUT", replace(tuning.HELD_OUT, doubt=0))
     losses, y, errors = hf.loss_funcs, np.eye(2)[(NOISY[:, 0] > 0) * 1], []
     is_log = kind == "log_softmax"
     loss = losses.NegativeLogLikelihood() if is_log else losses.CrossEntropy()
@@ -202,7 +204,8 @@ def test_a_classifier_is_judged_by_its_probabilities(overfits, kind):
         outputs = net.predict(X[HELD])
         errors.append(np.square((np.exp(outputs) if is_log else outputs) - y[HELD]).sum())
 
-    assert run(net, 30, y=y, callback=score).restored_epoch == np.argmin(errors)
+    history = run(net, 40, y=y, callback=score, patience=math.inf)
+    assert history.restored_epoch == np.argmin(errors) != np.argmin(history.held_out_error)
 
 
 # The end

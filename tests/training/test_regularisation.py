@@ -17,7 +17,7 @@ from hessianfree import nn
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.decay import DecayState
-from hessianfree.training import regularisation
+from hessianfree.training import gap, regularisation
 from hessianfree.training.evidence import Evidence, Observations
 from hessianfree.training.neighbours import explained_share
 from hessianfree.training.search import Search
@@ -62,12 +62,12 @@ def test_a_linear_model_ends_at_the_ridge_fit_of_standardised_data(preconditione
 def test_the_strength_follows_a_noisy_gap_in_few_steps():
     state, strengths = DecayState(), []
     for target in 1e-3 * np.exp(0.2 * np.random.default_rng(0).standard_normal(100)):
-        regularisation.follow(state, target)
+        gap._follow(state, target)
         strengths.append(state.strength)
     assert len(set(strengths)) < 10
     assert state.strength == pytest.approx(1e-3, rel=0.5)
     for _ in range(30):
-        regularisation.follow(state, 0)
+        gap._follow(state, 0)
     assert state.strength < 1e-9
 
 
