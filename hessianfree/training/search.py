@@ -143,6 +143,8 @@ class Search:
         if (found := self._after_stage(net)) is None:
             return
         tuned, gain = tuning.SEARCH, self._gain(found, net)
+        if self.best and 2 * found.determined < self.best.evidence.determined:
+            gain += tuned.parameter_credit * (found.determined - self.best.evidence.determined)
         if gain > 0 and self.free and net.underfits():
             self._give_up(self.free, net)
             return

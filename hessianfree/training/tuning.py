@@ -146,6 +146,10 @@ class SearchTuning:
     # The strength climbs by this factor, at most until so few parameters are left.
     stride: float = 3
     least_determined: float = 1
+    # The Gaussian posterior covers only one of the many ways in which hidden units can give a
+    # function, and so favours an empty net. A stage that loses most of the effective parameters
+    # must gain this much for each.
+    parameter_credit: float = 1 / 3
     # The test error is lowest near so many times MacKay's re-estimate.
     over_estimate: float = 4
     # A stage takes from so many to so many epochs: until one gains under a nat, or this per target.

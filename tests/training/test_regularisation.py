@@ -197,6 +197,14 @@ class TestWithNoise:
         ours, theirs = (np.mean((m.predict(x[300:]).ravel() - y[300:]) ** 2) for m in (net, ridge))
         assert ours < 1.05 * theirs
 
+    def test_with_more_columns_than_rows_the_net_is_not_emptied(self):
+        rng = np.random.default_rng(0)
+        x = rng.standard_normal((1000, 100))
+        y = x[:, :10].sum(axis=1) + 1.5 * rng.standard_normal(1000)
+        net = small_net(100, 32)
+        net.run_epochs(x[:80], y[:80], max_epochs=50, **QUIET)
+        assert 2 * net.error(None, x[80:], y[80:]) < 0.8 * y.var()
+
     @staticmethod
     def trained(x=X, y=Y, epochs=40, **options):
         net = small_net(dtype="f8", **options)
