@@ -31,9 +31,9 @@ KERNEL whitening_change(View<const Real> root, View<const Real> factor, View<Rea
     });
 }
 
-KERNEL add_momentum(View<const Real> x, View<double> state, double most_gram, double rate, double lead, double scale,
-                    View<Real> mean, View<Real> out) {
-    const Real clip = fmin(1.0, sqrt(sqrt(most_gram / state[SQUARED_GRAM])));
+KERNEL add_momentum(View<const Real> x, View<double> state, double most_norm, double most_gram, double rate,
+                    double lead, double scale, View<Real> mean, View<Real> out) {
+    const Real clip = sqrt(fmin(1.0, fmin(most_norm / state[SQUARED_NORM], sqrt(most_gram / state[SQUARED_GRAM]))));
     if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0 && threadIdx.y == 0)
         state[MEAN_SQUARE] = state[NEXT_MEAN_SQUARE];
     for_each_pack(out, [&](Index row, Index col) {

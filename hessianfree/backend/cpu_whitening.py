@@ -4,7 +4,13 @@ import math
 
 import numpy as np
 
-from hessianfree.backend.whitening import Adaptation, Momentum, TileState, WhiteningPrimitives
+from hessianfree.backend.whitening import (
+    Adaptation,
+    Limits,
+    Momentum,
+    TileState,
+    WhiteningPrimitives,
+)
 
 
 class NumpyWhitening(WhiteningPrimitives):
@@ -42,14 +48,15 @@ class NumpyWhitening(WhiteningPrimitives):
         self,
         x: np.ndarray,
         state: np.ndarray,
-        most_gram: float,
+        limits: Limits,
         how: Momentum,
         scale: float,
         mean: np.ndarray,
         out: np.ndarray,
     ) -> None:
         state[TileState.MEAN_SQUARE] = state[TileState.NEXT_MEAN_SQUARE]
-        clip = (most_gram / max(float(state[TileState.SQUARED_GRAM]), most_gram)) ** 0.25
+        norm, gram = state[[TileState.SQUARED_NORM, TileState.SQUARED_GRAM]].tolist()
+        clip = 1 / max(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
         np.multiply(x, clip, out=out)
         out -= mean
         out *= how.rate

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class TileState(IntEnum):
     """The positions of a tile's float64 scalars."""
 
-    #: Of the latest gradient.
+    #: Of the latest gradient, before it is whitened and then after.
     SQUARED_NORM = 0
     #: The running mean of the gradients' squares, before and after the latest.
     MEAN_SQUARE = 1
@@ -34,6 +34,13 @@ class Momentum(NamedTuple):
 
     rate: float
     lead: float
+
+
+class Limits(NamedTuple):
+    """The most that the squared norms of a whitened gradient and of its Gram matrix may be."""
+
+    norm: float
+    gram: float
 
 
 class WhiteningPrimitives(ABC):
@@ -62,9 +69,9 @@ class WhiteningPrimitives(ABC):
 
     @abstractmethod
     def add_momentum(
-        self, x: Any, state: Any, most_gram: float, how: Momentum, scale: float, mean: Any, out: Any
+        self, x: Any, state: Any, limits: Limits, how: Momentum, scale: float, mean: Any, out: Any
     ) -> None:
         """Move `mean` towards `x`, and write `scale` times what is read of it. This ends an update.
 
-        `x` is first shrunk as far as would bring its Gram matrix's squared norm to `most_gram`.
+        `x` is first shrunk to within both `limits`, going by the norms in `state`.
         """

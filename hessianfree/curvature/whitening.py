@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
-from hessianfree.backend.whitening import Adaptation, Momentum, TileState
+from hessianfree.backend.whitening import Adaptation, Limits, Momentum, TileState
 from hessianfree.nn.parameters import Block
 from hessianfree.support.cache import RecentlyUsed
 
@@ -39,11 +39,13 @@ class WhiteningSettings(NamedTuple):
     halvings: tuple[int, ...] = 200, 800, 3200
     #: How fast the scale follows a gradient that shrinks or grows.
     scale_rate: float = 0.05
-    #: Until the factors are learnt, a few directions hold all of a gradient, and a whole step along
-    #: those would saturate units. So its Schatten 4-norm is at most this many times white noise's.
+    #: A whitened gradient is at most this many times as large as white noise. One whose unit seldom
+    #: fires can be far larger. So can any until the factors are learnt, along a few directions.
     clip: float = 1.2
-    #: A layer with more inputs than this has smaller weights, and takes smaller steps.
-    widest: int = 1024
+    #: A narrow layer has large weights. Steps follow the fourth root of this width over its own, up
+    #: to a limit.
+    usual_width: int = 512
+    most_scale: float = 1.6
 
 
 class Whitening:
@@ -61,7 +63,7 @@ class Whitening:
         self.backend, self.vector = backend, backend.vector(size)
         self._settings = settings = WhiteningSettings()
         self._tiles = [
-            _Tile(backend, block.whole(self.vector)[part], block.height, settings)
+            _Tile(backend, block.whole(self.vector)[part], max(block.height, block.cols), settings)
             for block in blocks
             for part in product(
                 *(_spans(n, settings.largest_side) for n in (block.height, block.cols))
@@ -141,15 +143,16 @@ class _Tile:
     """A rectangle of one layer's weights."""
 
     def __init__(
-        self, backend: Backend, values: Array, fan_in: int, settings: WhiteningSettings
+        self, backend: Backend, values: Array, width: int, settings: WhiteningSettings
     ) -> None:
         self.values, self._settings = values, settings
         rows, cols = values.shape
         self.state = backend.vector(len(TileState), np.float64)
         self.mean, self._white, self._spare = (backend.matrix(rows, cols) for _ in range(3))
         self.sides = _Side(backend, rows), _Side(backend, cols)
-        self._most_gram = settings.clip**4 * rows * cols * (rows + cols + 1)
-        self._scale = math.sqrt(min(1, settings.widest / fan_in))
+        of_noise = Limits(rows * cols, rows * cols * (rows + cols + 1))
+        self._limits = Limits(settings.clip**2 * of_noise.norm, settings.clip**4 * of_noise.gram)
+        self._scale = min((settings.usual_width / width) ** 0.25, settings.most_scale)
 
     def apply(
         self, backend: Backend, precision: Precision, adapts: bool, momentum: Momentum
@@ -160,12 +163,13 @@ class _Tile:
         backend.divide_by_rms(self.values, settings.scale_rate, state, white)
         backend.matmul(left.factor, white, self._spare, False, precision)
         backend.matmul(self._spare, right.factor, white, False, precision)
+        backend.dot(white, white, state[: TileState.MEAN_SQUARE])
         if adapts:
             for side, samples in (left, white), (right, white.T):
                 norms = state[TileState.SQUARED_GRAM :]
                 side.adapt(backend, samples, norms, settings.adaptation, precision)
         backend.add_momentum(
-            white, state, self._most_gram, momentum, self._scale, self.mean, self.values
+            white, state, self._limits, momentum, self._scale, self.mean, self.values
         )
 
 

@@ -98,7 +98,7 @@ class DecayTuning:
     gap_factor: float = 3
     # Under a cross-entropy the training rows are soon separated, and a penalty only rescales the
     # logits. Noise in weights that keep shrinking does more, at up to this rate.
-    shrinkage: float = 0.7
+    shrinkage: float = 1.2
     chance: float = 3  # standard errors, up to which the first epoch's gap is put down to chance
     # The gap is noisy, so an epoch moves the level's logarithm by this share of the way, and the
     # way counts as a factor of at most `reach`.

@@ -62,7 +62,7 @@ def test_a_direction_without_gradients_gets_a_bounded_factor():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_gpu_agrees_on_odd_tiles_and_after_an_overflow(thread_order, monkeypatch, dtype):
-    tuned(monkeypatch, largest_side=21, ramp=3, widest=30)
+    tuned(monkeypatch, largest_side=21, ramp=3, usual_width=9)
     blocks = [Block(0, 36, 5), Block(185, 0, 7), Block(192, 2, 1)]
     gradients = np.random.default_rng(0).standard_normal((8, 195)) + 2
     gradients[0, 185:192], gradients[2, 3], gradients[3, 193] = 0, np.inf, np.nan
@@ -74,3 +74,10 @@ def test_the_gpu_agrees_on_odd_tiles_and_after_an_overflow(thread_order, monkeyp
     tolerance = 1e-4 if dtype == np.float32 else 1e-11
     for ours, theirs in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
+
+
+def test_a_unit_that_wakes_up_takes_no_leap():
+    gradients = np.random.default_rng(0).standard_normal((908, 5, 4))
+    gradients[:900, 0] = gradients[:900, :, 0] = 0
+    results, _ = whiten(NumpyBackend("f"), [Block(0, 4, 4)], gradients)
+    assert np.abs(results[900:]).max() < 1

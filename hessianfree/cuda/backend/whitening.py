@@ -1,7 +1,7 @@
 """The launches of ``cuda_src/whitening.cu``."""
 
 from hessianfree.backend import Array
-from hessianfree.backend.whitening import Adaptation, Momentum
+from hessianfree.backend.whitening import Adaptation, Limits, Momentum
 from hessianfree.cuda.backend.runtime import GpuRuntime
 
 
@@ -29,11 +29,17 @@ class GpuWhitening(GpuRuntime):
         self,
         x: Array,
         state: Array,
-        most_gram: float,
+        limits: Limits,
         how: Momentum,
         scale: float,
         mean: Array,
         out: Array,
     ) -> None:
-        numbers = {"state": state, "most_gram": most_gram, "scale": scale, **how._asdict()}
+        numbers = {
+            "state": state,
+            "most_norm": limits.norm,
+            "most_gram": limits.gram,
+            "scale": scale,
+            **how._asdict(),
+        }
         self._pointwise("add_momentum", out, x=x, mean=mean, out=out, **numbers)
