@@ -178,8 +178,8 @@ class FFNet:
             The most passes over the data. By default 100, or with `max_time` no limit.
         minibatch_size : int, "auto" or None
             The rows per update. None, 0 or more than there are means all. "auto" takes all if they
-            are few, and otherwise a few thousand; it then ends each epoch with averaged weights if
-            they are better. Its schedule goes on from call to call.
+            are few, and otherwise hundreds or thousands; it then ends each epoch with averaged
+            weights if they are better. Its schedule goes on from call to call.
         test : (inputs, targets), optional
             Data to measure the test error on, instead of the training rows. From the twelfth
             epoch on, the run stops if that error is above the one of nine epochs before.

@@ -30,6 +30,8 @@ _NAMES = "auto", "diagonal", "kronecker", "exact"
 class HessianFree(BuiltInOptimizer, PlainPickles):
     """Takes damped Gauss-Newton steps, found by preconditioned conjugate gradient (CG).
 
+    On many small batches, it instead steps along a running mean of whitened gradients.
+
     Parameters
     ----------
     CG_iter : int
@@ -39,9 +41,9 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
     plotting : bool
         Whether to keep figures of the updates in ``plots``.
     preconditioner : {"auto", "kronecker", "exact", "diagonal", None} or operator
-        "auto" chooses from the sizes of the problem. "kronecker" is K-FAC, and None is plain CG
-        (Martens 2010). An operator is a function, a ``LinearOperator`` or a matrix that
-        approximates the inverse of the damped Gauss-Newton matrix.
+        "auto" chooses from the sizes of the problem, and alone may take whitened steps.
+        "kronecker" is K-FAC, and None is plain CG (Martens 2010). An operator is a function, a
+        ``LinearOperator`` or a matrix that approximates the damped Gauss-Newton matrix's inverse.
     curvature_batch : int, optional
         How many of a batch's examples the curvature is measured on; the gradient and the loss use
         all. By default that is chosen with the preconditioner.
@@ -63,8 +65,8 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
     last_choice : Choice or None
         The preconditioner, CG iterations and curvature batch of the last update.
     last_update : UpdateReport or None
-        Of the last update whose loss was measured: the objective after it, its step length, CG
-        iterations and precision.
+        Of the last update whose loss was measured: the objective after it (or before a whitened
+        step), its step length, CG iterations and precision.
     """
 
     _SETTINGS = (

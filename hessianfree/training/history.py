@@ -31,7 +31,8 @@ class History:
     averaged : list of bool
         Whether the epoch ended with averaged weights. Its errors are then theirs.
     preconditioner : list of str or None
-        "kronecker", "exact", "diagonal", "user", or None for plain CG and other optimizers.
+        "whitening", "kronecker", "exact", "diagonal", "user", or None for plain CG and other
+        optimizers.
     CG_iter, curvature_batch : list of int or None
         The most CG iterations of an update, and the most rows of a product; None for optimizers
         other than `HessianFree`.
