@@ -312,7 +312,8 @@ def automatic_batches_and_averaging():
     for new_optimizer in lambda: HF(preconditioner="kronecker"), lambda: hf.opt.SGD(1):
         alone, net = train(ffnet(), data, new_optimizer(), comm=None, **options), ffnet()
         history = train(net, shard(data, FIRST_EMPTY), new_optimizer(), **options)
-        assert history.minibatch_size == [2500] * 12
+        size = 2500 if history.held_out_error[0] is None else 2417  # beside 249 held-out rows
+        assert history.minibatch_size == alone.minibatch_size == [size] * 12
         assert net.error(None, *data) == pytest.approx(min(history.train_error))
         assert history.train_error[-1] == pytest.approx(alone.train_error[-1], rel=0.3)
     assert any(history.averaged)  # that rate overshoots
