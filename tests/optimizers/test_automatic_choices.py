@@ -274,11 +274,11 @@ def test_a_pickle_from_before_preconditioners_goes_on_as_it_would_have():
 def test_minibatch_updates_are_replayed_and_seldom_waited_for(machine):
     net, counts = small_net(use_gpu=True), []
     net.run_epochs(
-        *(*surface(256 * 30, 0.1), HessianFree(preconditioner="kronecker"), 3, 256),
+        *(*surface(256 * 30, 0.1), HessianFree(preconditioner="kronecker"), 8, 256),
         callback=lambda *_: counts.append(machine.counts.copy()),
         **QUIET,
     )
-    epoch = counts[2] - counts[1]
+    epoch = counts[-1] - counts[-2]  # by then the decay has found its level, which a graph freezes
     assert epoch["synchronizations"] <= 10 and epoch["downloaded bytes"] < 1000
     assert epoch["launches"] + epoch["graph launches"] <= 30 * 8
 
