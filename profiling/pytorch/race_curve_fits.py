@@ -79,18 +79,19 @@ def main() -> None:
     problems = {fit.name: fit for fit in (*fits.nist(), *fits.more_garbow_hillstrom())}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=problems, default=list(problems))
+    parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=list(SOLVERS))
     parser.add_argument("--random", type=int, default=10, help="random starts for each problem")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("results/race_curve_fits.json"))
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    rows, totals, seconds = [], {}, dict.fromkeys(SOLVERS, 0.0)
+    rows, totals, seconds = [], {}, dict.fromkeys(args.solvers, 0.0)
     for fit in (problems[name] for name in args.problems):
         drawn = fit.random_starts(args.random, args.seed)
         for kind, starts in [("published", fit.published_starts), ("random", drawn)]:
             counts = {"runs": len(starts)}
-            for solver in SOLVERS:
+            for solver in args.solvers:
                 began = time.process_time()
                 counts[solver] = sum(succeeds(solver, fit, start) for start in starts)
                 seconds[solver] += time.process_time() - began
