@@ -59,6 +59,9 @@ class LevenbergMarquardt(Strategy):
             if ratio > 0 or -expected <= blur:
                 break
 
+        # Damping is not to blame if it is weaker than the curvature.
+        is_lost = not objective.trial_has_moved or (-expected <= blur and after > before)
+        objective.is_at_minimum = is_lost and after >= before and along > task.damping
         rate = 1.0
         if not after <= before:
             rate, after = _shortened(objective, step, tuned.shrinkings * (not -expected <= blur))
@@ -142,9 +145,8 @@ class _Anderson:
 
 def _is_as_expected(objective: TorchObjective, loss: float, expected: float) -> bool:
     """Whether a trial has gained all that the model said, or was too short to change a weight."""
-    change = loss - objective.value()
-    is_null = not change and objective.trial_loss_gradient is None
-    return is_null or change < tuning.STEP.good_enough * expected
+    is_close = loss - objective.value() < tuning.STEP.good_enough * expected
+    return is_close or not objective.trial_has_moved
 
 
 def _shortened(objective: TorchObjective, step: Tensor, tries: int) -> tuple[float, float]:

@@ -109,6 +109,11 @@ class Linearization:
         once, again = self.passes.vjp(torch.cat([u, math.pi * u])).split(_PROBES)
         return (again / math.pi - once).abs().sum(0) > _NOISE_SHARE * once.abs().sum(0)
 
+    def fingerprint(self) -> list[float]:
+        """Numbers that any change of the problem or of the weights all but surely changes."""
+        gradient = self.passes.vjp(self.loss_gradient).double()
+        return [self._problem.loss, gradient.sum().item(), gradient.norm().item()]
+
     def require_gradient(self) -> None:
         """Refuse a graph that has been freed, or whose gradient is not finite."""
         try:

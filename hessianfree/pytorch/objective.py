@@ -22,6 +22,10 @@ class TorchObjective:
     ----------
     loss_gradient, trial_loss_gradient : Tensor
         By the outputs, at the start and at the last trial. That is None if its outputs were others.
+    trial_has_moved : bool
+        Whether the last trial was long enough to change a weight.
+    is_at_minimum : bool
+        Set by a strategy which has found that only rounding is left to gain.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class TorchObjective:
         self.loss_gradient = linear.loss_gradient
         self._gradient = units * linear.gradient
         self.trial_loss_gradient: Tensor | None = None
+        self.trial_has_moved = self.is_at_minimum = False
 
     def parameters_at(self, weights: Tensor) -> Tensor:
         """The values that the parameters have after a step."""
@@ -45,7 +50,9 @@ class TorchObjective:
     def value_at(self, weights: Tensor) -> float:
         self.trial_loss_gradient = None
         parameters = self.parameters_at(weights)
-        if not 0 < (change := parameters.dist(self._problem.weights, math.inf).item()) < math.inf:
+        change = parameters.dist(self._problem.weights, math.inf).item()
+        self.trial_has_moved = change != 0
+        if not 0 < change < math.inf:
             return math.inf if change else self.value()
         value = self._problem.evaluate(parameters, self._read)
         return value if math.isfinite(value) else math.inf

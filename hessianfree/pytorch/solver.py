@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hessianfree.backend import Precision
 from hessianfree.optimizers import tuning
 from hessianfree.optimizers.choice import Choice, Method
 from hessianfree.optimizers.coordinates import GivenCoordinates
@@ -13,7 +14,7 @@ from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
 from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.optimizers.stepper import Stepper
-from hessianfree.optimizers.strategies import LongSolves
+from hessianfree.optimizers.strategies import LongSolves, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
@@ -24,6 +25,9 @@ from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.settings import Settings, choose, sizes_of
 from hessianfree.pytorch.state import State
+
+# Noise comes from how a model is built, but weights of zero may hide it for a few steps.
+_PROBED_STEPS = 1, 2, 8
 
 
 class Solver:
@@ -44,6 +48,10 @@ class Solver:
             linear.require_adjoint()
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
+        if state.rest and choice.preconditioner == "exact" and state.rest == linear.fingerprint():
+            optimizer.last_choice = choice
+            optimizer.last_update = UpdateReport(problem.loss, 0.0, 0, 0, Precision.FULL)
+            return
         method, units = self._method_and_units(choice, sizes.is_full_batch, problem, linear, state)
         is_scaled = choice.preconditioner is not None
         backend = TorchBackend(linear.dtype, linear.device, is_scaled)
@@ -54,6 +62,7 @@ class Solver:
             optimizer, lambda: options, lambda *_: method, GivenCoordinates(), carried
         )
         update = stepper.step(stepper.plan(sizes, backend), objective, None)
+        state.rest = linear.fingerprint() if objective.is_at_minimum else None
 
         # None of the user's code is left to fail, so the step can be kept.
         problem.move_to(objective.parameters_at(update))
@@ -97,8 +106,7 @@ class Solver:
         """They are zero for weights that move no output."""
         is_live = (linear.gradient != 0) | (diagonal > 0)
         problem.require_finite(diagonal, "curvature")
-        # Noise comes from how a model is built, but weights of zero may hide it at first.
-        if self._has_noise or self.planner.is_new or state.updates.bit_count() <= 1:
+        if self._has_noise or self.planner.is_new or state.updates in _PROBED_STEPS:
             is_noise = linear.noise(state.updates)
             self._has_noise = bool(is_noise.any())
             is_live &= ~is_noise

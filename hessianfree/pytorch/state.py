@@ -25,6 +25,8 @@ class State:
     updates : int
     loss : float or None
         After the last step.
+    rest : list of float, or None
+        If that found a minimum, the fingerprint of the problem there.
     sensitivity : Tensor
         Zero for parameters that have had no step.
     """
@@ -35,6 +37,7 @@ class State:
         numbers = self._of(self._first)
         self.updates: int = numbers.get("updates", 0)
         self.loss: float | None = numbers.get("loss")
+        self.rest: list[float] | None = numbers.get("rest")
         self._last_solution = self._vector("last_solution")
         self.sensitivity = self._vector("sensitivity")
 
@@ -70,6 +73,7 @@ class State:
         self._stored[self._first] = self._of(self._first) | {
             "updates": state.updates,
             "loss": loss,
+            "rest": self.rest,
             "safeguards": vars(state.safeguards).copy(),
             "kinks": kinks,
         }

@@ -109,6 +109,19 @@ def test_a_fit_converges_and_further_steps_are_harmless(device, preconditioner, 
     assert losses(optimizer, 25, lambda: x @ (w - 5))[-1] < 1e-6
 
 
+def test_steps_at_a_minimum_try_nothing_until_the_problem_changes(device):
+    x, y, calls = normal(device, 40, 3), normal(device, 40), []
+    w = parameter(device, [0.0, 0, 0])
+    optimizer = HessianFree([w])
+    losses(optimizer, 30, lambda: x @ w - y)
+    losses(optimizer, 3, lambda: calls.append(1) or x @ w - y)
+    assert len(calls) == 3
+    start = w.detach().clone()
+    # The residuals stay as they are, but not their derivatives.
+    before = optimizer.step(lambda: x @ w - y + y * (w - start).sum())
+    assert optimizer.last_update.loss < 0.9 * before
+
+
 @every_preconditioner
 def test_an_exact_start_stays(device, preconditioner):
     x, w = normal(device, 5), parameter(device, 2.0)
