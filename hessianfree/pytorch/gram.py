@@ -38,6 +38,10 @@ class Factored(DampedInverse):
     def rescale(self, units: Tensor) -> None:
         """Stand for ``diag(units) G diag(units)``. It is called once."""
 
+    def prepare(self, shift: float) -> None:
+        """Factor it for steps with this damping."""
+        self.damp(shift)
+
     def _factor(self, shift: float) -> None:
         margin = rounding_margin(np.dtype(np.float64), self.roundings)
         while margin < 1:
@@ -100,7 +104,6 @@ class TorchGram(Factored):
                 band[:, as_slice(there)].addmm_(scaled, earlier.T)
 
     def prepare(self, shift: float) -> None:
-        """Factor it for `newton_step`."""
         if self.in_weight_space or self._root.scales is not None:
             self._shift = shift
             self._factor(shift)

@@ -1,7 +1,7 @@
 """The strategy for a factor that is dear to form and cheap to solve with."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,21 @@ from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateRep
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.gram import Factored, TorchGram
 from hessianfree.pytorch.objective import TorchObjective
+
+
+class _Trial(NamedTuple):
+    """A step that has been tried."""
+
+    step: Tensor
+    loss: float
+    #: Its gain as a share of the model's, and the factor on the damping unless that is poor.
+    ratio: float
+    fall: float
+    #: Along it, undamped and per squared length.
+    curvature: float
+    #: Whether the model's gain may be lost in rounding; and whether no other step would do better.
+    is_negligible: bool
+    is_at_minimum: bool
 
 
 class LevenbergMarquardt(Strategy):
@@ -35,42 +50,49 @@ class LevenbergMarquardt(Strategy):
     def update(self, task: Task) -> Outcome:
         objective, dtype, tuned = task.objective, self.backend.dtype, tuning.STEP
         assert isinstance(objective, TorchObjective)
-        before, damping = objective.value(), step_control.bounded(task.damping, dtype)
-        gradient = objective.pulled_back(objective.loss_gradient).double()
-        blur = np.finfo(dtype).eps ** 0.75 * abs(before)  # a smaller gain may be lost in rounding
+        damping = step_control.bounded(task.damping, dtype)
         for _ in range(tuned.solves):
-            task = task._replace(damping=damping)
-            self._prepare(damping)
-            step = self._solve(task, gradient, objective.loss_gradient, torch.zeros_like(gradient))
-            slope, length = (torch.stack([gradient, step]) @ step).tolist()
-            expected = slope * task.share * (1 - task.share / 2)
-            along = self._curvature_along(task, step, slope, length)
-            step = step * task.share
-            after = objective.value_at(step)
-            is_timid = _is_as_expected(objective, after, expected)
-            if not is_timid and -expected > blur:
-                step, after = self._corrected(task, objective, step, after, expected)
-            ratio = (
-                1.0 if is_timid else step_control.reduction_ratio(before, after, expected, dtype)
-            )
-            fall = tuned.timid_fall if is_timid else tuned.fall(ratio)
-            schedule = step_control.Schedule(tuned.rise, fall, tuned.reach)
-            damping = schedule.adapt(damping, float(ratio >= step_control.POOR_RATIO), along, dtype)
-            if ratio > 0 or -expected <= blur:
+            trial = self._tried(task._replace(damping=damping), objective)
+            schedule = step_control.Schedule(tuned.rise, trial.fall, tuned.reach)
+            is_fair = trial.ratio >= step_control.POOR_RATIO
+            damping = schedule.adapt(damping, float(is_fair), trial.curvature, dtype)
+            if trial.ratio > 0 or trial.is_negligible:
                 break
 
-        # Damping is not to blame if it is weaker than the curvature.
-        is_lost = not objective.trial_has_moved or (-expected <= blur and after > before)
-        objective.is_at_minimum = is_lost and after >= before and along > task.damping
-        rate = 1.0
-        if not after <= before:
-            rate, after = _shortened(objective, step, tuned.shrinkings * (not -expected <= blur))
+        objective.is_at_minimum, rate, after = trial.is_at_minimum, 1.0, trial.loss
+        if not after <= objective.value():
+            tries = 0 if trial.is_negligible else tuned.shrinkings
+            rate, after = _shortened(objective, trial.step, tries)
         if rate:
-            torch.mul(step, rate, out=task.last_solution)
+            torch.mul(trial.step, rate, out=task.last_solution)
         else:
             task.last_solution.zero_()
         report = UpdateReport(after, rate * task.share, self._iterations, 0, task.point.precision)
-        return Outcome(task.last_solution, damping, report, ratio)
+        return Outcome(task.last_solution, damping, report, trial.ratio)
+
+    def _tried(self, task: Task, objective: TorchObjective) -> _Trial:
+        """The step at the task's damping."""
+        tuned, before, dtype = tuning.STEP, objective.value(), self.backend.dtype
+        gradient = objective.pulled_back(objective.loss_gradient).double()
+        self._factored.prepare(task.damping)
+        step = self._solve(task, gradient, objective.loss_gradient, torch.zeros_like(gradient))
+        slope, length = (torch.stack([gradient, step]) @ step).tolist()
+        curvature = self._curvature_along(task, step, slope, length)
+        step, expected = step * task.share, slope * task.share * (1 - task.share / 2)
+        is_negligible = -expected <= np.finfo(dtype).eps ** 0.75 * abs(before)
+
+        loss = objective.value_at(step)
+        # Damping is not to blame for a step that gains nothing, if it is below the curvature.
+        is_lost = not objective.trial_has_moved or (is_negligible and loss > before)
+        is_at_minimum = is_lost and curvature > task.damping
+        if _is_as_expected(objective, loss, expected):
+            ratio, fall = 1.0, tuned.timid_fall
+        else:
+            if not is_negligible:
+                step, loss = self._corrected(task, objective, step, loss, expected)
+            ratio = step_control.reduction_ratio(before, loss, expected, dtype)
+            fall = tuned.close_fall if ratio > tuned.close_ratio else tuned.fair_fall
+        return _Trial(step, loss, ratio, fall, curvature, is_negligible, is_at_minimum)
 
     def _corrected(
         self, task: Task, objective: TorchObjective, step: Tensor, loss: float, expected: float
@@ -91,25 +113,15 @@ class LevenbergMarquardt(Strategy):
             step, loss = candidate, found
         return step, loss
 
-    def _prepare(self, damping: float) -> None:
-        if isinstance(self._factored, TorchGram):
-            self._factored.prepare(damping)
-        else:
-            self._factored.damp(damping)
-
     def _solve(self, task: Task, gradient: Tensor, loss_gradient: Tensor, step: Tensor) -> Tensor:
         """As `TorchGram.newton_step`."""
         if isinstance(self._factored, TorchGram):
             self._iterations = 1
             return self._factored.newton_step(gradient, loss_gradient, step)
-        start = self.backend.vector(self.solver.size)
-        curvature = task.objective.curvature(task.point.precision)
-        system = LinearSystem(
-            curvature, gradient.to(start), task.damping, None, self.preconditioner
-        )
-        tolerance = task.options.tolerance and max(
-            task.options.tolerance, tuning.SOLVES.sketch_tolerance
-        )
+        start, asked = self.backend.vector(self.solver.size), task.options.tolerance
+        curvature, inverse = task.objective.curvature(task.point.precision), self.preconditioner
+        system = LinearSystem(curvature, gradient.to(start), task.damping, None, inverse)
+        tolerance = asked and max(asked, tuning.SOLVES.sketch_tolerance)
         *_, last = self.solver.solve(system, start, task.iterations, tolerance)
         self._iterations += last.iteration + 1
         return last.vector.to(torch.float64, copy=True)
@@ -137,10 +149,10 @@ class _Anderson:
         if len(self._history) == 1:
             return self._history[0][0]
         iterates, corrections, gradients = torch.stack(self._history, 1)
-        products = corrections @ gradients.T
+        products = (corrections @ gradients.T).cpu()
         products.diagonal().mul_(1 + 1e-10)
         shares, _ = torch.linalg.solve_ex(products, torch.ones_like(products[0]))
-        return (shares / shares.sum()) @ iterates
+        return (shares / shares.sum()).to(step.device) @ iterates
 
 
 def _is_as_expected(objective: TorchObjective, loss: float, expected: float) -> bool:

@@ -41,10 +41,14 @@ class Planner:
         self.is_new = layout != self._layout or self._shapes_in(graph) != self._shapes
         if self.is_new:
             values = graph.values(graph.roots) + sum(x.numel() for x in (*outputs, *parameters))
-            self.together = max(
-                1, 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type) // values
-            )
+            budget = 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type)
+            self.together = max(1, budget // values)
             self.routes, self._layout, self._shapes = None, layout, []
+
+    def reconsider(self) -> None:
+        """Look again for a better way than the general route, if that is in use."""
+        if not self.routes or any(route.general for route in self.routes):
+            self.routes, self._shapes = None, []
 
     def jacobian(
         self, graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor], whole: Passes
@@ -61,12 +65,10 @@ class Planner:
 
         self.routes, self._shapes = None, []  # in case of an interruption
         self._mismatch = max(map(tuning.JACOBIAN.mismatch, graph.dtypes() | {outputs[0].dtype}))
-        routes, blocks = self._plan(
-            Router(graph, outputs, parameters), assembler, whole, outputs[0]
-        )
-        self.routes = routes
+        router = Router(graph, outputs, parameters)
+        self.routes, blocks = self._plan(router, assembler, whole, outputs[0])
         self._shapes = self._shapes_in(graph)
-        if not routes:
+        if not self.routes:
             return None
         (jacobian := assembler.jacobian(blocks)).store()
         return jacobian

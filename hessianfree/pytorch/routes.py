@@ -227,11 +227,11 @@ def _owners(gradients: list[Tensor]) -> Tensor | None:
     sizes = plain.abs().sum(1)
     owners = torch.zeros_like(sizes, dtype=torch.int64)
     for power, rows in enumerate(scaled):
-        digits = (rows.abs().sum(1) / sizes).log2().round().nan_to_num().clamp(0, _BASE - 1)
-        misfit = (rows / digits.exp2()[:, None] - plain).abs().sum(1)
+        digits = (rows.abs().sum(1) / sizes).log2().round().nan_to_num().clamp(0, _BASE - 1).long()
+        misfit = (rows / (1 << digits)[:, None] - plain).abs().sum(1)
         if not (misfit <= rounding * sizes + underflow).all():
             return None
-        owners += digits.long() * _BASE**power
+        owners += digits * _BASE**power
     return owners.where(sizes > underflow, -1)
 
 

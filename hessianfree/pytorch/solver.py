@@ -26,7 +26,7 @@ from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.settings import Settings, choose, sizes_of
 from hessianfree.pytorch.state import State
 
-# Noise comes from how a model is built, but weights of zero may hide it for a few steps.
+# Noise and routes follow from how a model is built, but weights of zero may hide that at first.
 _PROBED_STEPS = 1, 2, 8
 
 
@@ -46,6 +46,8 @@ class Solver:
             problem.require_repeatable()
             linear.require_linear()
             linear.require_adjoint()
+        if state.updates in _PROBED_STEPS:
+            self.planner.reconsider()
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
         if state.rest and choice.preconditioner == "exact" and state.rest == linear.fingerprint():

@@ -82,9 +82,5 @@ class StepTuning:
     shrink: float = 0.4
     shrinkings: int = 5
 
-    def fall(self, ratio: float) -> float:
-        """That after a corrected step, which has gained this share of what was expected."""
-        return self.close_fall if ratio > self.close_ratio else self.fair_fall
-
 
 JACOBIAN, SOLVES, STEP = JacobianTuning(), SolveTuning(), StepTuning()
