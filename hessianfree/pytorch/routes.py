@@ -103,7 +103,9 @@ class Router:
             return best
         sites = [site for node in range(len(self._graph.nodes)) for site in self._sites(node)]
         lengths = {length for site in sites for length in self._graph.shape((site.node, 0))}
-        counts = {size // length for length in lengths if size % length == 0}
+        own = set(self._graph.shape(self._graph.roots[output]))
+        counts = {size // length for length in lengths | own if size % length == 0}
+        counts |= {length for length in own if size % length == 0}
         for count in sorted(counts & set(range(2, tuning.JACOBIAN.most_groups + 1))):
             length = size // count
             interleaved = [entries[i::count] for i in range(count)]

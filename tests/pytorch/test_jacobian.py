@@ -196,6 +196,7 @@ ONE_PASS = {
     "expanded": (by_hand(lambda x, w: x[:, None].bmm(w.expand(ROWS, 2, 12))[:, 0]), 2),
     "tuple": (system(tuple), 3),
     "stacked columns": (system(lambda parts: torch.stack(parts, 1)), 3),
+    "some stacked columns": (system(lambda parts: torch.stack(parts, 1)[5:]), 3),
     "stacked rows": (system(torch.stack), 3),
     "flattened": (system(lambda parts: torch.stack(parts, 1).flatten()), 3),
     "concatenated": (system(lambda parts: torch.cat([*parts[:2], parts[2][3:]]) / 5), 3),
