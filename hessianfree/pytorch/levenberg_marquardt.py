@@ -59,12 +59,13 @@ class LevenbergMarquardt(Strategy):
             if trial.ratio > 0 or trial.is_negligible:
                 break
 
-        objective.is_at_minimum, rate, after = trial.is_at_minimum, 1.0, trial.loss
+        step, after = _without_idle_leaps(objective, trial.step, trial.loss)
+        objective.is_at_minimum, rate = trial.is_at_minimum, 1.0
         if not after <= objective.value():
             tries = 0 if trial.is_negligible else tuned.shrinkings
-            rate, after = _shortened(objective, trial.step, tries)
+            rate, after = _shortened(objective, step, tries)
         if rate:
-            torch.mul(trial.step, rate, out=task.last_solution)
+            torch.mul(step, rate, out=task.last_solution)
         else:
             task.last_solution.zero_()
         report = UpdateReport(after, rate * task.share, self._iterations, 0, task.point.precision)
@@ -159,6 +160,21 @@ def _is_as_expected(objective: TorchObjective, loss: float, expected: float) -> 
     """Whether a trial has gained all that the model said, or was too short to change a weight."""
     is_close = loss - objective.value() < tuning.STEP.good_enough * expected
     return is_close or not objective.trial_has_moved
+
+
+def _without_idle_leaps(
+    objective: TorchObjective, step: Tensor, loss: float
+) -> tuple[Tensor, float]:
+    """A step and its loss, less the leaps of weights that it hardly needs.
+
+    A rate that goes to infinity would never return, but a weight near zero must be able to leave.
+    """
+    gain = objective.value() - loss
+    if not gain > 0 or (leaps := objective.leaps(step)) is None:
+        return step, loss
+    found = objective.value_at(held := step * ~leaps)
+    is_idle = found - loss <= tuning.STEP.idle_share * min(gain, abs(loss))
+    return (held, found) if is_idle else (step, loss)
 
 
 def _shortened(objective: TorchObjective, step: Tensor, tries: int) -> tuple[float, float]:

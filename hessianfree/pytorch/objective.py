@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hessianfree.backend import Precision
 from hessianfree.objective import Curvature
+from hessianfree.pytorch import scaling, tuning
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.problem import Evaluation, Problem
@@ -43,6 +44,14 @@ class TorchObjective:
     def parameters_at(self, weights: Tensor) -> Tensor:
         """The values that the parameters have after a step."""
         return torch.addcmul(self._problem.weights, self._units, weights.to(self._units.dtype))
+
+    def leaps(self, step: Tensor) -> Tensor | None:
+        """Which weights a step takes far beyond their size, if any do and there are no layers."""
+        if scaling.has_layers(self._problem):
+            return None
+        sizes = self._problem.weights.abs()
+        found = (self.parameters_at(step).abs() > tuning.STEP.leap * sizes) & (sizes > 0)
+        return found if found.any() else None
 
     def value(self) -> float:
         return self._problem.loss

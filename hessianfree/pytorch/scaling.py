@@ -21,6 +21,11 @@ def sensitivities(diagonal: Tensor, earlier: Tensor) -> Tensor:
     return torch.where(now > 0, torch.maximum(now, _MEMORY * earlier), earlier)
 
 
+def has_layers(problem: Problem) -> bool:
+    """Whether any parameter is so large that it is taken for a layer's weights."""
+    return any(parameter.numel() >= _ALIKE for parameter in problem.parameters)
+
+
 def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
     """Those of Marquardt, in which all weights move the outputs alike, but none too long.
 
@@ -35,8 +40,8 @@ def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
     typical_effect = (sensitivity * sizes).norm() / len(sizes) ** 0.5
     wanted = (typical_effect / sizes).nan_to_num(nan=0, posinf=0)
     counted = wanted.clamp(sensitivity, _MOST_EXAGGERATION * sensitivity)
-    lengths = [parameter.numel() for parameter in problem.parameters]
-    if max(lengths) >= _ALIKE:
+    if has_layers(problem):
+        lengths = [parameter.numel() for parameter in problem.parameters]
         is_alike = torch.zeros_like(sizes, dtype=torch.bool)
         for part in is_alike.split(lengths):
             part.fill_(len(part) >= _ALIKE)

@@ -79,6 +79,9 @@ class StepTuning:
     good_enough: float = 0.99
     corrections: int = 8
     sketch_corrections: int = 2
+    # A weight stays if a step would multiply it by more than this, for under a share of its gain.
+    leap: float = 2
+    idle_share: float = 0.5
     shrink: float = 0.4
     shrinkings: int = 5
 

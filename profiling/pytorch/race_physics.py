@@ -37,7 +37,7 @@ def clock(device: str) -> float:
 
 
 def run(method: Method, equation: Equation, seconds: float) -> list[tuple[float, float]]:
-    """Times and errors. The last is after the last step that began in time, or ours that ended."""
+    """Times and errors. A peer's last step counts if it began in time, and ours if it ended so."""
     device, curve = equation.parameters[0].device.type, [(0.0, equation.error())]
     began = clock(device)
     advance = method(equation)

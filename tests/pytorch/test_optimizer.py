@@ -167,6 +167,15 @@ def test_steps_do_not_depend_on_units(device, preconditioner):
     torch.testing.assert_close(*ends)
 
 
+def test_a_rate_that_hardly_matters_is_not_sent_to_infinity(device):
+    t, b = torch.arange(1, 11, device=device).double() / 10, parameter(device, [0.0, 100, 200])
+
+    def residuals():
+        return (-t * b[0]).exp() - (-t * b[1]).exp() - b[2] * ((-t).exp() - (-10 * t).exp())
+
+    assert losses(HessianFree([b]), 60, residuals)[-1] < 1e-15
+
+
 def test_a_weight_that_starts_near_zero_leaves(device):
     x, w = normal(device, 30, 2), parameter(device, [1e-30, 5.0])
     assert losses(HessianFree([w]), 25, lambda: x @ (w - 1))[-1] < 1e-20
