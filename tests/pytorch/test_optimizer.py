@@ -633,8 +633,8 @@ def test_the_poisson_demo(device):
 
 
 def test_the_burgers_demo(device):
-    error = hf.demos.burgers(80, use_gpu=device.type == "cuda", points=1000, width=8)
-    assert error < 0.1 and is_picture("burgers.png")
+    error = hf.demos.burgers(65, use_gpu=device.type == "cuda", points=2400, width=12)
+    assert error < 1e-2 and is_picture("burgers.png")
 
 
 def test_the_controller_demo(device):
