@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -75,6 +76,10 @@ class TorchGram(Factored):
         root = Root.of(linear, may_be_dense=not self.in_weight_space)
         if root is not None:
             self._root = root
+        has_digits = linear.dtype == torch.float64 and root is not None and linear.has_factors
+        is_small = linear.size <= tuning.SOLVES.refined_side
+        self._may_refine = self.in_weight_space and has_digits and is_small
+        self._whitened: tuple[Tensor, Tensor, Tensor] | None = None
         if not self.in_weight_space:
             self.diagonal = sum(rows.square().sum(0) for _, rows in self._root.chunks())  # type: ignore[assignment]
             return
@@ -104,6 +109,8 @@ class TorchGram(Factored):
                 band[:, as_slice(there)].addmm_(scaled, earlier.T)
 
     def prepare(self, shift: float) -> None:
+        if self._may_refine and shift < self._blur and self._refine(shift):
+            return
         if self.in_weight_space or self._root.scales is not None:
             self._shift = shift
             self._factor(shift)
@@ -120,6 +127,30 @@ class TorchGram(Factored):
         # Unlike Woodbury's identity, this keeps its digits however weak the damping.
         residuals = loss_gradient / self._root.scales - self._times_root(step)
         return -self._times_transpose(self._solved(residuals), step) - step
+
+    @cached_property
+    def _blur(self) -> float:
+        """The shift below which the matrix's rounding matters."""
+        margin = rounding_margin(np.dtype(np.float64), tuning.SOLVES.blurred_roundings)
+        return margin * self.matrix.norm().item()
+
+    def _refine(self, shift: float) -> bool:
+        """Factor it again in the basis of a first factor, as in Cholesky QR2; say if that worked.
+
+        Rounding in RᵀR hides what is below its last digit, but R itself has twice the range.
+        """
+        if self._whitened is None:
+            self._factor(self._blur)
+            first, gram = self._cholesky, torch.zeros_like(self.matrix)
+            whiten = partial(torch.linalg.solve_triangular, first, upper=False)
+            for _, rows in self._root.chunks():
+                _add_lower(gram, whiten((rows * self._units).T))
+            identity = whiten(torch.ones_like(self._units).diag())
+            self._whitened = first, gram, identity @ identity.T
+        first, gram, identity = self._whitened
+        second, failure = torch.linalg.cholesky_ex(gram.add(identity, alpha=shift))
+        self._cholesky = first @ second
+        return not failure
 
     def _fill(self, product: Callable[[Tensor], Tensor]) -> None:
         side, done = len(self.matrix), 0

@@ -42,6 +42,10 @@ class SolveTuning:
     exact_side: int = 512
     precise_general_side: int = 2048
     precise_side: int = 8192  # three such squares take 1.5 GiB
+    # Once the damping is below so many roundings of the matrix's norm, steps would stall. So its
+    # factor is refined, if there is room for twice as many squares.
+    blurred_roundings: int = 8
+    refined_side: int = 4096
     widest_block: int = 128  # of the loss's curvature; each of its rows takes a pass
     # A sketch has at most so many rows and entries. On the general route a row takes a pass.
     sketch_rows: int = 4096

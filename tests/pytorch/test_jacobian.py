@@ -387,6 +387,19 @@ def test_exact_solves_agree_with_dense_matrices(device, kind, rows, route, monke
 
 
 @pytest.mark.usefixtures("small_chunks")
+def test_a_factor_sees_below_the_rounding_of_the_gram_matrix(device):
+    left, right = (torch.linalg.qr(normal(device, rows, 20)).Q for rows in (50, 20))
+    values, w = torch.logspace(0, -10, 20).to(left), normal(device, 20).requires_grad_()
+    x = left * values @ right
+    with torch.no_grad():
+        gram = TorchGram(linearized([w], lambda: x @ w, Planner()))
+        gram.rescale(torch.ones_like(w))
+        gram.prepare(1e-19)
+    found = torch.linalg.svdvals(gram._cholesky)
+    torch.testing.assert_close(found, (values**2 + 1e-19).sqrt(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.usefixtures("small_chunks")
 def test_a_sketch_clusters_the_eigenvalues(device, monkeypatch):
     retune(monkeypatch, "SOLVES", sketch_rows=40)
     turn = torch.linalg.qr(normal(device, 100, 100)).Q
