@@ -11,7 +11,7 @@ from hessianfree.training import tuning
 class BatchSchedule:
     """A fixed batch size, or for "auto" one that grows, from where earlier `updates` have left it.
 
-    For whitened steps it does not grow.
+    For whitened steps it stays, until the fit `is_precise`. Then CG on all rows does better.
 
     Attributes
     ----------
@@ -23,6 +23,8 @@ class BatchSchedule:
         Whether averaging the weights of this epoch's updates is called for.
     is_whitened : bool
         Whether the optimizer takes whitened steps on these batches.
+    is_precise : bool
+        Whether the loss is as good as exact by the default `target_err`.
     """
 
     def __init__(self, minibatch_size: int | str | None, sizes: Sizes, updates: int = 0) -> None:
@@ -36,7 +38,7 @@ class BatchSchedule:
             self._fixed = validation.whole_number("minibatch_size", minibatch_size or 0, 0)
         self._largest = max(1, tuning.LOOP.most_values // (sizes.units * sizes.steps))
         self._first, self._whitened_size = _first_size(sizes), _whitened_size(sizes)
-        self.is_whitened = False
+        self.is_whitened = self.is_precise = False
         self.updates = updates
         self.size = 0
         self.averages = False
@@ -75,7 +77,8 @@ class BatchSchedule:
     def _counts(self, rows: int, updates: int) -> list[int]:
         if self._grows:
             wanted = self._first * 2 ** int(math.log2(1 + updates / tuning.LOOP.doubling))
-            wanted = self._whitened_size if self.is_whitened else wanted
+            if self.is_whitened:
+                wanted = rows if self.is_precise and rows <= self._largest else self._whitened_size
             number = _even_split(rows, min(wanted, self._largest))
             return [rows // number + (index < rows % number) for index in range(number)]
         size = self._fixed or rows

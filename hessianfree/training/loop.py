@@ -168,6 +168,8 @@ class Run:
         if not updater.remaining:
             self._average.step_back()
             self._regulariser.before_epoch()
+            if updater.schedule.is_whitened:
+                updater.schedule.is_precise = self._is_precise()
         with closing(updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
             for share in updates:
                 self._after_update()
@@ -177,6 +179,14 @@ class Run:
                 if updater.remaining:
                     self._save(is_last=False)
                 self.learner.lock.let_others_go()
+
+    def _is_precise(self) -> bool:
+        """Whether a regression's loss is below the default target. That of labels only vanishes."""
+        survey, loss = self._updater.survey, self.learner.loss
+        if survey.has_labels(loss) or not (self._objectives or self.learner.updates):
+            return False
+        objective = self._objectives[-1] if self._objectives else self.data.scores([None])[0]
+        return objective < (survey.target_error(loss) or 0)
 
     def _after_update(self) -> None:
         if self._updater.schedule.averages:

@@ -106,3 +106,15 @@ def test_the_gpu_takes_the_same_steps(gpu):
     for net in nets:
         assert train(net, wave(288), 1, minibatch_size=24).preconditioner == ["whitening"]
     np.testing.assert_allclose(nets[1].W, nets[0].W, atol=1e-4)
+
+
+def test_a_precise_fit_is_finished_on_all_rows_also_by_a_later_call():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((4000, 250))
+    data = x, x @ rng.standard_normal((250, 10)) / 32
+    net = hf.FFNet([nn.Input(250), nn.Dense(10)], rng=0, dtype=np.float64)
+    net.W = np.linalg.lstsq(np.c_[x, np.ones(4000)], data[1])[0].ravel() * (1 + 1e-4)
+    history = train(net, data, 3, target_err=0)
+    assert history.preconditioner[0] == "whitening" and history.minibatch_size[-1] > 3000
+    assert history.train_error[-1] < 1e-14
+    assert train(net, data, 1, target_err=0).minibatch_size[0] > 3000
