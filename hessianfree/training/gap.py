@@ -6,30 +6,39 @@ ones: a gap that can be measured for any loss, and vanishes on a plateau and as 
 """
 
 import math
+from typing import NamedTuple
 
 from hessianfree.optimizers.decay import DecayState
 from hessianfree.training import tuning
 
 
-def follow_gap(
-    state: DecayState,
-    train_loss: float,
-    held_out_loss: float,
-    rows: int,
-    squared_norm: float,
-    may_shrink: bool,
-) -> None:
-    """Move the decay towards what the standard losses on these many held-out rows ask for."""
-    tuned = tuning.DECAY
+class Reading(NamedTuple):
+    """What an epoch has shown. The losses are in standard scale."""
+
+    train_loss: float
+    held_out_loss: float
+    held_out_rows: int
+    weights_per_row: float
+    #: Of the standard weights.
+    squared_norm: float
+    #: Whether whitened steps are learning labels.
+    may_shrink: bool
+
+
+def follow_gap(state: DecayState, reading: Reading) -> None:
+    """Move the decay towards what the gap asks for."""
+    tuned, (train_loss, held_out_loss, rows, *_) = tuning.DECAY, reading
     if not math.isfinite(held_out_loss):
         return
     if state.chance is None or state.chance[0] != rows:
         state.chance = [rows, _by_chance(train_loss, held_out_loss, rows)]
         return
     gap = max(held_out_loss - train_loss - state.chance[1] * abs(train_loss), 0)
-    memorised = min(gap / held_out_loss, 1) if may_shrink and held_out_loss > 0 else 0
-    state.shrinkage += tuned.rate * (tuned.shrinkage * memorised**2 - state.shrinkage)
-    _follow(state, tuned.gap_factor * (1 - memorised) * gap / squared_norm)
+    memorised = min(gap / held_out_loss, 1) if reading.may_shrink and held_out_loss > 0 else 0
+    shrinkage = tuned.shrinkage * max(memorised - tuned.least_memorised, 0)
+    state.shrinkage += tuned.rate * (shrinkage - state.shrinkage)
+    factor = tuned.gap_factor * math.sqrt(min(reading.weights_per_row, 1))
+    _follow(state, factor * (1 - memorised) * gap / reading.squared_norm)
 
 
 def _by_chance(train_loss: float, held_out_loss: float, rows: int) -> float:

@@ -15,7 +15,7 @@ from hessianfree.optimizers.strategies.base import weight_penalty
 from hessianfree.training import tuning
 from hessianfree.training.evidence import Evidence
 from hessianfree.training.feed import Feed
-from hessianfree.training.gap import follow_gap
+from hessianfree.training.gap import Reading, follow_gap
 from hessianfree.training.gauge import Gauge
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
@@ -106,9 +106,10 @@ class Regulariser:
             decay.state.search = None
             choice = stepper_of(self._optimizer).summary().choice
             may_shrink = bool(choice and choice.is_whitened) and gauge.observations().are_labels
-            rows = len(self._data) - len(self._data.trained)
+            trained = len(self._data.trained)
             losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
-            follow_gap(decay.state, *losses, rows, squared_norm, may_shrink)
+            counts = len(self._data) - trained, self._learner.model.size / trained
+            follow_gap(decay.state, Reading(*losses, *counts, squared_norm, may_shrink))
         decay.state.shown = _shown(decay.state)
 
     def _automatic(self) -> AutomaticDecay | None:

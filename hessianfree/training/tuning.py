@@ -94,11 +94,14 @@ class DataTuning:
 class DecayTuning:
     """How ``weight_decay="auto"`` follows the generalisation gap on held-out rows."""
 
-    # MacKay's fixed point has 1. A net's prior is far from Gaussian, and test errors ask for more.
+    # MacKay's fixed point has 1. With as many weights as rows, test errors ask for this much, and
+    # with fewer, for less by the root of their ratio.
     gap_factor: float = 3
     # Under a cross-entropy the training rows are soon separated, and a penalty only rescales the
-    # logits. Noise in weights that keep shrinking does more, at up to this rate.
-    shrinkage: float = 1.2
+    # logits. Noise in weights that keep shrinking does more. Its rate is this multiple of how far
+    # the gap, as a share of the held-out loss, is above the least.
+    shrinkage: float = 1.6
+    least_memorised: float = 0.3
     chance: float = 3  # standard errors, up to which the first epoch's gap is put down to chance
     # The gap is noisy, so an epoch moves the level's logarithm by this share of the way, and the
     # way counts as a factor of at most `reach`.
