@@ -38,7 +38,8 @@ def follow_gap(state: DecayState, reading: Reading) -> None:
     shrinkage = tuned.shrinkage * max(memorised - tuned.least_memorised, 0)
     state.shrinkage += tuned.rate * (shrinkage - state.shrinkage)
     factor = tuned.gap_factor * math.sqrt(min(reading.weights_per_row, 1))
-    _follow(state, factor * (1 - memorised) * gap / reading.squared_norm)
+    gap = min((1 - memorised) * gap, tuned.widest_gap * abs(train_loss))
+    _follow(state, factor * gap / reading.squared_norm)
 
 
 def _by_chance(train_loss: float, held_out_loss: float, rows: int) -> float:

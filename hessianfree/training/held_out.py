@@ -1,12 +1,14 @@
 """A few of the training rows that no update sees, and that so show how the net does on new ones."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hessianfree import loss_funcs
+from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction, output_loss
 from hessianfree.loss_funcs.pairing import member
 from hessianfree.objective.criterion import ScaledLoss
@@ -26,7 +28,8 @@ class Scores(NamedTuple):
     #: The net's loss on the rows that are trained on, and on those that are held out, if any are.
     trained_loss: float
     loss: float | None = None
-    #: The `HeldOutRows.measure` on those.
+    #: Without outliers: the same again, and the `HeldOutRows.measure`.
+    typical_loss: float | None = None
     error: float | None = None
 
 
@@ -86,24 +89,23 @@ class HeldOutRows:
         return scaled if isinstance(scaled, ScaledLoss) and scaled.columns else loss
 
     def scores(self, loss_on_all: float) -> Scores:
-        """Those of the current weights, from one pass over the held-out rows alone."""
+        """Those of the current weights, from the held-out rows alone."""
         if self.feed is None:
             return Scores(loss_on_all)
         measure = self.measure()
         measures = [None] if measure is self._learner.loss else [None, measure]
-        found = self.feed.scores(measures, self._updater.precision)
+        (loss, *_), typical = self._means(measures, self._updater.precision)
         share = self._count / len(self._data)
-        return Scores((loss_on_all - share * found[0]) / (1 - share), found[0], found[-1])
+        return Scores((loss_on_all - share * loss) / (1 - share), loss, typical[0], typical[-1])
 
-    def error(self) -> float:
-        """The `measure` of the current weights."""
-        assert self.feed is not None
-        return self.feed.scores([self.measure()])[0]
+    def error(self, precision: Precision = Precision.FULL) -> float:
+        """The typical `measure` of the current weights."""
+        return self._means([self.measure()], precision)[1][0]
 
     def quick_error(self) -> float:
         """The same at the updates' precision; without held-out rows, the loss on a few others."""
-        feed, measure = (self.feed, self.measure()) if self.feed else (self._sample, None)
-        return feed.scores([measure], self._updater.precision)[0]
+        precision = self._updater.precision
+        return self.error(precision) if self.feed else self._sample.scores([None], precision)[0]
 
     def uncertainty(self, error: float) -> float:
         """How far the errors of two equally good nets differ, if they rest on a few wrong labels.
@@ -113,6 +115,28 @@ class HeldOutRows:
         if self.feed is None or not self._updater.survey.has_labels(self._learner.loss):
             return 0.0
         return math.sqrt(max(error, 0) / self._count) / 2
+
+    def _means(
+        self, measures: Sequence[LossFunction | None], precision: Precision
+    ) -> tuple[list[float], list[float]]:
+        """Those of the measures, and typical ones, which the better half of the rows bounds.
+
+        One row far from all others can hold most of a close fit's error, and says nothing of noise.
+        """
+        assert self.feed is not None
+        means = self.feed.scores(measures, precision)
+        if self._updater.survey.has_labels(self._learner.loss):
+            return means, means
+        halves = np.array(self._half.scores(measures, precision))
+        share = len(self._half) / self._count
+        better = np.minimum(halves, (means - share * halves) / (1 - share))
+        bounds = np.where(better > 0, tuning.HELD_OUT.most_over_half * better, np.inf)
+        return means, np.minimum(means, bounds).tolist()
+
+    @cached_property
+    def _half(self) -> Feed:
+        assert self.feed is not None
+        return self.feed.sample(self._count // 2)
 
     @cached_property
     def _sample(self) -> Feed:

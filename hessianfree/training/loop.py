@@ -128,6 +128,8 @@ class Run:
         will_train = self.limits.max_epochs > 0
         self._best.start(will_train)
         if will_train:
+            if not self.data.gather(self.learner.has_drawn_weights())[0]:
+                self._updater.suit_to_loss(lambda: self.data.scores([None])[0])
             self._updater.scaling.adapt_start(self.optimizer)
             self._regulariser.start()
 
@@ -168,8 +170,8 @@ class Run:
         if not updater.remaining:
             self._average.step_back()
             self._regulariser.before_epoch()
-            if updater.schedule.is_whitened:
-                updater.schedule.is_precise = self._is_precise()
+            if self._objectives:
+                updater.suit_to_loss(lambda: self._objectives[-1])
         with closing(updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
             for share in updates:
                 self._after_update()
@@ -179,14 +181,6 @@ class Run:
                 if updater.remaining:
                     self._save(is_last=False)
                 self.learner.lock.let_others_go()
-
-    def _is_precise(self) -> bool:
-        """Whether a regression's loss is below the default target. That of labels only vanishes."""
-        survey, loss = self._updater.survey, self.learner.loss
-        if survey.has_labels(loss) or not (self._objectives or self.learner.updates):
-            return False
-        objective = self._objectives[-1] if self._objectives else self.data.scores([None])[0]
-        return objective < (survey.target_error(loss) or 0)
 
     def _after_update(self) -> None:
         if self._updater.schedule.averages:
@@ -226,7 +220,7 @@ class Run:
         """Tell all that goes by the held-out rows, or else by the objective, how an epoch did."""
         history, regulariser = self._history, self._regulariser
         history.held_out_error.append(scores.loss)
-        regulariser.after_epoch(scores.trained_loss, scores.loss)
+        regulariser.after_epoch(scores.trained_loss, scores.typical_loss)
         if scores.error is None:
             if regulariser.is_searching or len(set(history.weight_decay[-2:])) > 1:
                 self._convergence.restart()

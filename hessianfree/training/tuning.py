@@ -52,6 +52,7 @@ class HeldOutTuning:
     # and so many standard errors more.
     tolerance: float = 0.03
     doubt: float = 3
+    most_over_half: float = 1.3  # a mean further above that of the better half is due to outliers
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class DecayTuning:
     # MacKay's fixed point has 1. With as many weights as rows, test errors ask for this much, and
     # with fewer, for less by the root of their ratio.
     gap_factor: float = 3
+    widest_gap: float = 4  # in training losses; no decay mends the errors of extrapolation
     # Under a cross-entropy the training rows are soon separated, and a penalty only rescales the
     # logits. Noise in weights that keep shrinking does more. Its rate is this multiple of how far
     # the gap, as a share of the held-out loss, is above the least.

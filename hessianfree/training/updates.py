@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -78,6 +78,12 @@ class Updater:
             refusal = self._refusal(optimizer)
         if refusal is not None:
             raise refusal
+
+    def suit_to_loss(self, loss: Callable[[], float]) -> None:
+        """Tell the schedule whether a regression is precise. The loss of labels always vanishes."""
+        survey, measure = self.survey, self._learner.loss
+        if self.schedule.is_whitened and not survey.has_labels(measure):
+            self.schedule.is_precise = loss() < (survey.target_error(measure) or -math.inf)
 
     def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[float, None, None]:
         """Update the weights once per batch, yielding after each the share of the rows seen.
