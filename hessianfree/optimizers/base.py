@@ -141,6 +141,9 @@ class _SubclassStepper(UserStepper):
     def summary(self) -> Summary:
         return self._inherited.summary()
 
+    def calm(self) -> None:
+        self._inherited.calm()
+
     def automatic_decay(self) -> AutomaticDecay | None:
         return self._inherited.automatic_decay()
 

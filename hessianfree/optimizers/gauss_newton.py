@@ -227,6 +227,10 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             words += f", {report.iterations} CG iteration{plural} ({how})"
         return Summary(words, choice)
 
+    def calm(self) -> None:
+        if self._strategy is not None:
+            self._strategy.calm()
+
     def automatic_decay(self) -> AutomaticDecay | None:
         coordinates = self._coordinates
         if self._options().has_automatic_decay and isinstance(coordinates, StandardCoordinates):

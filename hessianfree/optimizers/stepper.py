@@ -90,6 +90,10 @@ class Stepper(Protocol[Needed, OwnPlan]):
         """Of the last update."""
         return Summary()
 
+    def calm(self) -> None:
+        """Take shorter steps, because their noise is nearly all that is left of the error."""
+        return None
+
     def automatic_decay(self) -> AutomaticDecay | None:
         """Its weight decay, if the loop is to choose that."""
         return None

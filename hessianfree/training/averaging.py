@@ -3,6 +3,7 @@
 A long average cancels the most, and a short one lags the least, so several compete.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from hessianfree.backend import Array
@@ -49,8 +50,11 @@ class WeightAverage:
                 backend.combine(1, mean, share, self._latest, mean)
                 self._added_at[index] = self._count
 
-    def step_in_if_better(self, judge: HeldOutRows) -> bool:
-        """Make the longest average the weights that is as good as any, and as the latest."""
+    def step_in_if_better(self, judge: HeldOutRows, calm: Callable[[], None]) -> bool:
+        """Make the longest average the weights that is as good as any, and as the latest.
+
+        If it is far better than the latest, the steps are told to `calm` down.
+        """
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
         if self._count - self._compared_at >= tuning.LOOP.comparison_spacing * self._count:
@@ -61,6 +65,8 @@ class WeightAverage:
             good = (lowest := min(errors.values())) + judge.uncertainty(lowest)
             longest = (i for i in range(len(self._means)) if errors[i] <= good)
             self._stand_in, self._compared_at = next(longest, None), self._count
+            if errors[None] > tuning.LOOP.most_noise * lowest > 0:
+                calm()
         chosen = self._latest if self._stand_in is None else self._means[self._stand_in]
         learner.weights.assign(backend, chosen)
         self._shown = backend, learner.weights.version

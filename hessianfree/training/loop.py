@@ -188,12 +188,15 @@ class Run:
 
     def _close_epoch(self) -> None:
         history, optimizer, schedule = self._history, self.optimizer, self._updater.schedule
-        averaged = schedule.averages and self._average.step_in_if_better(self._held_out)
+        stepper = stepper_of(optimizer)
+        averaged = schedule.averages and self._average.step_in_if_better(
+            self._held_out, stepper.calm
+        )
         history.weight_decay.append(self._regulariser.strength)
         self._score()
         self._judge(self._held_out.scores(history.train_error[-1]))
         self._epochs += 1
-        choice = stepper_of(optimizer).summary().choice
+        choice = stepper.summary().choice
         history.minibatch_size.append(schedule.size)
         history.averaged.append(averaged)
         history.preconditioner.append(choice.preconditioner if choice else None)

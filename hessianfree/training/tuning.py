@@ -30,6 +30,9 @@ class LoopTuning:
     # so many of the others.
     comparison_spacing: float = 0.05
     compared_rows: int = 4096
+    # Where an exact fit exists, the latest weights come to have this many times an average's error.
+    # Halving the steps each time makes the error fall geometrically.
+    most_noise: float = 20
     epochs: int = 100  # the default `max_epochs`, without a `max_time`
     target_share: float = 1e-6  # the default `target_err`, as a share of the size of the loss
     overfitting_grace: int = 11

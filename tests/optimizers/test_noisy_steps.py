@@ -127,3 +127,11 @@ def test_an_outlier_among_the_held_out_rows_is_not_taken_for_noise():
         train(net := network(), (x, y), 40, optimizer=hf.opt.HessianFree(weight_decay=decay))
         errors.append(net.error(None, *wave(2000, 1)))
     assert errors[0] < min(errors[1], 1e-3)
+
+
+def test_steps_that_a_close_fit_has_shortened_grow_again_for_other_data():
+    x = np.random.default_rng(0).standard_normal((4000, 150))
+    net = hf.FFNet([nn.Input(150), nn.Dense(6)], rng=0)
+    for seed in 1, 2:
+        data = x, x @ np.random.default_rng(seed).standard_normal((150, 6)) / 25
+        assert train(net, data, 100).stop_reason == "target_err"

@@ -92,6 +92,9 @@ class Strategy(ABC):
         if self.preconditioner is not None:
             self.preconditioner.look_ahead(point, shift, succeeded)
 
+    def calm(self) -> None:  # noqa: B027
+        """As for a `Stepper`."""
+
     def state_dict(self) -> dict[str, Any]:
         """What it carries from one update to the next, as numbers and arrays on the host."""
         return {"preconditioner": self.preconditioner and self.preconditioner.state_dict()}

@@ -47,6 +47,9 @@ class NoisySteps(Strategy):
         report = None if loss is None else UpdateReport(loss, size, 0, 0, task.point.precision)
         return Outcome(step, task.damping, report)
 
+    def calm(self) -> None:
+        self._ceiling = self._share() / 2
+
     def state_dict(self) -> dict[str, Any]:
         whitening = self._whitening.state_dict()
         return {"blocks": self._layout, "whitening": whitening, "ceiling": self._ceiling}
@@ -60,13 +63,20 @@ class NoisySteps(Strategy):
         """Wait for the device, refuse an overflow, and return the objective."""
         base.require_finite_loss(loss := base.objective_now(task))
         base.require_finite_gradient(self.backend, self._whitening.vector)
-        if not self._whitening.updates and loss > 0 and task.sizes.usual_loss:
-            self._ceiling = (loss / task.sizes.usual_loss / tuning.NOISY.close_fit) ** 0.25
+        if loss > 0 and task.sizes.usual_loss:
+            left = loss / task.sizes.usual_loss
+            if not self._whitening.updates:
+                self._ceiling = (left / tuning.NOISY.close_fit) ** 0.25
+            # The steps' own noise explains far less of a loss, so this only lifts it for new data.
+            self._ceiling = max(self._ceiling, math.sqrt(left))
         return loss
+
+    def _share(self) -> float:
+        """Of the first size."""
+        return min(self._ceiling, (1 + self._whitening.updates / tuning.NOISY.half_life) ** -0.5)
 
     def _size(self, rows: int) -> float:
         """That of the present step, on so many rows."""
         tuned, updates = tuning.NOISY, self._whitening.updates
-        share = min(self._ceiling, (1 + updates / tuned.half_life) ** -0.5)
-        share *= min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
-        return tuned.first_size * share
+        share = min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
+        return tuned.first_size * share * self._share()
