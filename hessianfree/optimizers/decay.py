@@ -22,6 +22,8 @@ class DecayState:
     shrinkage: float = 0.0
     #: The number of rows, and how much higher the loss on the held-out ones was by chance.
     chance: list[float] | None = None
+    #: How many weights were free to move. The level is far too high for more.
+    free: int | None = None
     #: The state of the search that runs without held-out rows have.
     search: dict[str, Any] | None = None
     #: The weights that it trains, while the net has better ones between two epochs.
@@ -30,6 +32,11 @@ class DecayState:
     loss: float = 0.0
     #: How many observations a row stands for, on average.
     repeats: float = 1.0
+
+    def forget_gap(self) -> None:
+        """Start again from no decay."""
+        self.strength = self.level = self.shrinkage = 0.0
+        self.chance = None
 
 
 class AutomaticDecay(NamedTuple):

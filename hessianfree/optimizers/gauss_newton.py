@@ -103,6 +103,9 @@ class GaussNewtonStepper(Generic[AnyObjective]):
     ) -> Array:
         options, state, choice = plan.options, self.state, plan.method.choice
         damping = validation.non_negative("damping", self._readout.damping)
+        has_moved = self._solver is not None and self._solver.backend is not objective.backend
+        if has_moved and choice.is_whitened and state.model is options.model:
+            self.release()  # what took many updates to learn goes along to the other device
         strategy = self._strategy_for(plan.method, objective)
         backend, size = strategy.backend, strategy.solver.size
         if state.last_solution is None or state.last_solution.size != size:

@@ -3,7 +3,7 @@
 A long average cancels the most, and a short one lags the least, so several compete.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from hessianfree.backend import Array
@@ -28,7 +28,7 @@ class WeightAverage:
         self._latest: Array = None
         self._count = self._compared_at = 0
         self._added_at = [0] * len(tuning.LOOP.recencies)
-        self._shown: tuple[object, int] | None = None
+        self._shown: Hashable = None
         self._stand_in: int | None = None
 
     def add(self) -> None:
@@ -69,11 +69,11 @@ class WeightAverage:
                 calm()
         chosen = self._latest if self._stand_in is None else self._means[self._stand_in]
         learner.weights.assign(backend, chosen)
-        self._shown = backend, learner.weights.version
+        self._shown = self._revision()
         return self._stand_in is not None
 
     def step_back(self) -> None:
-        """Go on from the latest weights; or start afresh, if a user has changed the weights."""
+        """Go on from the latest weights; or start afresh, if a user has changed or frozen any."""
         if self._is_outdated():
             self._count = self._compared_at = 0
         elif self._stand_in is not None:
@@ -103,9 +103,12 @@ class WeightAverage:
             backend.to_device(learner.checked_vector("an average", values).copy())
             for values in (means[0] if state["latest"] is None else state["latest"], *means)
         )
-        learner.device_weights()
-        self._shown = (backend, learner.weights.version) if is_shown else None
+        self._shown = self._revision() if is_shown else None
 
     def _is_outdated(self) -> bool:
-        self._learner.device_weights()  # finds a user's edits
-        return self._shown != (self._learner.backend, self._learner.weights.version)
+        return self._shown != self._revision()
+
+    def _revision(self) -> Hashable:
+        learner = self._learner
+        learner.device_weights()  # finds a user's edits
+        return learner.backend, learner.weights.version, learner.mask_sum()

@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     train_loss: float
     held_out_loss: float
     held_out_rows: int
+    #: Counting only those that are free to move.
     weights_per_row: float
     #: Of the standard weights.
     squared_norm: float
@@ -27,7 +28,8 @@ class Reading(NamedTuple):
 
 def follow_gap(state: DecayState, reading: Reading) -> None:
     """Move the decay towards what the gap asks for."""
-    tuned, (train_loss, held_out_loss, rows, *_) = tuning.DECAY, reading
+    tuned, rows = tuning.DECAY, reading.held_out_rows
+    train_loss, held_out_loss = reading.train_loss, reading.held_out_loss
     if not math.isfinite(held_out_loss):
         return
     if state.chance is None or state.chance[0] != rows:

@@ -60,6 +60,10 @@ class Gauge:
         most = self._survey.loss_of_noise(self._learner.loss, self.observations().values)
         return self._data.gather(train_loss > most)[0]
 
+    def net_is_empty(self) -> bool:
+        """Whether the outputs no longer depend on the inputs."""
+        return self._data.gather(self._survey.net_is_empty())[0]
+
     def evidence(self, loss: float, strength: float) -> Evidence:
         """That of weights with this standard loss, which were trained with this strength."""
         data, free = self.observations(), self._learner.free_weights()

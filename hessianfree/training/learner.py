@@ -99,7 +99,7 @@ class Learner:
     drawn_from = 0
     #: How many masks dropout has drawn.
     draws = 0
-    #: How many updates it has made on "auto" batches, whose schedule goes on from there.
+    #: How many of its updates were whitened or on "auto" batches, whose schedule goes on.
     updates = 0
     #: The fingerprint of rows that all its runs have held out.
     unseen: list[int] | None = None
@@ -274,8 +274,11 @@ class Learner:
     def revision(self) -> Hashable:
         """It changes with the weights, the mask, the loss and the nonlinearities."""
         self.device_weights()  # finds a user's edits
-        mask = None if self.mask is None else checksum(free_of(self.mask, self.model.size))
-        return self.weights.version, mask, repr(self.loss), *map(repr, self.activations)
+        return self.weights.version, self.mask_sum(), repr(self.loss), *map(repr, self.activations)
+
+    def mask_sum(self) -> int | None:
+        """A checksum of which weights are frozen."""
+        return None if self.mask is None else checksum(free_of(self.mask, self.model.size))
 
     def checked_vector(self, name: str, values: Any) -> np.ndarray:
         """Return a user's `values` as a vector like the weights."""

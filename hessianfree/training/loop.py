@@ -333,10 +333,12 @@ class Run:
         self._restore_mask(*state["frozen"])
         self._best.restore(state["best"])
         self._held_out.restore(state["held_out"])
-        self._best.fallback.restore(state["fallback"])
         self._convergence.restore(state["convergence"])
         self.learner.restore(state["weights"], state["learner"])
-        self._average.restore(state["average"])
+        frozen: Any = self.learner.frozen()
+        if np.array_equal(frozen, state["frozen"][1]):  # or these would move newly frozen weights
+            self._average.restore(state["average"])
+            self._best.fallback.restore(state["fallback"])
         self._is_resumed = True
 
     def _restore_mask(self, first: Any, latest: Any) -> None:

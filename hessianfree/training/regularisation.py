@@ -68,10 +68,15 @@ class Regulariser:
             state.search, state.trial, state.strength = None, None, state.shown
 
     def before_epoch(self) -> None:
-        """Put the weights that are on trial in the place of their stand-in."""
-        if (decay := self._automatic()) is None or decay.state.trial is None:
+        """Follow the mask, and put weights that are on trial in the place of their stand-in."""
+        if (decay := self._automatic()) is None:
             return
-        state = decay.state
+        state, free = decay.state, self._count_free()
+        if state.level and free > (state.free or free):
+            state.forget_gap()
+        state.free = free
+        if state.trial is None:
+            return
         stand_in, trial, state.trial = Search.of(state).stand_in, state.trial, None
         assert stand_in is not None and trial is not None
         if np.array_equal(self._learner.weights.copy(), stand_in.weights):
@@ -108,9 +113,15 @@ class Regulariser:
             may_shrink = bool(choice and choice.is_whitened) and gauge.observations().are_labels
             trained = len(self._data.trained)
             losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
-            counts = len(self._data) - trained, self._learner.model.size / trained
+            counts = len(self._data) - trained, self._count_free() / trained
             follow_gap(decay.state, Reading(*losses, *counts, squared_norm, may_shrink))
+            if decay.state.level > tuning.DECAY.emptying and gauge.net_is_empty():
+                decay.state.forget_gap()
         decay.state.shown = _shown(decay.state)
+
+    def _count_free(self) -> int:
+        mask, size = self._learner.mask, self._learner.model.size
+        return size if mask is None else int(free_of(mask, size).sum())
 
     def _automatic(self) -> AutomaticDecay | None:
         decay = stepper_of(self._optimizer).automatic_decay()

@@ -106,6 +106,15 @@ class Survey:
             )
         return (1 - share) * float(costs.mean()) * self._target_count / len(self._excerpt)
 
+    def net_is_empty(self) -> bool:
+        """Whether the net's outputs are all but the same for every input."""
+        if self.targets is None:
+            return False
+        learner, excerpt = self._learner, self._excerpt
+        passes = learner.evaluator().forward_passes(excerpt, learner.device_weights())
+        rows = rows_of(excerpt, np.concatenate([each.output(-1) for each in passes]))
+        return bool((rows.std(axis=0) < tuning.DECAY.least_output * self.targets.spread).all())
+
     @cached_property
     def _explained_share(self) -> float:
         excerpt = self._excerpt

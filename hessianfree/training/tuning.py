@@ -115,6 +115,11 @@ class DecayTuning:
     least_share: float = 0.05  # of what the gap asks for; the level starts there
     # A CUDA graph freezes the strength, which so waits until the level is this factor away.
     step: float = 1.5
+    # A gap that is only chance does not close as the weights shrink, so the decay would grow for
+    # ever. Above this level, it starts again if the outputs vary by less than this share of the
+    # targets' spread. Below, looking is not worth a pass.
+    emptying: float = 1e-3
+    least_output: float = 0.05
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,7 @@ class Updater:
     def restore(self, state: dict[str, Any], is_same_data: bool) -> None:
         """The inverse of `state`. On other data, an unfinished epoch starts again."""
         self.schedule.updates, self.schedule.size, self.schedule.averages = state["schedule"]
+        self._learner.updates = self.schedule.updates
         if self.schedule.size == len(self._data):  # a run on all rows goes on as it was
             self.schedule.take_all_rows()
         self.made = int(state["made"])

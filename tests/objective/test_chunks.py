@@ -190,6 +190,18 @@ def test_five_updates_under_a_limit(case, preconditioner, use_gpu):
     np.testing.assert_allclose(*errors, rtol=0, atol=1e-8)
 
 
+@pytest.mark.parametrize("case", ["dropout", "images"])
+def test_whitened_steps_in_chunks(case):
+    build, *data = CASES[case]
+    x, y = (np.resize(part, (96, *part.shape[1:])) for part in data)
+    whole, net = build(), build()
+    whole.run_epochs(x, y, None, 2, 8, **QUIET)
+    with laid_out(3, 2):
+        assert net.run_epochs(x, y, None, 2, 8, **QUIET).preconditioner == ["whitening"] * 2
+        assert is_split(net)
+    np.testing.assert_allclose(net.W, whole.W, rtol=0, atol=1e-9)
+
+
 @pytest.mark.parametrize("preconditioner", ["kronecker", "diagonal"])
 @pytest.mark.parametrize("case", ["dense", "recurrent"])
 def test_sampled_preconditioners_converge_alike(case, preconditioner, use_gpu):

@@ -83,6 +83,38 @@ def test_frozen_weights_stay_as_they_are():
     np.testing.assert_array_equal(before == net.W, net.mask)
 
 
+def test_weights_that_are_frozen_on_the_way_stay_as_their_average_was():
+    def freeze(net, history):
+        if len(history.averaged) == 4:
+            assert history.averaged[-1]
+            net.mask, seen[:] = slice(300), net.W[:300]
+
+    data, seen = wave(4000, noise=0.3), np.zeros(300)
+    train(net := network(), data, 6, callback=freeze)
+    np.testing.assert_array_equal(net.W[:300], seen)
+    train(net := network(), data, 4, checkpoint="run.npz")
+    net.mask = slice(300)
+    train(net, data, 6, checkpoint="run.npz")
+    np.testing.assert_array_equal(net.W[:300], seen)
+
+
+def test_the_decay_of_a_few_free_weights_is_not_put_on_all():
+    data, net = wave(4000, noise=0.1), network()
+    net.mask = slice(-41)
+    assert train(net, data, 10).weight_decay[-1] > 1e-3
+    net.mask = None
+    assert max(train(net, data, 10).weight_decay) < 1e-3
+    assert net.error(None, *wave(2000, 1)) < 0.02
+
+
+def test_targets_without_signal_do_not_empty_the_net_for_good():
+    (x, y), net = wave(4000, noise=0.1), network()
+    noise = np.random.default_rng(5).standard_normal(y.shape)
+    assert max(train(net, (x, noise), 50).weight_decay) < 0.1
+    train(net, (x, y), 20)
+    assert net.error(None, *wave(2000, 1)) < 0.02
+
+
 def test_a_new_optimizer_does_not_ruin_a_close_fit():
     train(net := network(), wave(8000), 40)
     before = net.error(None, *wave(8000))
@@ -96,10 +128,20 @@ def test_a_checkpoint_and_a_pickle_go_on_exactly():
     for epochs in 2, 5:
         train(resumed := network(), data, epochs, checkpoint="run.npz")
     np.testing.assert_array_equal(resumed.W, whole.W)
-    copy = pickle.loads(pickle.dumps(whole))
-    for net in whole, copy:
-        train(net, data, 1)
-    np.testing.assert_array_equal(copy.W, whole.W)
+    train(finished := network(), data, 5, checkpoint="run.npz")
+    copies = pickle.loads(pickle.dumps(whole)), finished
+    train(whole, data, 3)
+    for net in copies:
+        train(net, data, 3)
+        np.testing.assert_array_equal(net.W, whole.W)
+
+
+def test_a_checkpoint_goes_on_from_within_an_epoch():
+    data = wave(288, noise=0.3)
+    train(whole := network(), data, 2, minibatch_size=24)
+    for _ in range(24):  # each call makes one update
+        train(net := network(), data, 2, minibatch_size=24, checkpoint="run.npz", max_time=0)
+    np.testing.assert_array_equal(net.W, whole.W)
 
 
 def test_the_gpu_takes_the_same_steps(gpu):
@@ -107,6 +149,16 @@ def test_the_gpu_takes_the_same_steps(gpu):
     for net in nets:
         assert train(net, wave(288), 1, minibatch_size=24).preconditioner == ["whitening"]
     np.testing.assert_allclose(nets[1].W, nets[0].W, atol=1e-4)
+
+
+def test_a_callback_may_move_the_run_to_the_gpu_and_back(gpu):
+    def move(net, _):
+        net.use_gpu = not net.use_gpu
+
+    nets = network(), network()
+    for net, callback in zip(nets, (None, move), strict=True):
+        train(net, wave(288), 3, minibatch_size=24, callback=callback)
+    np.testing.assert_allclose(nets[1].W, nets[0].W, atol=1e-3)
 
 
 def test_a_precise_fit_is_finished_on_all_rows_also_by_a_later_call():

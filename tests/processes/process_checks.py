@@ -146,6 +146,20 @@ def the_rows_that_are_held_out_are_those_of_one_process():
 
 
 @check("agreement")
+def whitened_steps_are_those_of_one_process():
+    def wide(**options):
+        return ffnet(nn.Dense(60, "tanh"), nn.Dense(60, "tanh"), **options)
+
+    # Batches are dealt by shard, so they are the same only if one process has all the rows.
+    data = table(4000)
+    assert_as_in_one_process(wide, data, HF, [0] * (SIZE - 1) + [1], epochs=3)
+    expected = train(wide(), data, epochs=4, comm=None)
+    history = train(wide(rng=RANK), shard(data), epochs=4)
+    assert history.preconditioner == ["whitening"] * 4
+    assert history.train_error[-1] == pytest.approx(expected.train_error[-1], rel=0.5)
+
+
+@check("agreement")
 def the_automatic_decay_is_that_of_one_process():
     x, y = table(40)
     data = x, y + np.random.default_rng(1).normal(size=y.shape)

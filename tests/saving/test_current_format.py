@@ -19,6 +19,15 @@ def train(epochs):
     return net, net.run_epochs(TABLE[::2], VOLUME[::2], max_epochs=epochs, **options)
 
 
+def train_whitened(epochs, **options):
+    rng = np.random.default_rng(4)
+    x = rng.standard_normal((4000, 2))
+    y = np.sin(x[:, :1]) + rng.standard_normal((4000, 1))
+    layers = [hf.nn.Input(2), hf.nn.Dense(4, "tanh"), hf.nn.Dropout(0.1), hf.nn.Dense(1)]
+    net = hf.FFNet(layers, rng=0, dtype="f8")
+    return net, net.run_epochs(x, y, max_epochs=epochs, print_period=None, **options)
+
+
 def test_a_net_opens_with_its_columns():
     net = hf.load(DATA / "net-version-3.npz")
     assert (net.input_columns, net.target_columns) == (("kelvin", "pascal"), ("litres",))
@@ -31,3 +40,11 @@ def test_a_checkpoint_goes_on():
     errors = train(4)[1].train_error
     np.testing.assert_allclose(errors[:2], [4.8789316, 1.45309832])
     assert len(errors) == 4 and errors[3] < errors[1]
+
+
+def test_a_checkpoint_of_whitened_steps_goes_on():
+    shutil.copy(DATA / "whitened-version-3.npz", "run.npz")
+    history = train_whitened(8, checkpoint="run.npz")[1]
+    np.testing.assert_allclose(history.held_out_error[5], 0.56675522)
+    assert history.preconditioner == ["whitening"] * 8 and history.weight_decay[6] > 0
+    np.testing.assert_allclose(history.train_error[6:], history.train_error[5], rtol=0.02)
