@@ -75,10 +75,11 @@ class UnitFreeSafeguards(Safeguards):
 
     Damping is at least a multiple of the loss, so that it vanishes in a fit without noise. The
     multiple is steered until a step removes only a share of its batch's residuals. That share grows
-    as the loss falls, which shows how little of them is noise.
+    as the loss falls, which shows how little of them is noise, and shrinks again once it stalls.
     """
 
     first_loss: float = 0.0
+    recent_loss: float = 0.0
     damping_per_loss: float = 0.0
     last_damping: float = 0.0
 
@@ -99,11 +100,21 @@ class UnitFreeSafeguards(Safeguards):
         self.first_loss = self.first_loss or before
         if min(self.first_loss, before, after) <= 0:  # such a loss has no natural zero
             return
-        decades = max(0.0, math.log10(self.first_loss) - math.log10(before))
-        if (fitted := tuned.fitted + tuned.fitted_per_decade * decades) < 1:
+        if (fitted := self._share_to_fit(before)) < 1:
             kept = (1 - fitted * math.sqrt(_share_of_step(task.objective.count, task.sizes))) ** 2
             shortfall = max(0.0, 1 - math.log(after / before) / math.log(kept))
             self.damping_per_loss = self.last_damping * kept / after * tuned.shortfall**shortfall
+
+    def _share_to_fit(self, loss: float) -> float:
+        """That of the next batch's residuals. It also takes this loss into the recent one."""
+        tuned = tuning.STEP
+        in_all, lately = (
+            math.log10(earlier or loss) - math.log10(loss)
+            for earlier in (self.first_loss, self.recent_loss)
+        )
+        self.recent_loss = loss * 10 ** (tuned.loss_memory * min(lately, tuned.longest_lag))
+        pace = min(max(0.0, lately / tuned.brisk_lag), 1.0)
+        return tuned.fitted + tuned.fitted_per_decade * max(0.0, in_all) * pace
 
     def _for_its_batch(self, strategy: Strategy, task: Task) -> Task:
         return task._replace(share=_share_of_step(task.objective.count, task.sizes))

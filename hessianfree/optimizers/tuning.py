@@ -100,9 +100,14 @@ class StepTuning:
     gradient_memory: float = 0.98
     # Without units, a step on a fresh batch is to remove this share of its residuals, and more for
     # each tenfold fall of the loss. One that removes none lowers the floor by a further factor.
-    fitted: float = 0.12
-    fitted_per_decade: float = 0.1
+    fitted: float = 0.07
+    fitted_per_decade: float = 0.15
     shortfall: float = 0.4
+    # A loss falls far from a poor start too, and then rests on the noise. So its fall counts in
+    # full only while its running geometric mean lags by so many decades. The cap forgets a plunge.
+    brisk_lag: float = 0.35
+    longest_lag: float = 1
+    loss_memory: float = 0.92
     most_rise: float = 1000  # of that floor in an update, for the problem may have changed
 
 

@@ -277,12 +277,15 @@ def test_small_batches_do_not_depend_on_units(device, preconditioner):
     assert ends[0].tolist() == pytest.approx([3, 2])
 
 
-def test_noisy_batches_with_fewer_rows_than_weights_are_not_fitted(device):
-    model, x = mlp(device, sizes=(3, 80, 1)), normal(device, 40, 260, 3)
-    optimizer, y = HessianFree(model.parameters()), x[..., :1].sin()
-    for rows, noisy in zip(x, y + 0.3 * normal(device, *y.shape), strict=True):
+@pytest.mark.parametrize(("offset", "most"), [(0, 0.11), (10, 0.14)], ids=["near", "far"])
+def test_noisy_batches_with_fewer_rows_than_weights_are_not_fitted(device, offset, most):
+    """From a far start the loss falls by orders of magnitude, and yet ends in the same noise."""
+    model, x = mlp(device, sizes=(3, 80, 1)), normal(device, 120, 260, 3)
+    optimizer, y, errors = HessianFree(model.parameters()), x[..., :1].sin() + offset, []
+    for rows, noisy in zip(x[1:], y[1:] + 0.3 * normal(device, *y[1:].shape), strict=True):
         optimizer.step(lambda rows=rows, noisy=noisy: model(rows) - noisy)
-    assert (model(x) - y).square().mean().sqrt() < 0.15
+        errors.append((model(x[0]) - y[0]).square().mean().sqrt().item())
+    assert np.mean(errors[-20:]) < most
 
 
 # What the callables may do
@@ -617,7 +620,6 @@ def test_pytorch_is_an_extra():
 import sys, hessianfree.pytorch
 assert "torch" not in sys.modules
 sys.modules["torch"] = None
-from hessianfree.demos.shock import gradient
 from hessianfree.pytorch import HessianFree
 """
     assert (
