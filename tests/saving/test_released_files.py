@@ -94,12 +94,24 @@ def test_the_classifier():
     assert classifier.score(ROWS, LABELS) > 0.8
 
 
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
 def test_the_state_of_the_optimizer_for_pytorch():
     model, optimizer, residuals = torch_problem()
     state = torch.load(FOLDER / "state_dict.pt")
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
-    *losses, later = (optimizer.step(residuals).item() for _ in range(3))
+    loaded, stored = optimizer.state_dict(), torch.load(FOLDER / "state_dict.pt")["optimizer"]
+    assert loaded["param_groups"] == stored["param_groups"]
+    np.testing.assert_equal(plain(loaded["state"]), plain(stored["state"]))
+
+    # The stored damping and sensitivities decide the next step. Later ones follow today's rules.
     *expected, expected_later = EXPECTED["torch losses"]
-    np.testing.assert_allclose(losses, expected, 1e-5)  # the step that the stored state decides
-    assert later <= expected_later
+    losses = [optimizer.step(residuals).item() for _ in expected]
+    np.testing.assert_allclose(losses, expected, 1e-9)
+    assert optimizer.step(residuals).item() <= expected_later
+    assert optimizer.state_dict()["state"][0]["updates"] == stored["state"][0]["updates"] + 3
