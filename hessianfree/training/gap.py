@@ -24,6 +24,8 @@ class Reading(NamedTuple):
     squared_norm: float
     #: Whether whitened steps are learning labels.
     may_shrink: bool
+    #: That of an untrained net, for a regression whose loss can vanish; otherwise 0.
+    usual_loss: float
 
 
 def follow_gap(state: DecayState, reading: Reading) -> None:
@@ -36,6 +38,8 @@ def follow_gap(state: DecayState, reading: Reading) -> None:
         state.chance = [rows, _by_chance(train_loss, held_out_loss, rows)]
         return
     gap = max(held_out_loss - train_loss - state.chance[1] * abs(train_loss), 0)
+    if train_loss < tuned.plateau * reading.usual_loss:
+        gap = max(gap, tuned.least_gap * train_loss / math.sqrt(rows))
     memorised = min(gap / held_out_loss, 1) if reading.may_shrink and held_out_loss > 0 else 0
     shrinkage = tuned.shrinkage * max(memorised - tuned.least_memorised, 0)
     state.shrinkage += tuned.rate * (shrinkage - state.shrinkage)

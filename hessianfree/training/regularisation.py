@@ -114,10 +114,15 @@ class Regulariser:
             trained = len(self._data.trained)
             losses = train_loss / gauge.loss_scale, held_out_loss / gauge.loss_scale
             counts = len(self._data) - trained, self._count_free() / trained
-            follow_gap(decay.state, Reading(*losses, *counts, squared_norm, may_shrink))
+            usual = self._updater.usual_loss() if self._is_regression() else 0
+            follow_gap(decay.state, Reading(*losses, *counts, squared_norm, may_shrink, usual))
             if decay.state.level > tuning.DECAY.emptying and gauge.net_is_empty():
                 decay.state.forget_gap()
         decay.state.shown = _shown(decay.state)
+
+    def _is_regression(self) -> bool:
+        survey, loss = self._updater.survey, self._learner.loss
+        return survey.is_zero_on_target(loss) and not survey.has_labels(loss)
 
     def _count_free(self) -> int:
         mask, size = self._learner.mask, self._learner.model.size

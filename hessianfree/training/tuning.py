@@ -101,6 +101,10 @@ class DecayTuning:
     # MacKay's fixed point has 1. With as many weights as rows, test errors ask for this much, and
     # with fewer, for less by the root of their ratio.
     gap_factor: float = 3
+    # A gap can hide in its own standard error, so a regression's is at least so many of those. That
+    # waits until the loss is this share of an untrained net's, because a plateau needs no decay.
+    least_gap: float = 1.5
+    plateau: float = 0.5
     widest_gap: float = 4  # in training losses; no decay mends the errors of extrapolation
     # Under a cross-entropy the training rows are soon separated, and a penalty only rescales the
     # logits. Noise in weights that keep shrinking does more. Its rate is this multiple of how far

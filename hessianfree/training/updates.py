@@ -101,7 +101,7 @@ class Updater:
         self.scaled = scaled = self.scaling.of_epoch(optimizer)
         sizes = self._data.planned(self.schedule.size, scaled)
         if self.schedule.averages:
-            sizes = sizes._replace(usual_loss=self._usual_loss())
+            sizes = sizes._replace(usual_loss=self.usual_loss())
         is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
         with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):
             while self.remaining:
@@ -109,6 +109,12 @@ class Updater:
                 seen += len(self.remaining.popleft())
                 self.made += 1
                 yield seen / total
+
+    def usual_loss(self) -> float:
+        """The standard loss of a net that has learnt nothing; 0 if that is not known."""
+        coordinates, exact = self.scaled.coordinates, self.survey.target_error(self._learner.loss)
+        scale = coordinates.loss_scale if coordinates else 1
+        return (exact or 0) / tuning.LOOP.target_share / scale
 
     def state(self) -> dict[str, Any]:
         """Where the batches stand."""
@@ -157,11 +163,6 @@ class Updater:
         except MemoryLimitError as error:
             return error
         return None
-
-    def _usual_loss(self) -> float:
-        coordinates, exact = self.scaled.coordinates, self.survey.target_error(self._learner.loss)
-        scale = coordinates.loss_scale if coordinates else 1
-        return (exact or 0) / tuning.LOOP.target_share / scale
 
     def _update(self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray) -> None:
         learner, data = self._learner, self._data
