@@ -77,6 +77,10 @@ class Linearization:
         self._problem.require_finite(gradient, "gradient")
         return gradient
 
+    def adopt(self, jacobian: Jacobian) -> None:
+        """Take one that has been found by the planner's routes elsewhere."""
+        self.jacobian, self.has_factors = jacobian, True
+
     def store(self) -> None:
         """Find J in one way or another, unless that takes too much memory."""
         is_small = self.residuals * self.size <= tuning.JACOBIAN.stored_values

@@ -10,6 +10,7 @@ from hessianfree.backend import Precision
 from hessianfree.objective import Curvature
 from hessianfree.pytorch import scaling, tuning
 from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.capture import Capture
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.problem import Evaluation, Problem
 
@@ -30,9 +31,14 @@ class TorchObjective:
     """
 
     def __init__(
-        self, backend: TorchBackend, problem: Problem, linear: Linearization, units: Tensor
+        self,
+        backend: TorchBackend,
+        problem: Problem,
+        linear: Linearization,
+        units: Tensor,
+        capture: Capture | None,
     ) -> None:
-        self.backend = backend
+        self.backend, self._capture = backend, capture
         self.weights = torch.zeros_like(problem.weights)
         self.count = problem.count
         self._problem, self._linear, self._units = problem, linear, units
@@ -63,7 +69,10 @@ class TorchObjective:
         self.trial_has_moved = change != 0
         if not 0 < change < math.inf:
             return math.inf if change else self.value()
-        value = self._problem.evaluate(parameters, self._read)
+        if self._capture:
+            value, self.trial_loss_gradient = self._capture.evaluate(parameters)
+        else:
+            value = self._problem.evaluate(parameters, self._read)
         return value if math.isfinite(value) else math.inf
 
     def write_value(self, out: np.ndarray, weights: Tensor | None = None) -> None:

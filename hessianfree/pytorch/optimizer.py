@@ -123,8 +123,10 @@ class HessianFree(torch.optim.Optimizer):
             raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
         if self._solver is None:
             self._solver = Solver()
+        solver = self._solver
+        trace = solver.captures.trace(candidates, solver.planner) if loss is None else None
         with Replay(candidates[0].device) as replay:
-            problem = Problem(candidates, forward, loss, replay)
+            problem = Problem(candidates, forward, loss, replay, trace)
             with torch.no_grad():
-                self._solver.step(self, problem, settings)
+                solver.step(self, problem, settings, trace)
         return problem.start.loss.detach()

@@ -24,6 +24,8 @@ class Planner:
         Whether this step's computation differs from the last one's in more than its numbers.
     together : int
         How many vectors may share a pass through it.
+    probe : Tensor
+        The random vector of the check.
     """
 
     def __init__(self) -> None:
@@ -31,19 +33,29 @@ class Planner:
         self.is_new, self.together = True, 1
         self._layout: Any = None
         self._shapes: list[Any] = []
-        self._probe, self._mismatch = torch.empty(0), 0.0
+        self._lengths: list[int] = []
+        self.probe, self._mismatch = torch.empty(0), 0.0
 
     def follow(self, graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
         """Start a step. The outputs are the graph's roots, as vectors."""
-        kinds = [(len(output), output.dtype, output.device) for output in outputs]
-        places = [(graph.leaves.get(id(p)), p.shape) for p in parameters]
-        layout = graph.kinds, graph.operands, graph.roots, kinds, places
-        self.is_new = layout != self._layout or self._shapes_in(graph) != self._shapes
+        self.is_new = not self.describes(graph, outputs, parameters)
         if self.is_new:
             values = graph.values(graph.roots) + sum(x.numel() for x in (*outputs, *parameters))
             budget = 2 * tuning.JACOBIAN.chunk_values(outputs[0].device.type)
             self.together = max(1, budget // values)
-            self.routes, self._layout, self._shapes = None, layout, []
+            self.routes, self._layout, self._shapes = None, _layout(graph, outputs, parameters), []
+            self._lengths = [parameter.numel() for parameter in parameters]
+
+    def describes(
+        self, graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor]
+    ) -> bool:
+        """Whether a computation differs from the one that it follows only in its numbers."""
+        is_alike = _layout(graph, outputs, parameters) == self._layout
+        return is_alike and self._shapes_in(graph) == self._shapes
+
+    def agrees(self, jacobian: Jacobian, expected: Tensor) -> bool:
+        """Whether a Jacobian from its routes has autograd's product with the `probe`."""
+        return not self._at_fault(self.routes or [], jacobian.vjp(self.probe), expected)
 
     def reconsider(self) -> None:
         """Look again for a better way than the general route, if that is in use."""
@@ -60,7 +72,7 @@ class Planner:
         if self.routes:
             jacobian = assembler.jacobian([assembler.block(route) for route in self.routes])
             jacobian.store()
-            if not self._at_fault(self.routes, jacobian, self._probe, assembler, whole):
+            if self.agrees(jacobian, whole.vjp(self.probe)):
                 return jacobian
 
         self.routes, self._shapes = None, []  # in case of an interruption
@@ -81,33 +93,26 @@ class Planner:
         if not router.are_worthwhile(routes):
             return [], []
         generator = torch.Generator(like.device).manual_seed(0)
-        self._probe = like.new_zeros(whole.shape[0])
+        self.probe = like.new_zeros(whole.shape[0])
         for index, route in enumerate(routes):
             blocks.append(assembler.block(route))
             if not route.claimed:
                 continue
-            alone, probe = assembler.jacobian(blocks[-1:]), torch.zeros_like(self._probe)
+            alone, probe = assembler.jacobian(blocks[-1:]), torch.zeros_like(self.probe)
             probe[as_slice(assembler.entries(route))].normal_(generator=generator)
             # So that, in later checks, a block of small residuals cannot hide behind the others.
-            self._probe += probe * (1 / alone.vjp(probe).norm()).nan_to_num(1, 1).clamp(1e-20, 1e20)
-            if wrong := self._at_fault([route], alone, probe, assembler, whole):
+            found = alone.vjp(probe)
+            self.probe += probe * (1 / found.norm()).nan_to_num(1, 1).clamp(1e-20, 1e20)
+            if wrong := self._at_fault([route], found, whole.vjp(probe)):
                 routes[index] = route.with_general(wrong)
                 if not router.are_worthwhile(routes):
                     return [], []
                 blocks[-1] = assembler.block(routes[index])
         return routes, blocks
 
-    def _at_fault(
-        self,
-        routes: list[Route],
-        jacobian: Jacobian,
-        probe: Tensor,
-        assembler: Assembler,
-        whole: Passes,
-    ) -> frozenset[int]:
+    def _at_fault(self, routes: list[Route], found: Tensor, expected: Tensor) -> frozenset[int]:
         """The parameters for which routes have led to another vjp than autograd's."""
-        expected, lengths = whole.vjp(probe).double(), [len(span) for span in assembler.spans]
-        parts = *(jacobian.vjp(probe) - expected).split(lengths), *expected.split(lengths)
+        parts = *(found - expected).split(self._lengths), *expected.double().split(self._lengths)
         misfits, sizes = torch.stack(torch._foreach_norm(parts)).view(2, -1)
         agrees = (misfits <= self._mismatch * sizes).tolist()
         return frozenset(i for route in routes for i in route.claimed if not agrees[i])
@@ -115,3 +120,9 @@ class Planner:
     def _shapes_in(self, graph: Graph) -> list[Any]:
         uses = (use for route in self.routes or [] for use in route.uses)
         return [(graph.shape((use.site.node, 0)), graph.shape(use.source)) for use in uses]
+
+
+def _layout(graph: Graph, outputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Any:
+    kinds = [(len(output), output.dtype, output.device) for output in outputs]
+    places = [(graph.leaves.get(id(p)), p.shape) for p in parameters]
+    return graph.kinds, graph.operands, graph.roots, kinds, places

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from hessianfree.pytorch.flat import joined, parted, pulled_back
 from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch.trace import Trace
 
 # Sums in another order, even at low precision, differ by less than this share.
 _REPEATABLE = 1e-3
@@ -48,7 +49,7 @@ class Evaluation:
         self.is_sum_of_squares = loss is None
         self.leaves: list[Tensor] = []
         if loss is None:
-            self.loss = _half_sum_of_squares([tensor.detach() for tensor in tensors])
+            self.loss = half_sum_of_squares([tensor.detach() for tensor in tensors])
         else:
             cut = [self._cut(result) for result in results]
             self.loss = _scalar(
@@ -86,6 +87,8 @@ class Problem:
         That of the outputs, and then of `direct`.
     loss : float
         That of `start`.
+    is_pure : bool
+        Whether a call draws no random numbers and changes no buffer.
     has_kinks : bool
         Whether the loss may not be smooth.
     """
@@ -96,10 +99,14 @@ class Problem:
         forward: Callable[[], Any],
         loss: Callable[..., Tensor] | None,
         replay: Replay,
+        trace: Trace | None = None,
     ) -> None:
         self._callables, self._replay = (forward, loss), replay
         with replay.first():
-            self.start = start = Evaluation(forward, loss)
+            self.start = start = Evaluation(
+                partial(trace.call, forward) if trace else forward, loss
+            )
+        self.is_pure = replay.is_pure
         self.graph, self.loss = Graph(start.outputs), start.loss.item()
         if start.outputs and not any(output.numel() for output in start.outputs):
             raise ValueError("the outputs are empty: the batch has no rows")
@@ -188,7 +195,8 @@ class Problem:
             )
 
 
-def _half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    """The loss of bare residuals."""
     dtype = reduce(torch.promote_types, (tensor.real.dtype for tensor in tensors), torch.float32)
     like = tensors[0] if tensors[0].dtype == dtype else tensors[0].new_empty(0, dtype=dtype)
     return joined(tensors, like).square().sum() / 2

@@ -48,6 +48,11 @@ class Replay:
                 self._before.forget_unchanged()
             self._before.restore()
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether the first call has changed nothing."""
+        return self._before.is_empty()
+
     @contextmanager
     def first(self) -> Iterator[None]:
         """Note what the code inside changes."""
@@ -131,6 +136,9 @@ class _Moment:
             for (key, name), (module, buffer) in self._slots.items()
             if module._buffers[name] is not buffer
         }
+
+    def is_empty(self) -> bool:
+        return not (self._states or self._values or self._slots)
 
     def now(self) -> "_Moment":
         """The same things, as they are now."""

@@ -17,6 +17,7 @@ from hessianfree.optimizers.stepper import Stepper
 from hessianfree.optimizers.strategies import LongSolves, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.capture import Captures
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
 from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
 from hessianfree.pytorch.linearization import Linearization
@@ -25,6 +26,7 @@ from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.settings import Settings, choose, sizes_of
 from hessianfree.pytorch.state import State
+from hessianfree.pytorch.trace import Trace
 
 # Noise and routes follow from how a model is built, but weights of zero may hide that at first.
 _PROBED_STEPS = 1, 2, 8
@@ -34,10 +36,12 @@ class Solver:
     """It holds nothing that a new one could not find again, so it is never saved."""
 
     def __init__(self) -> None:
-        self.planner = Planner()
+        self.planner, self.captures = Planner(), Captures()
         self._has_checked = self._has_noise = False
 
-    def step(self, optimizer: Any, problem: Problem, settings: Settings) -> None:
+    def step(
+        self, optimizer: Any, problem: Problem, settings: Settings, trace: Trace | None
+    ) -> None:
         """Move the parameters, and bring the optimizer's state and its readouts up to date."""
         state, linear = State(optimizer, problem), Linearization(problem, self.planner)
         if self.planner.is_new or not self._has_checked:
@@ -48,6 +52,7 @@ class Solver:
             linear.require_adjoint()
         if state.updates in _PROBED_STEPS:
             self.planner.reconsider()
+        capture = self.captures.serve(trace, problem, linear, self.planner)
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
         if state.rest and choice.preconditioner == "exact" and state.rest == linear.fingerprint():
@@ -57,7 +62,7 @@ class Solver:
         method, units = self._method_and_units(choice, sizes.is_full_batch, problem, linear, state)
         is_scaled = choice.preconditioner is not None
         backend = TorchBackend(linear.dtype, linear.device, is_scaled)
-        objective = TorchObjective(backend, problem, linear, units)
+        objective = TorchObjective(backend, problem, linear, units, capture)
         options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
         carried = state.in_units(units, backend, is_scaled)
         stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(

@@ -90,4 +90,12 @@ class StepTuning:
     shrinkings: int = 5
 
 
-JACOBIAN, SOLVES, STEP = JacobianTuning(), SolveTuning(), StepTuning()
+@dataclass(frozen=True)
+class CaptureTuning:
+    """When a function is replayed as a CUDA graph."""
+
+    patience: int = 2  # steps that repeat a trace before it is captured, which costs about as many
+    mismatch: float = 1e-3  # between a replay's residuals and a call's, which are mostly identical
+
+
+JACOBIAN, SOLVES, STEP, CAPTURE = JacobianTuning(), SolveTuning(), StepTuning(), CaptureTuning()

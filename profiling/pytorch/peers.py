@@ -7,13 +7,14 @@ import math
 import warnings
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.optimize import line_search
 from torch import Tensor
 
-from hessianfree.pytorch import HessianFree
+from hessianfree.pytorch import HessianFree, cuda_graphs
 from profiling.optimizers.matrix_rules import Soap
 from profiling.pytorch.equations import Equation
 
@@ -37,7 +38,7 @@ def lbfgs(equation: Equation, history: int) -> Advance:
         history_size=history,
         line_search_fn="strong_wolfe",
     )
-    evaluate = _evaluator(equation)
+    evaluate = _replayed(_evaluator(equation), equation)
 
     def closure() -> Tensor:
         loss, *gradients = evaluate()
@@ -53,11 +54,15 @@ def soap(equation: Equation, rate: float, period: int = 10) -> Advance:
     matrices = [p.detach().view(len(p) if p.ndim else 1, -1) for p in equation.parameters]
     rules, evaluate, steps = [Soap(matrix) for matrix in matrices], _evaluator(equation), count(1)
 
+    def directions() -> list[Tensor]:
+        pairs = zip(matrices, rules, evaluate()[1:], strict=True)
+        return [rule.direction(gradient.reshape(matrix.shape)) for matrix, rule, gradient in pairs]
+
+    directions = _replayed(directions, equation)
+
     def advance(used: float) -> None:
         size = rate * min(1, 0.05 + 30 * used) * math.cos(math.pi * used / 2) ** 2
-        _, *gradients = evaluate()
-        for matrix, rule, gradient in zip(matrices, rules, gradients, strict=True):
-            matrix.sub_(rule.direction(gradient.reshape(matrix.shape)), alpha=size)
+        torch._foreach_sub_(matrices, directions(), alpha=size)
         if next(steps) % period == 0:
             for rule in rules:
                 rule.refresh()
@@ -71,7 +76,7 @@ class SelfScaledBroyden:
     def __init__(self, equation: Equation) -> None:
         self._weights = torch.nn.utils.parameters_to_vector(equation.parameters).detach()
         torch.nn.utils.vector_to_parameters(self._weights, equation.parameters)  # now views of it
-        self._evaluate = _evaluator(equation)
+        self._evaluate = _replayed(_evaluator(equation), equation)
         self._inverse = torch.diag(torch.ones_like(self._weights))
         self._loss, self._gradient = self._at(self._weights)
 
@@ -132,3 +137,8 @@ def _evaluator(equation: Equation) -> Callable[[], tuple[Tensor, ...]]:
         return loss.detach(), *torch.autograd.grad(loss, equation.parameters)
 
     return evaluate
+
+
+def _replayed(work: Callable[[], Any], equation: Equation) -> Callable[[], Any]:
+    device = equation.parameters[0].device
+    return cuda_graphs.record(work, device) if cuda_graphs.can_record(device) else work
