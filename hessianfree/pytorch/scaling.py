@@ -1,5 +1,7 @@
 """The units in which damping measures each weight's step, so that its own units do not matter."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,16 @@ def sensitivities(diagonal: Tensor, earlier: Tensor) -> Tensor:
 
 
 def has_layers(problem: Problem) -> bool:
-    """Whether any parameter is so large that it is taken for a layer's weights."""
-    return any(parameter.numel() >= _ALIKE for parameter in problem.parameters)
+    """Whether any parameter is taken for a layer's weights."""
+    return any(_are_layers(problem))
+
+
+def _are_layers(problem: Problem) -> list[bool]:
+    """The large parameters. A net that has none shows by its several matrices."""
+    large = [p.numel() >= _ALIKE for p in problem.parameters]
+    if any(large) or sum(p.ndim > 1 and p.numel() > 1 for p in problem.parameters) < 2:
+        return large
+    return [p.numel() > 1 for p in problem.parameters]
 
 
 def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
@@ -40,12 +50,12 @@ def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
     typical_effect = (sensitivity * sizes).norm() / len(sizes) ** 0.5
     wanted = (typical_effect / sizes).nan_to_num(nan=0, posinf=0)
     counted = wanted.clamp(sensitivity, _MOST_EXAGGERATION * sensitivity)
-    if has_layers(problem):
+    if any(are_layers := _are_layers(problem)):
         lengths = [parameter.numel() for parameter in problem.parameters]
         is_alike = torch.zeros_like(sizes, dtype=torch.bool)
-        for part in is_alike.split(lengths):
-            part.fill_(len(part) >= _ALIKE)
-        shared = (sensitivity * is_alike).norm() / sum(n for n in lengths if n >= _ALIKE) ** 0.5
+        for part, is_layer in zip(is_alike.split(lengths), are_layers, strict=True):
+            part.fill_(is_layer)
+        shared = (sensitivity * is_alike).norm() / sum(compress(lengths, are_layers)) ** 0.5
         near = shared.clamp(sensitivity / _MOST_EXAGGERATION, _MOST_AMONG_ALIKE * sensitivity)
         counted = torch.where(is_alike, near, counted)
     return (1 / counted).to(problem.weights.dtype).nan_to_num(nan=1, posinf=1)

@@ -176,6 +176,15 @@ def test_a_rate_that_hardly_matters_is_not_sent_to_infinity(device):
     assert losses(HessianFree([b]), 60, residuals)[-1] < 1e-15
 
 
+@pytest.mark.parametrize("seed", [10, 17])
+def test_the_weights_of_a_tiny_net_do_not_run_away(device, seed):
+    torch.manual_seed(seed)
+    net = mlp(device, sizes=(1, 8, 1))
+    t = torch.linspace(0, 1, 30, device=device, dtype=torch.float64)[:, None].requires_grad_()
+    losses(HessianFree(net.parameters()), 40, lambda: (gradient(u := net(t), t) - u, u[0] - 1))
+    assert net(t)[-1].item() == pytest.approx(math.e, abs=1e-6)
+
+
 def test_a_weight_that_starts_near_zero_leaves(device):
     x, w = normal(device, 30, 2), parameter(device, [1e-30, 5.0])
     assert losses(HessianFree([w]), 25, lambda: x @ (w - 1))[-1] < 1e-20

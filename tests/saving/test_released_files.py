@@ -109,9 +109,24 @@ def test_the_state_of_the_optimizer_for_pytorch():
     assert loaded["param_groups"] == stored["param_groups"]
     np.testing.assert_equal(plain(loaded["state"]), plain(stored["state"]))
 
-    # The stored damping and sensitivities decide the next step. Later ones follow today's rules.
-    *expected, expected_later = EXPECTED["torch losses"]
-    losses = [optimizer.step(residuals).item() for _ in expected]
-    np.testing.assert_allclose(losses, expected, 1e-9)
-    assert optimizer.step(residuals).item() <= expected_later
+    # It goes on from the stored damping and sensitivities, by today's rules.
+    losses = [optimizer.step(residuals).item() for _ in range(3)]
+    np.testing.assert_allclose(losses[0], EXPECTED["torch losses"][0], 1e-9)
+    assert losses[1] < losses[0] and losses[2] <= EXPECTED["torch losses"][2]
     assert optimizer.state_dict()["state"][0]["updates"] == stored["state"][0]["updates"] + 3
+
+
+@pytest.mark.parametrize("name", ["damping", "sensitivity"])
+def test_the_stored_state_decides_the_next_step_in_pytorch(name):
+    ends = []
+    for factor in (1, 2):
+        model, optimizer, residuals = torch_problem()
+        state = torch.load(FOLDER / "state_dict.pt")
+        for entry in [*state["optimizer"]["state"].values(), *state["optimizer"]["param_groups"]]:
+            if name in entry:
+                entry[name] = factor * entry[name]
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        optimizer.step(residuals)
+        ends.append(optimizer.last_update.loss)
+    assert ends[0] != pytest.approx(ends[1], rel=1e-3)
