@@ -61,7 +61,7 @@ class LevenbergMarquardt(Strategy):
 
         step, after = _without_idle_leaps(objective, trial.step, trial.loss)
         objective.is_at_minimum, rate = trial.is_at_minimum, 1.0
-        if not after <= objective.value():
+        if trial.is_at_minimum or not after <= objective.value():
             tries = 0 if trial.is_negligible else tuned.shrinkings
             rate, after = _shortened(objective, step, tries)
         if rate:
@@ -84,8 +84,9 @@ class LevenbergMarquardt(Strategy):
 
         loss = objective.value_at(step)
         # Damping is not to blame for a step that gains nothing, if it is below the curvature.
+        is_rounding = -expected <= (tuned.roundings * np.finfo(dtype).eps) ** 2 * abs(before)
         is_lost = not objective.trial_has_moved or (is_negligible and loss > before)
-        is_at_minimum = is_lost and curvature > task.damping
+        is_at_minimum = (is_lost or is_rounding) and curvature > task.damping
         if _is_as_expected(objective, loss, expected):
             ratio, fall = 1.0, tuned.timid_fall
         else:

@@ -88,6 +88,7 @@ class StepTuning:
     idle_share: float = 0.5
     shrink: float = 0.4
     shrinkings: int = 5
+    roundings: int = 16  # a step that moves the residuals by fewer only follows their rounding
 
 
 @dataclass(frozen=True)

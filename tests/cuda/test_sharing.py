@@ -199,7 +199,7 @@ def test_a_batch_too_large_for_the_card(gpu):
     net.memory_limit = 2**50  # or else it would be worked in chunks
     x = np.linspace(-1, 1, 10**6)
     with pytest.raises(MemoryError, match=r"more were needed.*Lower minibatch_size") as caught:
-        net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner=None), 1, **QUIET)
+        net.run_epochs(x, x, hf.opt.HessianFree(2, preconditioner=None), 1, None, **QUIET)
     assert isinstance(caught.value, libraries.cuda().driver.MemoryError)
     start = net.error(None, x[::1000], x[::1000])
     assert net.run_epochs(x[::1000], x[::1000], None, 2, **QUIET).train_error[-1] < start

@@ -109,7 +109,9 @@ def test_a_fit_converges_and_further_steps_are_harmless(device, preconditioner, 
     assert losses(optimizer, 25, lambda: x @ (w - 5))[-1] < 1e-6
 
 
-def test_steps_at_a_minimum_try_nothing_until_the_problem_changes(device):
+@pytest.mark.parametrize("seed", range(8))
+def test_steps_at_a_minimum_try_nothing_until_the_problem_changes(device, seed):
+    torch.manual_seed(seed)
     x, y, calls = normal(device, 40, 3), normal(device, 40), []
     w = parameter(device, [0.0, 0, 0])
     optimizer = HessianFree([w])
