@@ -53,18 +53,24 @@ class HeldOutRows:
         return self.feed is not None and self._learner.unseen is not None
 
     def choose(self, optimizer: Optimizer) -> None:
-        """Settle how many to hold out: none, unless there are many rows and K-FAC or CG steps."""
+        """Settle how many to hold out: none, unless there are many rows or they are wide."""
         data, schedule, tuned = self._data, self._updater.schedule, tuning.HELD_OUT
         rows = len(data)
         if tuned.least > tuned.most_share * rows:
+            count = round(tuned.most_share * rows)
+            if (
+                count >= tuned.least_wide
+                and self._are_wide()
+                and self._suit(optimizer, rows - count)
+            ):
+                self._count = count
             return
         with_enough_targets = tuned.least / np.clip(data.sizes(rows).targets, 1 / rows, 1)
         wanted = round(max(with_enough_targets, min(tuned.share * rows, tuned.most)))
         if wanted > tuned.most_share * rows:
             return
         batch = schedule.first_size(rows - wanted)
-        choice = stepper_of(optimizer).final_choice(data.sizes(batch), self._learner.backend)
-        if batch < rows - wanted and choice and choice.preconditioner != "exact":
+        if (batch < rows - wanted or self._are_wide()) and self._suit(optimizer, rows - wanted):
             # Each size of batch has its own buffers and graphs, so one size is faster than two.
             even = rows - batch * round((rows - wanted) / batch)
             self._count = even if abs(even - wanted) <= tuned.leeway * wanted else wanted
@@ -115,6 +121,22 @@ class HeldOutRows:
         if self.feed is None or not self._updater.survey.has_labels(self._learner.loss):
             return 0.0
         return math.sqrt(max(error, 0) / self._count) / 2
+
+    def _suit(self, optimizer: Optimizer, rows: int) -> bool:
+        """Whether training on so many does without the exact factor, which needs none held out."""
+        sizes = self._data.sizes(self._updater.schedule.first_size(rows))
+        choice = stepper_of(optimizer).final_choice(sizes, self._learner.backend)
+        return choice is not None and choice.preconditioner != "exact"
+
+    def _are_wide(self) -> bool:
+        """Whether a row has many targets, and the net could learn each row by heart.
+
+        The evidence would take the targets for independent, and miss that. A few rows show it.
+        """
+        sizes = self._data.sizes(len(self._data))
+        if sizes.steps * sizes.pixels > 1 or not sizes.can.factor or sizes.weights < sizes.examples:
+            return False
+        return self._updater.survey.values_per_example(self._learner.loss) >= tuning.HELD_OUT.wide
 
     def _means(
         self, measures: Sequence[LossFunction | None], precision: Precision

@@ -50,6 +50,9 @@ class HeldOutTuning:
     least: int = 250
     most: int = 8000
     most_share: float = 0.07  # if the least are more than this, all rows are trained on
+    # Of rows with so many targets each, that share is held out even if it is only so few.
+    wide: int = 16
+    least_wide: int = 16
     leeway: float = 0.5  # by this share the count may change, to leave batches of one size
     # The lowest of many noisy errors is partly luck, so the latest may be this share above it,
     # and so many standard errors more.

@@ -253,3 +253,17 @@ def test_a_plateau_is_not_the_end(overfits):
 def test_a_patience_replaces_the_rule(small):
     epochs = len(run(new_net(6), 500).seconds)
     assert run(new_net(6), epochs + 5, patience=math.inf).stop_reason == "max_epochs"
+
+
+def test_a_small_autoencoder_does_not_learn_its_rows_by_heart():
+    images = hf.demos.datasets.digits()[0].pixels
+    errors = []
+    for decay in "auto", 0:
+        layers = [nn.Input(64), nn.Dense(40, "tanh"), nn.Dense(6), nn.Dense(40, "tanh")]
+        net = hf.FFNet(
+            [*layers, nn.Dense(64, "logistic")], loss_type=hf.loss_funcs.BinaryCrossEntropy(), rng=0
+        )
+        optimizer = hf.opt.HessianFree(weight_decay=decay)
+        net.run_epochs(images[:400], images[:400], optimizer, 50, print_period=None)
+        errors.append(np.square(net.predict(images[400:]) - images[400:]).mean())
+    assert errors[0] < 0.75 * errors[1]
