@@ -20,6 +20,7 @@ class Task(NamedTuple):
 
     load: Callable[[], tuple[datasets.Images, datasets.Images]]
     encoder: tuple[int, ...]
+    #: For races on the training error. The demo lets it choose itself.
     weight_decay: float
     seconds: float
 
@@ -97,7 +98,7 @@ def autoencoder(
     net.run_epochs(
         train,
         train,
-        HessianFree(weight_decay=task.weight_decay, precision=precision),
+        HessianFree(precision=precision),
         test_err=SquaredError(),
         print_period=None,
         max_time=task.seconds if seconds is None else seconds,
