@@ -70,7 +70,8 @@ class HeldOutRows:
         if wanted > tuned.most_share * rows:
             return
         batch = schedule.first_size(rows - wanted)
-        if (batch < rows - wanted or self._are_wide()) and self._suit(optimizer, rows - wanted):
+        is_called_for = batch < rows - wanted or (schedule.is_automatic and self._are_wide())
+        if is_called_for and self._suit(optimizer, rows - wanted):
             # Each size of batch has its own buffers and graphs, so one size is faster than two.
             even = rows - batch * round((rows - wanted) / batch)
             self._count = even if abs(even - wanted) <= tuned.leeway * wanted else wanted
