@@ -12,7 +12,7 @@ from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction, output_loss
 from hessianfree.loss_funcs.pairing import member
 from hessianfree.objective.criterion import ScaledLoss
-from hessianfree.optimizers.base import Optimizer, stepper_of
+from hessianfree.optimizers.base import Optimizer
 from hessianfree.support import validation
 from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
@@ -125,8 +125,7 @@ class HeldOutRows:
 
     def _suit(self, optimizer: Optimizer, rows: int) -> bool:
         """Whether training on so many does without the exact factor, which needs none held out."""
-        sizes = self._data.sizes(self._updater.schedule.first_size(rows))
-        choice = stepper_of(optimizer).final_choice(sizes, self._learner.backend)
+        choice = self._updater.choice_for(optimizer, self._updater.schedule.first_size(rows))
         return choice is not None and choice.preconditioner != "exact"
 
     def _are_wide(self) -> bool:

@@ -16,6 +16,7 @@ from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.base import Optimizer, stepper_of
+from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.stepper import NetStepper, Traits
 from hessianfree.optimizers.strategies.base import LossNotFiniteError
 from hessianfree.training import tuning
@@ -67,8 +68,7 @@ class Updater:
         """Suit the batches to the optimizer, and refuse a memory limit that is too low for them."""
 
         def is_whitened(batch: int) -> bool:
-            sizes = self._data.sizes(batch)
-            choice = stepper_of(optimizer).final_choice(sizes, self._learner.backend)
+            choice = self.choice_for(optimizer, batch)
             return choice is not None and choice.is_whitened
 
         self.schedule.suit(len(self._data), is_whitened)
@@ -78,6 +78,10 @@ class Updater:
             refusal = self._refusal(optimizer)
         if refusal is not None:
             raise refusal
+
+    def choice_for(self, optimizer: Optimizer, batch: int) -> Choice | None:
+        """How the optimizer would step on batches of so many rows, once any lead-in is over."""
+        return stepper_of(optimizer).final_choice(self._data.sizes(batch), self._learner.backend)
 
     def suit_to_loss(self, loss: Callable[[], float]) -> None:
         """Tell the schedule whether a regression is precise. The loss of labels always vanishes."""
