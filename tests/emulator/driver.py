@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import Counter
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -204,20 +204,22 @@ class DeviceMemoryPool:
     """It reuses no memory, and only keeps count as if it did."""
 
     def __init__(self):
-        self.active_bytes, self._held = 0, Counter()
+        # Blocks come back from any thread and from the collector, so each use of `_held` is atomic.
+        self.active_bytes, self._held = 0, []
 
     @property
     def managed_bytes(self):
         return self.active_bytes
 
     def allocate(self, size):
-        self._held -= Counter([size])
+        with suppress(ValueError):
+            self._held.remove(size)
         return DeviceAllocation(size, self)
 
     def take_back(self, size):
         machine.counts["aborts"] += not self._held and Context.get_current() is None
         self.active_bytes -= size
-        self._held[size] += 1
+        self._held.append(size)
 
     def free_held(self):
         self._held.clear()
