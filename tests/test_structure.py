@@ -90,5 +90,5 @@ def test_importing_loads_nothing_optional():
         check=True,
     )
     optional = {"pycuda", "skcuda", "cuda", "nvmath", "matplotlib", "sklearn", "scipy", "torch"}
-    optional |= {"sympy", "mpi4py", "pooch"}
+    optional |= {"sympy", "mpi4py", "pooch", "numba"}
     assert not optional & set(result.stdout.split())
