@@ -13,10 +13,18 @@ def joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def length(tensor: Tensor) -> int:
+    """How many entries of a vector it takes."""
+    return tensor.numel() * (1 + tensor.is_complex())
+
+
 def parted(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a vector, with the shapes of the real `tensors` that it joins."""
-    parts = vector.split_with_sizes([tensor.numel() for tensor in tensors])
-    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+    """A vector in the shapes of the `tensors` that it joins. The real ones are views."""
+    parts = vector.split_with_sizes([length(tensor) for tensor in tensors])
+    return [
+        (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part).view_as(tensor)
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]
 
 
 def pulled_back(

@@ -1,6 +1,7 @@
 """The strategy for a factor that is dear to form and cheap to solve with."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from hessianfree.optimizers.cg import ConjugateGradient, LinearSystem
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
 from hessianfree.pytorch import tuning
+from hessianfree.pytorch.bounds import Box, least_in_box
 from hessianfree.pytorch.gram import Factored, TorchGram
 from hessianfree.pytorch.objective import TorchObjective
 
@@ -46,6 +48,7 @@ class LevenbergMarquardt(Strategy):
     ) -> None:
         super().__init__(solver, preconditioner)
         self._factored, self._iterations = factored, 0
+        self._free: Tensor | None = None  # the weights that this step moves, if bounds hold others
 
     def update(self, task: Task) -> Outcome:
         objective, dtype, tuned = task.objective, self.backend.dtype, tuning.STEP
@@ -76,10 +79,15 @@ class LevenbergMarquardt(Strategy):
         tuned, before, dtype = tuning.STEP, objective.value(), self.backend.dtype
         gradient = objective.pulled_back(objective.loss_gradient).double()
         self._factored.prepare(task.damping)
+        self._free = None
         step = self._solve(task, gradient, objective.loss_gradient, torch.zeros_like(gradient))
+        if objective.box and (objective.box.clip(step) != step).any():
+            step = self._bounded(task, objective.box, gradient, step)
         slope, length = (torch.stack([gradient, step]) @ step).tolist()
-        curvature = self._curvature_along(task, step, slope, length)
-        step, expected = step * task.share, slope * task.share * (1 - task.share / 2)
+        # At the model's own minimum, its second-order term follows from the first.
+        damped = -slope if self._free is None else (step @ _damped_product(task, step)).item()
+        curvature = _curvature_along(task, step, damped, length)
+        step, expected = step * task.share, task.share * (slope + task.share * damped / 2)
         is_negligible = -expected <= np.finfo(dtype).eps ** 0.75 * abs(before)
 
         loss = objective.value_at(step)
@@ -110,33 +118,40 @@ class LevenbergMarquardt(Strategy):
                 left = left - (1 - task.share) * objective.loss_gradient
             gradient = objective.pulled_back(left) + task.damping * step
             candidate = mixer.mixed(step, self._solve(task, gradient, left, step), gradient)
+            if self._free is not None:  # mixing has rounded the others
+                candidate = candidate.where(self._free, step)
             if not (found := objective.value_at(candidate)) < loss:
                 break
             step, loss = candidate, found
         return step, loss
 
+    def _bounded(self, task: Task, box: Box, gradient: Tensor, unbounded: Tensor) -> Tensor:
+        """The step within bounds. Its corrections will leave the weights alone that meet one."""
+        product, solve = partial(_damped_product, task), partial(self._iterated, task)
+        box = Box(box.low.double(), box.high.double())
+        step, self._free = least_in_box(box, gradient, unbounded, product, solve)
+        return step
+
     def _solve(self, task: Task, gradient: Tensor, loss_gradient: Tensor, step: Tensor) -> Tensor:
         """As `TorchGram.newton_step`."""
-        if isinstance(self._factored, TorchGram):
+        if isinstance(self._factored, TorchGram) and self._free is None:
             self._iterations = 1
             return self._factored.newton_step(gradient, loss_gradient, step)
+        return self._iterated(task, gradient, self._free)
+
+    def _iterated(self, task: Task, gradient: Tensor, free: Tensor | None) -> Tensor:
+        """The Newton step of the free weights, by CG."""
         start, asked = self.backend.vector(self.solver.size), task.options.tolerance
         curvature, inverse = task.objective.curvature(task.point.precision), self.preconditioner
-        system = LinearSystem(curvature, gradient.to(start), task.damping, None, inverse)
+        iterations, mask = task.iterations, None
+        if free is not None:  # the factor does not know of the others, and each may take one more
+            iterations = min(iterations + int((~free).sum()), task.options.iterations)
+            mask = free.to(start)
+        system = LinearSystem(curvature, gradient.to(start), task.damping, mask, inverse)
         tolerance = asked and max(asked, tuning.SOLVES.sketch_tolerance)
-        *_, last = self.solver.solve(system, start, task.iterations, tolerance)
+        *_, last = self.solver.solve(system, start, iterations, tolerance)
         self._iterations += last.iteration + 1
         return last.vector.to(torch.float64, copy=True)
-
-    def _curvature_along(self, task: Task, step: Tensor, slope: float, length: float) -> float:
-        """The undamped curvature along a whole step, per squared length."""
-        if not 0 < length < math.inf:
-            return math.nan
-        if (found := -slope / length - task.damping) > task.damping / 100:
-            return found
-        # Damping swamps it, and the difference may be mostly rounding.
-        task.objective.curvature(task.point.precision).apply(step, product := step.clone())
-        return (step @ product).item() / length
 
 
 class _Anderson:
@@ -155,6 +170,26 @@ class _Anderson:
         products.diagonal().mul_(1 + 1e-10)
         shares, _ = torch.linalg.solve_ex(products, torch.ones_like(products[0]))
         return (shares / shares.sum()).to(step.device) @ iterates
+
+
+def _product(task: Task, step: Tensor) -> Tensor:
+    """``G step``."""
+    task.objective.curvature(task.point.precision).apply(step, product := step.clone())
+    return product
+
+
+def _damped_product(task: Task, step: Tensor) -> Tensor:
+    return _product(task, step) + task.damping * step
+
+
+def _curvature_along(task: Task, step: Tensor, damped: float, length: float) -> float:
+    """The undamped curvature along a step per squared length, given the whole damped one."""
+    if not 0 < length < math.inf:
+        return math.nan
+    if (found := damped / length - task.damping) > task.damping / 100:
+        return found
+    # Damping swamps it, and the difference may be mostly rounding.
+    return (step @ _product(task, step)).item() / length
 
 
 def _is_as_expected(objective: TorchObjective, loss: float, expected: float) -> bool:

@@ -10,6 +10,7 @@ from hessianfree.backend import Precision
 from hessianfree.objective import Curvature
 from hessianfree.pytorch import scaling, tuning
 from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.capture import Capture
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.problem import Evaluation, Problem
@@ -24,6 +25,8 @@ class TorchObjective:
     ----------
     loss_gradient, trial_loss_gradient : Tensor
         By the outputs, at the start and at the last trial. That is None if its outputs were others.
+    box : Box or None
+        That of the step. A step that leaves it is cut off there.
     trial_has_moved : bool
         Whether the last trial was long enough to change a weight.
     is_at_minimum : bool
@@ -37,8 +40,10 @@ class TorchObjective:
         linear: Linearization,
         units: Tensor,
         capture: Capture | None,
+        bounds: Box | None,
     ) -> None:
-        self.backend, self._capture = backend, capture
+        self.backend, self._capture, self._bounds = backend, capture, bounds
+        self.box = bounds and bounds.for_steps(problem.weights, units)
         self.weights = torch.zeros_like(problem.weights)
         self.count = problem.count
         self._problem, self._linear, self._units = problem, linear, units
@@ -49,7 +54,13 @@ class TorchObjective:
 
     def parameters_at(self, weights: Tensor) -> Tensor:
         """The values that the parameters have after a step."""
-        return torch.addcmul(self._problem.weights, self._units, weights.to(self._units.dtype))
+        step = weights.to(self._units.dtype)
+        values = torch.addcmul(self._problem.weights, self._units, step)
+        if not (self.box and self._bounds):
+            return values
+        # Rounding must not leave a weight just beyond its bound, or just short of it.
+        values = self._bounds.low.where(step <= self.box.low, self._bounds.clip(values))
+        return self._bounds.high.where(step >= self.box.high, values)
 
     def leaps(self, step: Tensor) -> Tensor | None:
         """Which weights a step takes far beyond their size, if any do and there are no layers."""

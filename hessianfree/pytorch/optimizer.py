@@ -9,6 +9,10 @@ from torch.optim.optimizer import ParamsT
 
 from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.strategies import UpdateReport
+from hessianfree.pytorch.bounds import checked_bounds
+from hessianfree.pytorch.covariance import covariance
+from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Settings, require_known_keys, trainable
@@ -22,7 +26,8 @@ class HessianFree(torch.optim.Optimizer):
     Parameters
     ----------
     params : iterable of Tensor or of dict
-        In float32 or float64, on one device. One step moves all groups, so they share the settings.
+        In float32 or float64, real or complex, on one device. One step moves all groups, so they
+        share the settings, except for "bounds".
     CG_iter : int
         The most CG iterations per step.
     init_damping : float
@@ -33,6 +38,9 @@ class HessianFree(torch.optim.Optimizer):
     CG_tol : float
         A long solve stops when its relative progress per iteration is below this; 0 turns the test
         off.
+    bounds : (low, high), optional
+        Each is a number, an array that broadcasts to every parameter, or None. A group may have its
+        own. The parameters must start within them.
 
     Attributes
     ----------
@@ -54,10 +62,11 @@ class HessianFree(torch.optim.Optimizer):
         *,
         preconditioner: str | None = "auto",
         CG_tol: float = 5e-6,
+        bounds: tuple[Any, Any] | None = None,
     ) -> None:
         validation.non_negative("init_damping", init_damping)
         settings = Settings(CG_iter, init_damping, preconditioner, CG_tol).checked()
-        super().__init__(params, settings._asdict())
+        super().__init__(params, settings._asdict() | {"bounds": bounds})
 
     @property
     def damping(self) -> float:
@@ -75,6 +84,7 @@ class HessianFree(torch.optim.Optimizer):
             param_group = Settings.of(self.param_groups)._asdict() | param_group
         super().add_param_group(param_group)
         try:
+            param_group["bounds"] = checked_bounds(param_group)
             require_known_keys(param_group)
             Settings.of(self.param_groups)
             trainable(self.param_groups)
@@ -118,9 +128,7 @@ class HessianFree(torch.optim.Optimizer):
                 "step takes callables, as in step(lambda: model(x), lambda out: loss(out, y)), not "
                 + type(loss if callable(forward) else forward).__name__
             )
-        settings, candidates = Settings.of(self.param_groups), trainable(self.param_groups)
-        if not candidates:
-            raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
+        settings, candidates = Settings.of(self.param_groups), self._candidates()
         if self._solver is None:
             self._solver = Solver()
         solver = self._solver
@@ -130,3 +138,38 @@ class HessianFree(torch.optim.Optimizer):
             with torch.no_grad():
                 solver.step(self, problem, settings, trace)
         return problem.start.loss.detach()
+
+    def covariance(
+        self,
+        forward: Callable[[], Any],
+        loss: Callable[..., Tensor] | None = None,
+        *,
+        absolute_sigma: bool = False,
+    ) -> Tensor:
+        """Estimate the covariance of fitted parameters, as ``scipy.optimize.curve_fit`` does.
+
+        Parameters
+        ----------
+        forward, loss : callable
+            As for `step`.
+        absolute_sigma : bool
+            Whether the loss is a negative log-likelihood, as it is for residuals that have been
+            divided by their known deviations. Otherwise they show the level of noise themselves.
+
+        Returns
+        -------
+        Tensor
+            In float64, with a row for each entry of each parameter that is not frozen, and two for
+            a complex one. It is infinite for those that the data leave open. Bounds do not count.
+        """
+        candidates = self._candidates()
+        with Replay(candidates[0].device) as replay:
+            problem = Problem(candidates, forward, loss, replay)
+            with torch.no_grad():
+                linear = Linearization(problem, Planner())
+                return covariance(problem, linear, candidates, absolute_sigma)
+
+    def _candidates(self) -> list[Tensor]:
+        if not (candidates := trainable(self.param_groups)):
+            raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
+        return candidates

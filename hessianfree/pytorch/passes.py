@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.flat import pulled_back
+from hessianfree.pytorch.flat import length, pulled_back
 
 
 class Passes:
@@ -31,7 +31,7 @@ class Passes:
         if not isinstance(output, Tensor):
             output = output.node._input_metadata[output.output_nr]
         self._shape = torch.Size(output.shape)
-        self.shape = self._shape.numel(), sum(x.numel() for x in inputs)
+        self.shape = self._shape.numel(), sum(map(length, inputs))
 
     def vjp(self, u: Tensor) -> Tensor:
         """``Jᵀ u``."""

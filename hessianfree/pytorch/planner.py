@@ -68,6 +68,8 @@ class Planner:
         """That of what it follows; None if the general route is best for all of it."""
         if self.routes == [] or min(whole.shape) <= tuning.JACOBIAN.few_passes:
             return None
+        if any(parameter.is_complex() for parameter in parameters):  # sites know only real ones
+            return None
         assembler = Assembler(graph, outputs, parameters, self.together)
         if self.routes:
             jacobian = assembler.jacobian([assembler.block(route) for route in self.routes])

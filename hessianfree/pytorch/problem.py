@@ -135,7 +135,7 @@ class Problem:
         self.count = max(1, *(shape[0] if shape else 1 for shape in start.shapes))
         if self.direct:
             self.graph = Graph([*start.outputs, *self.direct])
-        widest = max(self.parameters, key=lambda p: p.element_size())
+        widest = max((p.real for p in self.parameters), key=lambda p: p.element_size())
         self._storages = [p.data for p in self.parameters]
         self.weights = joined(self._storages, widest).clone()
         self._parts = parted(self.weights, self.parameters)

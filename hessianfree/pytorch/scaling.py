@@ -5,6 +5,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from hessianfree.pytorch.flat import length
 from hessianfree.pytorch.problem import Problem
 
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
@@ -51,7 +52,7 @@ def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
     wanted = (typical_effect / sizes).nan_to_num(nan=0, posinf=0)
     counted = wanted.clamp(sensitivity, _MOST_EXAGGERATION * sensitivity)
     if any(are_layers := _are_layers(problem)):
-        lengths = [parameter.numel() for parameter in problem.parameters]
+        lengths = [length(parameter) for parameter in problem.parameters]
         is_alike = torch.zeros_like(sizes, dtype=torch.bool)
         for part, is_layer in zip(is_alike.split(lengths), are_layers, strict=True):
             part.fill_(is_layer)

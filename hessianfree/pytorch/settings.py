@@ -75,8 +75,10 @@ def trainable(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
             f"the parameters must all be on one device, not on {' and '.join(sorted(devices))}"
         )
     for parameter in found:
-        if parameter.dtype not in NUMPY_TYPES:
-            raise TypeError(f"the parameters must be float32 or float64, not {parameter.dtype}")
+        if parameter.dtype.to_real() not in NUMPY_TYPES:
+            raise TypeError(
+                f"the parameters must be real or complex float32 or float64, not {parameter.dtype}"
+            )
     return found
 
 

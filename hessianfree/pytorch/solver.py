@@ -1,5 +1,6 @@
 """What makes an optimizer's steps, and keeps what is dear to find from one to the next."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from hessianfree.optimizers.stepper import Stepper
 from hessianfree.optimizers.strategies import LongSolves, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
+from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.capture import Captures
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
 from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
@@ -24,6 +26,7 @@ from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.objective import TorchObjective
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.projections import Projections
 from hessianfree.pytorch.settings import Settings, choose, sizes_of
 from hessianfree.pytorch.state import State
 from hessianfree.pytorch.trace import Trace
@@ -37,6 +40,7 @@ class Solver:
 
     def __init__(self) -> None:
         self.planner, self.captures = Planner(), Captures()
+        self._projections = Projections()
         self._has_checked = self._has_noise = False
 
     def step(
@@ -55,25 +59,39 @@ class Solver:
         capture = self.captures.serve(trace, problem, linear, self.planner)
         sizes = sizes_of(problem, linear, state.loss)
         choice = choose(settings, sizes, linear)
-        if state.rest and choice.preconditioner == "exact" and state.rest == linear.fingerprint():
+        box = Box.of(optimizer.param_groups, problem.parameters, problem.weights)
+        if clamps := self._projections.clamps(problem.weights):
+            box = clamps.within(box)
+        is_held = box and box.blocks(problem.weights, -linear.gradient)
+
+        def fingerprint() -> list[float]:
+            return linear.fingerprint() + ([] if is_held is None else [is_held.sum().item()])
+
+        if state.rest and choice.preconditioner == "exact" and state.rest == fingerprint():
             optimizer.last_choice = choice
             optimizer.last_update = UpdateReport(problem.loss, 0.0, 0, 0, Precision.FULL)
             return
-        method, units = self._method_and_units(choice, sizes.is_full_batch, problem, linear, state)
+        method, units = self._method_and_units(
+            choice, sizes.is_full_batch, problem, linear, state, is_held
+        )
         is_scaled = choice.preconditioner is not None
         backend = TorchBackend(linear.dtype, linear.device, is_scaled)
-        objective = TorchObjective(backend, problem, linear, units, capture)
+        objective = TorchObjective(backend, problem, linear, units, capture, box)
         options = Options(choice.preconditioner, settings.CG_iter, settings.CG_tol)
         carried = state.in_units(units, backend, is_scaled)
         stepper: Stepper[TorchObjective, SolvePlan[TorchObjective]] = GaussNewtonStepper(
             optimizer, lambda: options, lambda *_: method, GivenCoordinates(), carried
         )
         update = stepper.step(stepper.plan(sizes, backend), objective, None)
-        state.rest = linear.fingerprint() if objective.is_at_minimum else None
+        state.rest = fingerprint() if objective.is_at_minimum and not clamps else None
 
         # None of the user's code is left to fail, so the step can be kept.
-        problem.move_to(objective.parameters_at(update))
-        state.keep(carried, optimizer.last_update.loss, units, backend)
+        reached, loss = objective.parameters_at(update), optimizer.last_update.loss
+        has_gained = not math.isclose(
+            loss, problem.loss, rel_tol=torch.finfo(linear.dtype).eps ** 0.5
+        )
+        problem.move_to(self._projections.leave(problem.weights, reached, clamps, has_gained))
+        state.keep(carried, loss, units, backend)
         self._has_checked = True
 
     def _method_and_units(
@@ -83,14 +101,16 @@ class Solver:
         problem: Problem,
         linear: Linearization,
         state: State,
+        is_held: Tensor | None,
     ) -> tuple[Method[TorchObjective], Tensor]:
-        """What carries out a choice, and the units of the weights that it works in."""
+        """What carries out a choice, and the units that it works in. A held weight's is zero."""
+        free = torch.ones_like(problem.weights) if is_held is None else (~is_held).to(linear.dtype)
         if choice.preconditioner is None:
-            return Method(choice, LongSolves, lambda _: None), torch.ones_like(problem.weights)
+            return Method(choice, LongSolves, lambda _: None), free
 
         if choice.preconditioner == "diagonal":
             diagonal = sampled_diagonal(linear, state.updates)
-            units = self._units(diagonal, problem, linear, state)
+            units = self._units(diagonal, problem, linear, state) * free
             scaled = (diagonal * units * units).clamp(min=0)
             return Method(
                 choice,
@@ -100,7 +120,7 @@ class Solver:
 
         is_exact = choice.preconditioner == "exact"
         factored = TorchGram(linear) if is_exact else Sketch(linear, state.updates)
-        factored.rescale(units := self._units(factored.diagonal, problem, linear, state))
+        factored.rescale(units := self._units(factored.diagonal, problem, linear, state) * free)
         return Method(
             choice,
             partial(LevenbergMarquardt, factored=factored),

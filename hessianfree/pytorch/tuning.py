@@ -89,6 +89,10 @@ class StepTuning:
     shrink: float = 0.4
     shrinkings: int = 5
     roundings: int = 16  # a step that moves the residuals by fewer only follows their rounding
+    bound_rounds: int = 10  # in which a step finds the weights that their bounds hold
+    # A user's own code has undone a step if it leaves less than this share, so many times in a row.
+    undone_share: float = 0.01
+    undone_steps: int = 3
 
 
 @dataclass(frozen=True)

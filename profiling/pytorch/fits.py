@@ -26,6 +26,7 @@ class Fit(NamedTuple):
     least: float
     published_starts: list[np.ndarray]
     solution: np.ndarray
+    deviations: np.ndarray | None = None
 
     def random_starts(self, count: int, seed: int) -> list[np.ndarray]:
         """Starts at which each parameter is off by a factor of up to ten, either way."""
@@ -96,7 +97,16 @@ def nist() -> Iterator[Fit]:
     for name, row in table.items():
         x, y, starts, solution = (np.array(row[k]) for k in ("x", "y", "starts", "certified"))
         y = np.log(y) if name == "Nelson" else y  # as its model is stated
-        yield Fit(name, _NIST[name], x, y, row["squares"], list(starts), solution)
+        yield Fit(
+            name,
+            _NIST[name],
+            x,
+            y,
+            row["squares"],
+            list(starts),
+            solution,
+            np.array(row["deviations"]),
+        )
 
 
 def more_garbow_hillstrom() -> Iterator[Fit]:
