@@ -4,6 +4,7 @@ from hessianfree.backend.cg_state import CGState, CGStop, CGVectors
 from hessianfree.backend.chains import Chain, ChainLink
 from hessianfree.backend.contract import Activation, Backend, Diagonals, Penalty
 from hessianfree.backend.cpu import NumpyBackend
+from hessianfree.backend.matrices import MatrixBackend
 from hessianfree.backend.mirror import Mirror
 from hessianfree.backend.plane_state import PlaneState
 from hessianfree.backend.vectors import Array, Precision, VectorBackend
@@ -18,6 +19,7 @@ __all__ = [
     "Chain",
     "ChainLink",
     "Diagonals",
+    "MatrixBackend",
     "Mirror",
     "NumpyBackend",
     "Penalty",

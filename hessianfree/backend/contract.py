@@ -16,10 +16,10 @@ from hessianfree.backend.chains import ChainPrimitives
 from hessianfree.backend.factors import FactorPrimitives
 from hessianfree.backend.gates import GatePrimitives
 from hessianfree.backend.images import ImagePrimitives
+from hessianfree.backend.matrices import MatrixBackend
 from hessianfree.backend.memory import MemoryFacts
 from hessianfree.backend.mixed_scale import MixedScalePrimitives
-from hessianfree.backend.vectors import Array, Precision, VectorBackend
-from hessianfree.backend.whitening import WhiteningPrimitives
+from hessianfree.backend.vectors import Array, Precision
 
 _Pointwise: TypeAlias = Callable[[np.ndarray, Any], Any]
 
@@ -58,22 +58,17 @@ class Diagonals(NamedTuple):
 
 
 class Backend(
-    VectorBackend,
+    MatrixBackend,
     ChainPrimitives,
     FactorPrimitives,
     GatePrimitives,
     ImagePrimitives,
     MixedScalePrimitives,
-    WhiteningPrimitives,
     MemoryFacts,
 ):
     """The operations of one device, in one floating-point type."""
 
     # Memory
-
-    @abstractmethod
-    def matrix(self, rows: int, cols: int, precision: Precision = Precision.FULL) -> Array:
-        """Allocate a matrix of zeros, laid out for products at `precision`."""
 
     def side_by_side(
         self, rows: int, widths: tuple[int, int], precision: Precision
@@ -89,21 +84,10 @@ class Backend(
         """
         return source
 
-    @abstractmethod
-    def to_device(self, values: np.ndarray) -> Array:
-        """Return an array for reading only, which may share the memory of `values`."""
-
     # Scheduling
 
     def enter(self) -> None:
         """Make the device usable from the calling thread."""
-
-    def record_in_background(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Like `record`, but later work overlaps with a replay until `await_background`."""
-        return work
-
-    def await_background(self) -> None:
-        """Make the work that follows wait for what runs in the background."""
 
     # Plain primitives
 
@@ -125,17 +109,6 @@ class Backend(
     @abstractmethod
     def sum_cols(self, a: Array, out: Array, increment: bool = False) -> None:
         """``out = a.sum(axis=0)``, or ``+=``."""
-
-    @abstractmethod
-    def matmul(
-        self,
-        a: Array,
-        b: Array,
-        out: Array,
-        increment: bool = False,
-        precision: Precision = Precision.FULL,
-    ) -> None:
-        """``out = a @ b``, or ``+=``. `out` is neither input."""
 
     @abstractmethod
     def j_dot(

@@ -1,11 +1,58 @@
 """The primitives of preconditioners in NumPy. ``cuda_src/factors.cu`` is the twin."""
 
+from typing import Any
+
 import numpy as np
 
-from hessianfree.backend.factors import FactorPrimitives
+from hessianfree.backend.factors import FactorPrimitives, InversePrimitives
+from hessianfree.backend.vectors import Array
 
 
-class NumpyFactors(FactorPrimitives):
+class PortableInverses(InversePrimitives):
+    """Written in what NumPy and PyTorch share. The float64 numbers are on the host."""
+
+    xp: Any = np
+
+    def balance(self, left: Array, right: Array, numbers: np.ndarray, out: np.ndarray) -> None:
+        xp, (weight, shift, least) = self.xp, numbers
+        means = np.array([float(x[_diagonal(x)].mean(dtype=xp.float64)) for x in (left, right)])
+        with np.errstate(all="ignore"):
+            size = np.sqrt(means[0] / (weight * len(right)))
+            scales = size / means
+            usable = (means > 0).all() and (scales <= xp.finfo(left.dtype).max).all()
+        if not usable:
+            left[...] = right[...] = 0
+        out[0::2] = scales if usable else 0
+        out[1::2] = max(shift**0.5, least * size if usable else 0)
+
+    def damp(self, stack: Array, numbers: Array, margin: float, out: Array) -> None:
+        scale, shift = numbers.tolist()
+        self.xp.multiply(stack, scale, out=out)
+        out[_diagonal(out)] = out[_diagonal(out)] * (1 + margin) + shift
+
+    def inverse_root(self, matrix: Array, out: Array) -> None:
+        growth = float(self.xp.finfo(matrix.dtype).eps)
+        while growth < 1:
+            try:
+                self._invert_triangle(self.xp.linalg.cholesky(matrix), out)
+                return
+            except self.xp.linalg.LinAlgError:
+                growth *= 30
+                matrix[_diagonal(matrix)] *= 1 + growth
+        out[...] = 0
+
+    def _invert_triangle(self, lower: Array, out: Array) -> None:
+        """By halves. SciPy's routine brings its own BLAS, whose threads would fight NumPy's."""
+        half = len(lower) // 2
+        if half <= 16:
+            out[...] = np.linalg.inv(lower.T).T  # of an upper triangle, so that no rows are swapped
+            return
+        self._invert_triangle(lower[:half, :half], out[:half, :half])
+        self._invert_triangle(lower[half:, half:], out[half:, half:])
+        out[half:, :half] = -out[half:, half:] @ (lower[half:, :half] @ out[:half, :half])
+
+
+class NumpyFactors(PortableInverses, FactorPrimitives):
     """The reference for the other backends."""
 
     def power(self, x: np.ndarray, shift: float, exponent: float, out: np.ndarray) -> None:
@@ -31,49 +78,7 @@ class NumpyFactors(FactorPrimitives):
             rows = np.arange(examples)[:, None] + np.arange(0, len(a), count)
             np.matmul(a[rows].swapaxes(1, 2), b[rows], out=squares)
 
-    def balance(
-        self, left: np.ndarray, right: np.ndarray, numbers: np.ndarray, out: np.ndarray
-    ) -> None:
-        weight, shift, least = numbers
-        means = np.array([x[_diagonal(x)].mean(dtype=np.float64) for x in (left, right)])
-        with np.errstate(all="ignore"):
-            size = np.sqrt(means[0] / (weight * len(right)))
-            scales = size / means
-            usable = (means > 0).all() and np.isfinite(scales.astype(left.dtype)).all()
-        if not usable:
-            left.fill(0)
-            right.fill(0)
-        out[0::2] = scales if usable else 0
-        out[1::2] = max(shift**0.5, least * size if usable else 0)
 
-    def damp(self, stack: np.ndarray, numbers: np.ndarray, margin: float, out: np.ndarray) -> None:
-        scale, shift = numbers.tolist()
-        np.multiply(stack, scale, out=out)
-        out[_diagonal(out)] = out[_diagonal(out)] * (1 + margin) + shift
-
-    def inverse_root(self, matrix: np.ndarray, out: np.ndarray) -> None:
-        growth = float(np.finfo(matrix.dtype).eps)
-        while growth < 1:
-            try:
-                _invert_triangle(np.linalg.cholesky(matrix), out)
-                return
-            except np.linalg.LinAlgError:
-                growth *= 30
-                matrix[_diagonal(matrix)] *= 1 + growth
-        out.fill(0)
-
-
-def _diagonal(stack: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _diagonal(stack: Array) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(stack))
     return rows, rows % stack.shape[1]
-
-
-def _invert_triangle(lower: np.ndarray, out: np.ndarray) -> None:
-    """By halves. SciPy's routine brings its own BLAS, whose threads would fight NumPy's."""
-    half = len(lower) // 2
-    if half <= 16:
-        out[...] = np.linalg.inv(lower.T).T  # of an upper triangle, so that no rows are swapped
-        return
-    _invert_triangle(lower[:half, :half], out[:half, :half])
-    _invert_triangle(lower[half:, half:], out[half:, half:])
-    out[half:, :half] = -out[half:, half:] @ (lower[half:, :half] @ out[:half, :half])

@@ -1,9 +1,13 @@
-"""The primitives of whitening in NumPy. ``cuda_src/whitening.cu`` is the twin."""
+"""The primitives of whitening in plain array operations. ``cuda_src/whitening.cu`` is the twin."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
+from hessianfree.backend.vectors import Array
 from hessianfree.backend.whitening import (
     Adaptation,
     Limits,
@@ -14,53 +18,73 @@ from hessianfree.backend.whitening import (
 
 
 class NumpyWhitening(WhiteningPrimitives):
-    """The reference for the other backends."""
+    """The reference for the other backends, in what NumPy and PyTorch share.
 
-    def divide_by_rms(self, x: np.ndarray, rate: float, state: np.ndarray, out: np.ndarray) -> None:
-        sample, mean = state[TileState.SQUARED_NORM] / x.size, state[TileState.MEAN_SQUARE]
-        if math.isfinite(sample):
-            mean = mean + rate * (sample - mean) if mean > 0 else sample
-        state[TileState.NEXT_MEAN_SQUARE] = mean
-        if math.isfinite(sample) and math.sqrt(mean) * float(np.finfo(x.dtype).max) > 1:
-            np.multiply(x, 1 / math.sqrt(mean), out=out)
-        else:
-            out.fill(0)
+    It branches on scalars only in its last methods, so a subclass may keep them on a device.
+    """
+
+    xp: Any = np
+
+    def divide_by_rms(self, x: Array, rate: float, state: Array, out: Array) -> None:
+        scalars = self._scalars(state)
+        sample = scalars[TileState.SQUARED_NORM] / math.prod(x.shape)
+        mean, is_finite = scalars[TileState.MEAN_SQUARE], sample < math.inf
+        moved = self._select(mean > 0, mean + rate * (sample - mean), sample)
+        state[TileState.NEXT_MEAN_SQUARE] = mean = self._select(is_finite, moved, mean)
+        is_usable = is_finite & (mean**0.5 * float(self.xp.finfo(x.dtype).max) > 1)
+        self.xp.multiply(x, 1 / self._select(is_usable, mean**0.5, 1), out=out)
+        self._clear_unless(is_usable, out)
 
     def whitening_change(
         self,
-        root: np.ndarray,
-        factor: np.ndarray,
-        gram: np.ndarray,
-        norms: np.ndarray,
+        root: Array,
+        factor: Array,
+        gram: Array,
+        norms: Array,
         samples: int,
         how: Adaptation,
-        copy: np.ndarray,
+        copy: Array,
     ) -> None:
-        of_gram, of_factor = np.sqrt(norms).tolist()
-        step = how.reach / max(of_gram / samples, how.reach / how.rate)
+        xp, (of_gram, of_factor) = self.xp, self._scalars(norms**0.5)
+        step = how.reach / self._largest(of_gram / samples, how.reach / how.rate)
         gram *= -step / samples
-        gram -= np.multiply(factor, step / how.largest, out=copy)
-        gram[np.diag_indices_from(gram)] += step
-        gram += np.multiply(np.subtract(root.T, root, out=copy), of_factor**-0.5, out=copy)
+        gram -= xp.multiply(factor, step / how.largest, out=copy)
+        diagonal = xp.einsum("ii->i", gram)
+        diagonal += step
+        gram += xp.multiply(xp.subtract(root.T, root, out=copy), of_factor**-0.5, out=copy)
         copy[...] = root
 
     def add_momentum(
         self,
-        x: np.ndarray,
-        state: np.ndarray,
+        x: Array,
+        state: Array,
         limits: Limits,
         how: Momentum,
         scale: float,
-        mean: np.ndarray,
-        out: np.ndarray,
+        mean: Array,
+        out: Array,
     ) -> None:
-        state[TileState.MEAN_SQUARE] = state[TileState.NEXT_MEAN_SQUARE]
-        norm, gram = state[[TileState.SQUARED_NORM, TileState.SQUARED_GRAM]].tolist()
-        clip = 1 / max(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
-        np.multiply(x, clip, out=out)
+        scalars = self._scalars(state)
+        state[TileState.MEAN_SQUARE] = scalars[TileState.NEXT_MEAN_SQUARE]
+        norm, gram = scalars[TileState.SQUARED_NORM], scalars[TileState.SQUARED_GRAM]
+        clip = 1 / self._largest(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
+        self.xp.multiply(x, clip, out=out)
         out -= mean
         out *= how.rate
         mean += out
         out *= how.lead * (1 / how.rate - 1)
         out += mean
         out *= scale
+
+    def _largest(self, *scalars: Any) -> Any:
+        return reduce(lambda a, b: self._select(b > a, b, a), scalars)
+
+    def _scalars(self, array: Array) -> Sequence[Any]:
+        return array.tolist()
+
+    def _select(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+        return chosen if condition else otherwise
+
+    def _clear_unless(self, condition: Any, out: Array) -> None:
+        if not condition:
+            out[...] = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class FactorPrimitives(ABC):
-    """Sampling, damping and inverting positive semi-definite matrices."""
+    """Sampling positive semi-definite matrices."""
 
     @abstractmethod
     def random_signs(self, seed: int, out: Any) -> None:
@@ -22,6 +22,10 @@ class FactorPrimitives(ABC):
     @abstractmethod
     def outer_rows(self, a: Any, b: Any, count: int, out: Any) -> None:
         """``out[i]`` is the flattened sum of ``outer(a[r], b[r])`` over r = i, i + count, ..."""
+
+
+class InversePrimitives(ABC):
+    """Damping and inverting them."""
 
     @abstractmethod
     def balance(self, left: Any, right: Any, numbers: Any, out: Any) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, MatrixBackend, Precision
 from hessianfree.backend.whitening import Adaptation, Limits, Momentum, TileState
 from hessianfree.nn.parameters import Block
 from hessianfree.support.cache import RecentlyUsed
@@ -51,6 +51,8 @@ class WhiteningSettings(NamedTuple):
 class Whitening:
     """Turns gradients into the running mean of whitened ones.
 
+    Weights after the last block have a diagonal in place of the two factors.
+
     Attributes
     ----------
     vector : array
@@ -59,17 +61,26 @@ class Whitening:
         How many gradients it has taken in.
     """
 
-    def __init__(self, backend: Backend, size: int, blocks: Sequence[Block]) -> None:
+    def __init__(
+        self,
+        backend: MatrixBackend,
+        size: int,
+        blocks: Sequence[Block],
+        settings: WhiteningSettings | None = None,
+    ) -> None:
         self.backend, self.vector = backend, backend.vector(size)
-        self._settings = settings = WhiteningSettings()
-        self._tiles = [
+        self._settings = settings = settings or WhiteningSettings()
+        tiles = [
             _Tile(backend, block.whole(self.vector)[part], max(block.height, block.cols), settings)
             for block in blocks
             for part in product(
                 *(_spans(n, settings.largest_side) for n in (block.height, block.cols))
             )
         ]
-        self._tiles.sort(key=lambda tile: -max(tile.values.shape))  # the longest starts first
+        tiles.sort(key=lambda tile: -max(tile.values.shape))  # the longest starts first
+        self._tiles: list[_Tile | _Entries] = [*tiles]
+        if (end := max((block.stop for block in blocks), default=0)) < size:
+            self._tiles.append(_Entries(backend, self.vector[end:], settings))
         self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
         self.updates = 0
 
@@ -108,7 +119,7 @@ class Whitening:
 
     def _arrays(self) -> Iterator[Array]:
         for tile in self._tiles:
-            yield from (tile.state, tile.mean)
+            yield from tile.arrays
             for side in tile.sides:
                 yield from (side.root, side.factor)
 
@@ -116,18 +127,23 @@ class Whitening:
 class _Side:
     """The factor of the rows or of the columns."""
 
-    def __init__(self, backend: Backend, size: int) -> None:
+    def __init__(self, backend: MatrixBackend, size: int) -> None:
         self.root, self.factor, self._change, self._copy = (
             backend.matrix(size, size) for _ in range(4)
         )
 
-    def start(self, backend: Backend) -> None:
+    def start(self, backend: MatrixBackend) -> None:
         """Make it the identity."""
         backend.damp(self.root, backend.to_device(np.array([0.0, 1.0])), 0, self.root)
         backend.copy(self.root, self.factor)
 
     def adapt(
-        self, backend: Backend, samples: Array, norms: Array, how: Adaptation, precision: Precision
+        self,
+        backend: MatrixBackend,
+        samples: Array,
+        norms: Array,
+        how: Adaptation,
+        precision: Precision,
     ) -> None:
         """Learn from the columns of a whitened gradient."""
         root, factor, change = self.root, self.factor, self._change
@@ -143,19 +159,20 @@ class _Tile:
     """A rectangle of one layer's weights."""
 
     def __init__(
-        self, backend: Backend, values: Array, width: int, settings: WhiteningSettings
+        self, backend: MatrixBackend, values: Array, width: int, settings: WhiteningSettings
     ) -> None:
         self.values, self._settings = values, settings
         rows, cols = values.shape
         self.state = backend.vector(len(TileState), np.float64)
         self.mean, self._white, self._spare = (backend.matrix(rows, cols) for _ in range(3))
+        self.arrays = self.state, self.mean
         self.sides = _Side(backend, rows), _Side(backend, cols)
         of_noise = Limits(rows * cols, rows * cols * (rows + cols + 1))
         self._limits = Limits(settings.clip**2 * of_noise.norm, settings.clip**4 * of_noise.gram)
         self._scale = min((settings.usual_width / width) ** 0.25, settings.most_scale)
 
     def apply(
-        self, backend: Backend, precision: Precision, adapts: bool, momentum: Momentum
+        self, backend: MatrixBackend, precision: Precision, adapts: bool, momentum: Momentum
     ) -> None:
         settings, state, white = self._settings, self.state, self._white
         left, right = self.sides
@@ -173,8 +190,41 @@ class _Tile:
         )
 
 
+class _Entries:
+    """Weights that make up no matrix. Each is divided by its own root mean square."""
+
+    sides: tuple[_Side, ...] = ()
+
+    def __init__(self, backend: MatrixBackend, values: Array, settings: WhiteningSettings) -> None:
+        self.values, self._settings = values, settings
+        self._state = backend.vector(len(TileState), np.float64)
+        self._mean, self._squares, self._white, self._spare = (
+            backend.vector(len(values)) for _ in range(4)
+        )
+        self.arrays = self._state, self._mean, self._squares
+        self._limits = Limits(settings.clip**2 * len(values), math.inf)
+
+    def apply(
+        self, backend: MatrixBackend, precision: Precision, adapts: bool, momentum: Momentum
+    ) -> None:
+        settings, state, white, spare = self._settings, self._state, self._white, self._spare
+        backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
+        backend.divide_by_rms(self.values, settings.scale_rate, state, white)
+        backend.multiply(white, white, spare)
+        rate = settings.adaptation.rate
+        backend.combine(1 - rate, self._squares, rate, spare, self._squares)
+        backend.power(self._squares, settings.adaptation.largest**-2, -0.5, spare)
+        backend.multiply(white, spare, white)
+        backend.dot(white, white, state[: TileState.MEAN_SQUARE])
+        backend.add_momentum(white, state, self._limits, momentum, 1, self._mean, self.values)
+
+
 def _apply(
-    backend: Backend, tiles: list[_Tile], precision: Precision, adapts: bool, momentum: Momentum
+    backend: MatrixBackend,
+    tiles: list[_Tile | _Entries],
+    precision: Precision,
+    adapts: bool,
+    momentum: Momentum,
 ) -> None:
     for tile in tiles:
         with backend.branch():

@@ -1,16 +1,24 @@
-"""The backend whose vectors are tensors."""
+"""The backends whose arrays are tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from hessianfree.backend import VectorBackend
+from hessianfree.backend import Array, MatrixBackend, Precision, VectorBackend
+from hessianfree.backend.cpu_factors import PortableInverses
+from hessianfree.backend.cpu_whitening import NumpyWhitening
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+# A smaller sum of products may have lost terms that underflow in float32.
+_SURELY_IN_RANGE = 1e-24
 
 
 class TorchBackend(VectorBackend):
@@ -65,3 +73,63 @@ class TorchBackend(VectorBackend):
     def inner(self, x: Tensor, y: Tensor) -> float:
         # Products of float32 entries overflow and underflow long before the entries do.
         return torch.dot(x.double().ravel(), y.double().ravel()).item()
+
+
+class TorchMatrices(TorchBackend, PortableInverses, NumpyWhitening, MatrixBackend):
+    """Matrices too. Their products are PyTorch's, because NumPy's threads would fight its own."""
+
+    xp = torch
+
+    def matrix(self, rows: int, cols: int, precision: Precision = Precision.FULL) -> Tensor:
+        return torch.zeros(rows, cols, dtype=self.tensor_type, device=self.device)
+
+    def to_device(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        out[...] = torch.from_numpy(values) if isinstance(out, Tensor) else values
+
+    def download(self, array: Array) -> np.ndarray:
+        return (array.cpu().numpy() if isinstance(array, Tensor) else array).copy()
+
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        increment: bool = False,
+        precision: Precision = Precision.FULL,
+    ) -> None:
+        super().matmul(a, b, out, increment)
+
+    def inner(self, x: Tensor, y: Tensor) -> float:
+        result = torch.dot(x.ravel(), y.ravel()).item()
+        return result if _SURELY_IN_RANGE < abs(result) < math.inf else super().inner(x, y)
+
+    def _invert_triangle(self, lower: Tensor, out: Tensor) -> None:
+        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+        out.copy_(torch.linalg.solve_triangular(lower, identity, upper=False))
+
+
+class QueuedMatrices(TorchMatrices):
+    """For whitening on a GPU. Its scalars stay on the device, so that the host never waits."""
+
+    runs_ahead = True
+
+    def vector(self, size: int, dtype: DTypeLike | None = None) -> Tensor:
+        kind = self.tensor_type if dtype is None else torch.float64
+        return torch.zeros(size, dtype=kind, device=self.device)
+
+    def dot(self, x: Tensor, y: Tensor, out: Array, increment: bool = False) -> None:
+        wide = x.double().ravel()
+        found = torch.dot(wide, wide if y is x else y.double().ravel())
+        out[0] = found + out[0] if increment else found
+
+    def _scalars(self, array: Tensor) -> Sequence[Tensor]:
+        return array.clone().unbind()
+
+    def _select(self, condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
+        return torch.where(condition, chosen, otherwise)
+
+    def _clear_unless(self, condition: Tensor, out: Tensor) -> None:
+        out.masked_fill_(~condition, 0)

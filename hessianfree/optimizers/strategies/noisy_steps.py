@@ -6,6 +6,7 @@ then hover above a minimum, and the loop's average of them is the model.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from hessianfree.backend import Backend
@@ -15,6 +16,36 @@ from hessianfree.optimizers import tuning
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.strategies import base
 from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
+
+
+@dataclass
+class StepSize:
+    """The size of whitened steps, which falls with the number of updates."""
+
+    #: As a share of the first size.
+    ceiling: float = 1.0
+
+    def at(self, updates: int, rows: int) -> float:
+        """That of an update on so many rows."""
+        tuned = tuning.NOISY
+        share = min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
+        return tuned.first_size * share * self._share(updates)
+
+    def observe(self, loss: float, usual_loss: float, updates: int) -> None:
+        """Take in a loss, beside that of a net which has learnt nothing; 0 if that is unknown."""
+        if loss > 0 and usual_loss:
+            left = loss / usual_loss
+            if not updates:
+                self.ceiling = (left / tuning.NOISY.close_fit) ** 0.25
+            # The steps' own noise explains far less of a loss, so this only lifts it for new data.
+            self.ceiling = max(self.ceiling, math.sqrt(left))
+
+    def calm(self, updates: int) -> None:
+        """Halve it."""
+        self.ceiling = self._share(updates) / 2
+
+    def _share(self, updates: int) -> float:
+        return min(self.ceiling, (1 + updates / tuning.NOISY.half_life) ** -0.5)
 
 
 class NoisySteps(Strategy):
@@ -29,7 +60,7 @@ class NoisySteps(Strategy):
         assert isinstance(self.backend, Backend)
         self._layout = [list(block) for block in blocks]
         self._whitening = Whitening(self.backend, solver.size, blocks)
-        self._ceiling = 1.0  # on the size, as a share of the first
+        self._size = StepSize()
 
     def update(self, task: Task) -> Outcome:
         backend, objective, free = self.backend, task.objective, task.point.free
@@ -40,7 +71,7 @@ class NoisySteps(Strategy):
         if free is not None:
             backend.multiply(direction, free, direction)
         self._whitening.apply(task.point.precision)
-        size = self._size(objective.count)
+        size = self._size.at(self._whitening.updates, objective.count)
         backend.combine(-size, direction, -size * task.shrinkage, objective.weights, step)
         if free is not None:
             backend.multiply(step, free, step)
@@ -48,35 +79,20 @@ class NoisySteps(Strategy):
         return Outcome(step, task.damping, report)
 
     def calm(self) -> None:
-        self._ceiling = self._share() / 2
+        self._size.calm(self._whitening.updates)
 
     def state_dict(self) -> dict[str, Any]:
         whitening = self._whitening.state_dict()
-        return {"blocks": self._layout, "whitening": whitening, "ceiling": self._ceiling}
+        return {"blocks": self._layout, "whitening": whitening, "ceiling": self._size.ceiling}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["blocks"] == self._layout:
             self._whitening.load_state_dict(state["whitening"])
-            self._ceiling = state["ceiling"]
+            self._size = StepSize(state["ceiling"])
 
     def _check(self, task: Task) -> float:
         """Wait for the device, refuse an overflow, and return the objective."""
         base.require_finite_loss(loss := base.objective_now(task))
         base.require_finite_gradient(self.backend, self._whitening.vector)
-        if loss > 0 and task.sizes.usual_loss:
-            left = loss / task.sizes.usual_loss
-            if not self._whitening.updates:
-                self._ceiling = (left / tuning.NOISY.close_fit) ** 0.25
-            # The steps' own noise explains far less of a loss, so this only lifts it for new data.
-            self._ceiling = max(self._ceiling, math.sqrt(left))
+        self._size.observe(loss, task.sizes.usual_loss, self._whitening.updates)
         return loss
-
-    def _share(self) -> float:
-        """Of the first size."""
-        return min(self._ceiling, (1 + self._whitening.updates / tuning.NOISY.half_life) ** -0.5)
-
-    def _size(self, rows: int) -> float:
-        """That of the present step, on so many rows."""
-        tuned, updates = tuning.NOISY, self._whitening.updates
-        share = min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
-        return tuned.first_size * share * self._share()
