@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from hessianfree.backend import Array
 from hessianfree.ffnet import FFNet
-from hessianfree.nn import LSTM, Layer, blueprint
+from hessianfree.nn import Layer, blueprint
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.data import Dataset, Source
@@ -31,7 +31,8 @@ class RNNet(FFNet):
     Parameters
     ----------
     shape : list of int, or list of nn.Layer
-        As for `FFNet`. Among layer objects, `nn.Recurrent`, `nn.LSTM` and `nn.GRU` recur.
+        As for `FFNet`. Among layer objects, `nn.Recurrent`, `nn.LSTM`, `nn.GRU` and
+        `nn.StateSpace` recur.
     rec_layers : list of int, optional
         The layers that recur: by default the hidden ones. Not for layer objects.
     W_rec_params : dict, optional
@@ -89,7 +90,7 @@ class RNNet(FFNet):
         init_activations : list, optional
             For each layer, None or its output at the step before the first.
         init_state : list, optional
-            For each layer, None or the state that its nonlinearity, or an LSTM's cell, starts in.
+            For each layer, None or the state of its nonlinearity, LSTM cells or `nn.StateSpace`.
 
         Returns
         -------
@@ -184,7 +185,7 @@ class RNNet(FFNet):
     ) -> tuple[list[np.ndarray], SequenceState]:
         """Continue sequences; return every layer's outputs, and where they stand after."""
         if is_overridden(self, "forward"):
-            if any(isinstance(layer, LSTM) for layer in self._learner.model.layers):
+            if any(layer.keeps_memory for layer in self._learner.model.layers):
                 raise TypeError("a net that replaces forward cannot carry an LSTM's cells on")
             activations, memories = start or (None, None)
             weights = self.W if params is None else params

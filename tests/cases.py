@@ -20,15 +20,18 @@ class Case(NamedTuple):
     predecessor: str = "all"
     #: For an RNNet.
     steps: int | None = None
+    #: Gives the layer objects that take the place of the sizes.
+    objects: Callable | None = None
 
     def build(self, hf, **extra):
         options = {"rng": np.random.RandomState(3), "dtype": np.float64, **self.options(hf)}
-        if isinstance(self.shape[0], int):  # as 0.4.0 starts
+        shape = self.objects(hf.nn) if self.objects else self.shape
+        if isinstance(shape[0], int):  # as 0.4.0 starts
             options["W_init_params"] = SPARSE | options.get("W_init_params", {})
         if self.steps is None:
-            return hf.FFNet(self.shape, **options | extra), *self.data()
+            return hf.FFNet(shape, **options | extra), *self.data()
         options = {"W_rec_params": {"coeff": 0.4, "biases": -0.2}} | options
-        return hf.RNNet(self.shape, **options | extra), *self.data()
+        return hf.RNNet(shape, **options | extra), *self.data()
 
     def data(self):
         rng = np.random.default_rng(5)
@@ -383,5 +386,24 @@ CASES |= {
     "overlapping and partial windows": truncated(4, 5, targets="missing"),
     "windows of the user's own": rnn(
         [2, 3, 3], net_of("Linear", smoother, mixer, truncation=(2, 3)), predecessor="none"
+    ),
+}
+
+
+def state_space(*middle, **options):
+    def objects(nn):
+        return [nn.Input(2), *(getattr(nn, name)(*arguments) for name, *arguments in middle)]
+
+    options = {"W_init_params": {"coeff": 2, "biases": 0.1}} | options
+    return Case([2, middle[-1][1]], lambda hf: options, "missing", "none", 6, objects)
+
+
+CASES |= {
+    "state space": state_space(("StateSpace", 2, 3, 4)),
+    "linear state space": state_space(("StateSpace", 1, 2, 0)),
+    "state space between layers, in windows": state_space(
+        *[("Dense", 3, "tanh"), ("StateSpace", 2, 1, 3), ("Dense", 2, "tanh")],
+        conns={0: [1, 2], 1: [2, 3], 2: [3]},
+        truncation=(2, 3),
     ),
 }

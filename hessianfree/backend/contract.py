@@ -19,6 +19,7 @@ from hessianfree.backend.images import ImagePrimitives
 from hessianfree.backend.matrices import MatrixBackend
 from hessianfree.backend.memory import MemoryFacts
 from hessianfree.backend.mixed_scale import MixedScalePrimitives
+from hessianfree.backend.state_space import StateSpacePrimitives
 from hessianfree.backend.vectors import Array, Precision
 
 _Pointwise: TypeAlias = Callable[[np.ndarray, Any], Any]
@@ -64,6 +65,7 @@ class Backend(
     GatePrimitives,
     ImagePrimitives,
     MixedScalePrimitives,
+    StateSpacePrimitives,
     MemoryFacts,
 ):
     """The operations of one device, in one floating-point type."""

@@ -12,12 +12,19 @@ from hessianfree.backend.cpu_gates import NumpyGates
 from hessianfree.backend.cpu_images import NumpyImages
 from hessianfree.backend.cpu_memory import NumpyMemory
 from hessianfree.backend.cpu_mixed_scale import NumpyMixedScale
+from hessianfree.backend.cpu_state_space import NumpyStateSpace
 from hessianfree.backend.cpu_whitening import NumpyWhitening
 from hessianfree.backend.rowwise import where_known
 
 
 class NumpyBackend(
-    NumpyMemory, NumpyFactors, NumpyGates, NumpyImages, NumpyMixedScale, NumpyWhitening
+    NumpyMemory,
+    NumpyFactors,
+    NumpyGates,
+    NumpyImages,
+    NumpyMixedScale,
+    NumpyStateSpace,
+    NumpyWhitening,
 ):
     """Computes on the host, always at full precision."""
 

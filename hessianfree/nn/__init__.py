@@ -14,6 +14,7 @@ from hessianfree.nn.layer import Layer
 from hessianfree.nn.mixed_scale import MixedScaleDense
 from hessianfree.nn.normalization import LRN
 from hessianfree.nn.pooling import AvgPool, MaxPool
+from hessianfree.nn.state_space import StateSpace
 
 __all__ = [
     "GRU",
@@ -28,4 +29,5 @@ __all__ = [
     "MaxPool",
     "MixedScaleDense",
     "Recurrent",
+    "StateSpace",
 ]

@@ -121,6 +121,7 @@ class LSTM(Gated):
     """
 
     cell, gates = Cell.LSTM, Cell.LSTM.gates
+    keeps_memory = True
 
 
 class GRU(Gated):

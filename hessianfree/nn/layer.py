@@ -96,6 +96,8 @@ class Layer(ABC):
     takes_images = False
     #: Whether its jvp and vjp need more than the layers' outputs and nonlinearities' derivatives.
     keeps_work = False
+    #: Whether it carries more than its output from step to step, in ``state.work.memory``.
+    keeps_memory = False
     #: About how many values its forward pass holds for each that it gives.
     bulk = 1
     #: Whether it is random in training.

@@ -10,7 +10,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
 from hessianfree.nn.directions import one_way_states
-from hessianfree.nn.gated import GRU, LSTM
+from hessianfree.nn.gated import GRU
 from hessianfree.nn.layer import Wiring
 from hessianfree.nn.model import Model
 from hessianfree.nn.scratch import Scratch
@@ -28,7 +28,7 @@ class SequenceState(NamedTuple):
 
     #: The outputs.
     activations: Sequence[Any]
-    #: The cells of an LSTM, or the state of a nonlinearity.
+    #: The cells of an LSTM, the state of a `StateSpace`, or the state of a nonlinearity.
     memories: Sequence[Any]
 
 
@@ -136,7 +136,7 @@ class ForwardPass:
         for layer, state in zip(self.model.layers, self.states, strict=True):
             ways = one_way_states(state)
             activations.append(np.hstack([at_end(way.output) for way in ways]))
-            if isinstance(layer, LSTM):
+            if layer.keeps_memory:
                 memories.append(np.hstack([at_end(way.work.memory) for way in ways]))
             else:
                 on_host = state.rates is None
@@ -146,22 +146,23 @@ class ForwardPass:
     def _start_from(self, start: SequenceState | None) -> None:
         for index, (layer, state) in enumerate(zip(self.model.layers, self.states, strict=True)):
             output, memory = (None, None) if start is None else (x[index] for x in start)
-            if isinstance(layer, LSTM):
-                memory = self._one_step(state, memory, f"the initial state of layer {index}")
+            if layer.keeps_memory:
+                width = sum(way.work.memory.shape[1] for way in one_way_states(state))
+                memory = self._one_step(width, memory, f"the initial state of layer {index}")
             elif isinstance(layer, GRU) and memory is not None:
                 raise ValueError(
                     f"layer {index}, {layer!r}, has no state but its output: give that in "
                     "init_activations, and None in init_state"
                 )
-            name = f"the initial activation of layer {index}"
-            state.initial_output = self._one_step(state, output, name) if layer.recurs else None
+            name, width = f"the initial activation of layer {index}", state.output.shape[1]
+            state.initial_output = self._one_step(width, output, name) if layer.recurs else None
             state.initial_memory = memory
 
-    def _one_step(self, state: State, values: Any, name: str) -> Array | None:
+    def _one_step(self, width: int, values: Any, name: str) -> Array | None:
         """A user's `values` for one step of a layer, on the device."""
         if values is None or isinstance(values, DeviceArray):
             return values
-        out = self.backend.matrix(state.count, state.output.shape[1])
+        out = self.backend.matrix(self.batch.extent.count, width)
         store_output(self.backend, out, values, name, broadcast=True)
         return out
 

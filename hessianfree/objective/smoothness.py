@@ -10,6 +10,7 @@ from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.terms import PenaltyTerm
 
 _SMOOTH_LAYERS = {nn.Input, nn.Dense, nn.Recurrent, nn.LSTM, nn.GRU, nn.Conv, nn.AvgPool, nn.LRN}
+_SMOOTH_LAYERS |= {nn.StateSpace}
 # What a choice in a formula, such as `abs` or `max`, is translated to.
 _CHOICE = "if_negative"
 

@@ -44,15 +44,29 @@ def apply(f, z, memory):
             return NONLINEARITIES[name](f, z), memory
 
 
+def state_space(net, weights, layer, drive, state):
+    """The output and the next state."""
+    (by_state, a), (by_hidden, b), (_, first) = (
+        net.get_weights(weights, (layer, layer, *k)) for k in [(), (1,), (2,)]
+    )
+    total = drive + (first if state is None else state) @ by_state + a
+    results = total[:, : len(b)] + total[:, len(b) :].tanh() @ by_hidden + b
+    return results[:, len(first) :], results[:, : len(first)]
+
+
 def step(net, weights, x, past):
     """One step through all layers: the sites, and what the next step needs."""
     previous, memories = past or (None, [x.new_zeros(len(x), size) for size in net.shape])
     outputs, next_memories = [], []
     for post, f in enumerate(net.layers):
-        z = x if post == 0 else x.new_zeros(len(x), net.shape[post])
+        z = x if post == 0 else x.new_zeros(len(x), 1 if net.back_conns[post] else net.shape[post])
         for pre in net.back_conns[post]:
             matrix, bias = net.get_weights(weights, (pre, post))
             z = z + outputs[pre] @ matrix + bias
+        if (post, post, 2) in net.offsets:
+            z, state = state_space(net, weights, post, z, past and memories[post])
+            outputs.append(z), next_memories.append(state)
+            continue
         if loop := net.get_weights(weights, (post, post)):
             z = z + (loop[1] if previous is None else previous[post] @ loop[0])
         output, memory = apply(f, z, memories[post])
