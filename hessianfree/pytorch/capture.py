@@ -56,6 +56,8 @@ class Capture:
             self._inputs[place].copy_(part)
         results, _ = self._run()
         residuals = joined([r.detach() for r in results if r.requires_grad], self._weights)
+        if self._trace.has_loss:
+            return results[-1], residuals
         return half_sum_of_squares([result.detach() for result in results]), residuals
 
     def _find_jacobian(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -84,21 +84,17 @@ class _Backward(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.backward or func is torch.autograd.backward:
             self.is_called = True
-            return self._defer(*_SIGNATURES[func].bind(*args, **kwargs).args[:2], **kwargs)
+            tensors, factors, _, keeps_graph, *_, inputs = _arguments(func, args, kwargs)
+            wanted = {id(x) for x in tree_leaves(self._parameters if inputs is None else inputs)}
+            if keeps_graph or wanted.isdisjoint(map(id, self._parameters)):  # part of the loss
+                return torch.autograd.backward(tensors, factors, True, keeps_graph, inputs=inputs)
+            return self._defer(tree_leaves(tensors), factors, wanted)
         if self._owed and func == _READ_GRAD:
             torch.autograd.backward(self._owed, retain_graph=True)
             self._owed, self._written = [], self._gradient()
         return func(*args, **kwargs)
 
-    def _defer(self, tensors: Any, *_: Any, **options: Any) -> None:
-        tensors = tree_leaves(tensors)
-        factors = options.get("gradient", options.get("grad_tensors"))
-        wanted = {id(x) for x in tree_leaves(options.get("inputs") or self._parameters)}
-        if options.get("create_graph") or wanted.isdisjoint(map(id, self._parameters)):
-            # It is a derivative that the loss is made from.
-            options |= {"retain_graph": True, "gradient": None, "grad_tensors": None}
-            del options["gradient"]
-            return torch.autograd.backward(tensors, **options | {"grad_tensors": factors})
+    def _defer(self, tensors: list[Tensor], factors: Any, wanted: set[int]) -> None:
         if self._checks and self.total is None:
             self._require_plain(wanted)
         factors = [None] * len(tensors) if factors is None else tree_leaves(factors)
@@ -137,6 +133,11 @@ def scalar(loss: Any) -> Tensor:
     if not loss.is_floating_point():
         raise TypeError(f"the loss must be a real scalar with derivatives, not of {loss.dtype}")
     return loss.reshape(()) if loss.ndim else loss
+
+
+def _arguments(backward: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    (bound := _SIGNATURES[backward].bind(*args, **kwargs)).apply_defaults()
+    return bound.args
 
 
 def _loss_among(returned: Any, total: Tensor | None) -> Tensor | None:

@@ -16,6 +16,11 @@ _KINKED = re.compile(
     r"|topk|median|kthvalue|masked|margin|hinge"
 )
 
+#: The operations whose results share their operand's memory.
+VIEWS = {"View", "UnsafeView", "ReshapeAlias", "Alias", "AsStrided", "Squeeze", "Unsqueeze"}
+VIEWS |= {"T", "Transpose", "Permute", "Expand", "Select", "Slice", "Diagonal", "Unfold"}
+VIEWS |= {"Unbind", "Split", "SplitWithSizes", "ViewAsReal", "ViewAsComplex", "Conj"}
+
 #: A tensor in a graph: the number of the node that made it, and which of its results it is.
 Edge = tuple[int, int]
 
@@ -73,8 +78,7 @@ class Graph:
 
     def operation(self, number: int) -> str:
         """The name of a node's operation, such as "Addmm"; empty if a user has defined it."""
-        kind = self.kinds[number]
-        return "" if issubclass(kind, BackwardCFunction) else kind.__name__.partition("Backward")[0]
+        return operation_of(self.kinds[number])
 
     def shape(self, edge: Edge) -> tuple[int, ...]:
         """That of a tensor. A nested one has none."""
@@ -91,6 +95,11 @@ class Graph:
                 waiting += self.operands[edge[0]]
         return found
 
+    def leads_to(self, nodes: Iterable[int], tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Those of some leaves that some nodes depend on."""
+        behind = self.behind((node, 0) for node in nodes)
+        return [tensor for tensor in tensors if self.leaves.get(id(tensor)) in behind]
+
     def gradients(
         self, output: Tensor, cotangent: Tensor, edges: Sequence[Edge]
     ) -> Sequence[Tensor | None]:
@@ -101,6 +110,12 @@ class Graph:
     def gradient_edge(self, edge: Edge) -> Any:
         """What stands for a tensor in ``torch.autograd.grad``."""
         return torch.autograd.graph.GradientEdge(self.nodes[edge[0]], edge[1])
+
+
+@cache
+def operation_of(kind: type) -> str:
+    """As `Graph.operation`, for a type of node."""
+    return "" if issubclass(kind, BackwardCFunction) else kind.__name__.partition("Backward")[0]
 
 
 @cache

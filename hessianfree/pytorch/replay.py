@@ -15,6 +15,7 @@ from torch.nn.functional import batch_norm, instance_norm
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 _RECURRENCES = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
@@ -24,12 +25,18 @@ class Replay:
 
     So a step has one dropout mask, and updates batch norm's running statistics once. A step that
     fails does not even do that.
+
+    Attributes
+    ----------
+    unrecorded : list of Tensor
+        Those with derivatives that the first call has used within an ``autograd.Function``.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._is_on_gpu, self._has_recurrence = device.type == "cuda", False
         self._before = self._after = _Moment(_generators(device))
         self._is_narrowed = False
+        self.unrecorded: list[Tensor] = []
 
     def __enter__(self) -> Self:
         # Neither fused attention nor compiled code has the second derivative that a jvp needs.
@@ -64,7 +71,7 @@ class Replay:
             hook.remove()
         self._before.forget_unchanged()
         self._is_narrowed, self._has_recurrence = True, watch.has_recurrence
-        self._after = self._before.now()
+        self._after, self.unrecorded = self._before.now(), list(watch.unrecorded)
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -158,14 +165,22 @@ class _Moment:
 
 
 class _Watch(TorchFunctionMode):
-    """Reports running statistics, which need not be buffers, and keeps recurrences off cuDNN."""
+    """Reports running statistics, which need not be buffers, and keeps recurrences off cuDNN.
+
+    It also notes what is used where autograd does not look.
+    """
 
     def __init__(self, report: Callable[[Tensor | None], None]) -> None:
         super().__init__()
         self._report, self.has_recurrence = report, False
+        self.unrecorded: set[Tensor] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # Unlike no_grad, the forward of a Function turns off both modes of differentiation.
+        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            used = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+            self.unrecorded.update(x for x in used if x.requires_grad)
         if func in (batch_norm, instance_norm):
             for statistic in (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")):
                 self._report(statistic)

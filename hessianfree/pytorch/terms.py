@@ -5,6 +5,7 @@ other convex operation as that operation's weights.
 """
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -176,21 +177,23 @@ class Terms:
     def _read_product(self, node: Any, weights: Tensor) -> None:
         """It is a square if one factor is a multiple of the other, as in ``w * r * r``."""
         operation = operation_of(type(node))
-        pair = [node._saved_self, getattr(node, "_saved_" + _PRODUCTS[operation])]
-        if operation not in ("Mul", "Dot"):
-            with torch.enable_grad():  # only a row times a column
-                pair[0] = pair[0].mT if operation != "Mv" else pair[0].squeeze(0)
-        if pair[0].shape != pair[1].shape or pair[0].is_complex():
+        left, right = node._saved_self, getattr(node, "_saved_" + _PRODUCTS[operation])
+        is_inner = left.numel() == right.numel() == weights.numel() * math.prod(left.shape[-1:])
+        if left.is_complex() or not (left.shape == right.shape if operation == "Mul" else is_inner):
             raise NotConvexError
-        if operation in ("Mm", "Bmm") and pair[0].shape[-1] != 1:
-            raise NotConvexError
-        for one, other in (pair, pair[::-1]):
-            for _, scale in self._multiples(one):
-                if torch.allclose(one, scale * other, 8 * torch.finfo(one.dtype).eps, 0):
-                    if not self._is_multiple(one, other):
-                        with torch.enable_grad():
-                            self.twins.append((one, scale * other))
-                    return self._read_square(other, weights * scale)
+        readings = [
+            (edge == _edge_of(other), one, scale, other)
+            for one, other in [(left, right), (right, left)]
+            for edge, scale in self._multiples(one)
+        ]
+        for is_shown, one, scale, other in sorted(readings, key=lambda each: not each[0]):
+            if not is_shown:  # it may have been computed twice
+                with torch.enable_grad():
+                    twin = scale * other.reshape(one.shape)
+                if not torch.allclose(one, twin, 8 * torch.finfo(one.dtype).eps, 0):
+                    continue
+                self.twins.append((one, twin))
+            return self._read_square(other, (weights * scale).expand_as(one).reshape(other.shape))
         raise NotConvexError
 
     def _read_absolute(self, tensor: Tensor, weights: Tensor) -> None:
@@ -241,13 +244,6 @@ class Terms:
                 return
             slopes = node(torch.ones_like(tensor))
             scale = scale * (slopes[place] if isinstance(slopes, tuple) else slopes)
-
-    def _is_multiple(self, one: Tensor, other: Tensor) -> bool:
-        """Whether the graph alone shows it."""
-        return _edge_of(other) == _edge_of(one) or (
-            _edge_of(other) in (edge for edge, _ in self._multiples(one))
-            and bool(other.all())  # or equal values would not have singled out the factor
-        )
 
     def _scaled_operand(self, node: Any) -> int | None:
         """Which operand a product or a quotient is linear in, if the other one is a constant."""

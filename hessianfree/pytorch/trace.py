@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from hessianfree.pytorch.split import Split
+
 _PLAIN = {bool, int, float, complex, str, NoneType, EllipsisType, torch.Size}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 # These tell nothing of a tensor's values. What a function makes of them shows in its later calls.
@@ -37,6 +39,8 @@ class Trace(TorchFunctionMode):
         Those that the function has used but not made, starting with `parameters`.
     signature : tuple or None
         All that the results depend on but the inputs' values. None if it cannot be run again.
+    has_loss : bool
+        Whether the last result is a closure's loss, and the others are its residuals.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -48,13 +52,17 @@ class Trace(TorchFunctionMode):
         self._made: list[Tensor] = []  # kept, so that no other tensor gets their ids
         self._calls: list[tuple[Any, ...]] = []
         self._results: list[Any] = []
-        self._parameters, self._is_whole = len(parameters), True
+        self._parameters, self._is_whole, self.has_loss = len(parameters), True, False
 
     def call(self, function: Callable[[], Any]) -> Any:
         """What the function returns."""
         with self:
             returned = function()
-        self._results = [self._noted(result) for result in tree_leaves(returned)]
+        results = returned
+        if isinstance(returned, Split):
+            results, self.has_loss = [*returned.outputs, returned.loss], True
+            self._is_whole &= returned.is_sum_of_squares
+        self._results = [self._noted(result) for result in tree_leaves(results)]
         self._made, self._places = [], {}
         if self._is_whole and self._are_inputs_plain():
             kinds = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in self.inputs]
@@ -78,7 +86,8 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._is_whole:
+        # An optimizer's zero_grad marks itself for the profiler.
+        if not self._is_whole or getattr(func, "__name__", "").startswith("_record_function"):
             return func(*args, **kwargs)
         noted = self._noted(args), {name: self._noted(value) for name, value in kwargs.items()}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
