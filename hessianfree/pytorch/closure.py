@@ -21,19 +21,12 @@ _READ_GRAD: Any = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 class Closure:
-    """A step's only callable. A call gives the `Split` of a loss, or else the function's residuals.
-
-    Attributes
-    ----------
-    returned : object
-        What the function's first call has returned.
-    """
+    """A step's only callable. A call gives the `Split` of its loss, or else its residuals."""
 
     def __init__(
         self, function: Callable[[], Any], parameters: Sequence[Tensor], verdicts: Verdicts
     ) -> None:
         self._function, self._parameters, self._verdicts = function, parameters, verdicts
-        self.returned: Any = None
         self._is_first = self._calls_backward = self._may_split = True
 
     def __call__(self) -> Any:
@@ -41,8 +34,7 @@ class Closure:
         with backward if self._calls_backward else nullcontext():
             returned = self._function()
         if is_first:
-            self.returned, self._calls_backward = returned, backward.is_called
-            self._is_first = False
+            self._is_first, self._calls_backward = False, backward.is_called
         if (loss := _loss_among(returned, backward.total)) is None:
             return returned
         terms = None
@@ -57,7 +49,7 @@ class Closure:
 
 
 class _Backward(TorchFunctionMode):
-    """Sums the losses that ``backward`` is called on. It makes the pass only if ``grad`` is read."""
+    """Sums the losses that ``backward`` is called on. The pass waits until ``grad`` is read."""
 
     def __init__(self, parameters: Sequence[Tensor], checks: bool) -> None:
         super().__init__()

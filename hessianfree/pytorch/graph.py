@@ -71,6 +71,11 @@ class Graph:
         results = (result for n in self.behind(edges) for result in self.nodes[n]._input_metadata)
         return sum(math.prod(result.shape) for result in results if not result.is_nested_tensor)
 
+    def rows(self) -> int:
+        """A guess at the examples behind a loss: the rows of the first tensor that has several."""
+        shapes = (self.shape((number, 0)) for number in range(len(self.nodes)))
+        return next((shape[0] for shape in shapes if shape and shape[0] > 1), 1)
+
     def dtypes(self) -> set[torch.dtype]:
         """Those of all results on the way."""
         dtypes = {result.dtype for node in self.nodes for result in node._input_metadata}

@@ -74,10 +74,11 @@ class Hessian:
         if self._matrix is not None:
             return Spectrum(*torch.linalg.eigh(self._matrix * units * units[:, None]))
         damping = task.damping if start is not None and task.options.tolerance else None
+        most = min(task.iterations, len(units), max(2, tuning.NEWTON.basis_values // len(units)))
         if start is None:
+            most = min(most, tuning.NEWTON.search_iterations)
             generator = torch.Generator(units.device).manual_seed(self._seed)
             start = torch.empty_like(units).normal_(generator=generator) * (units > 0)
-        most = min(task.iterations, len(units), max(2, tuning.NEWTON.basis_values // len(units)))
         return _lanczos(lambda v: units * self._linear.product(units * v), start, most, damping)
 
 
@@ -123,7 +124,9 @@ class SaddleFreeNewton(Strategy):
 
         iterations = 1 if spectrum.basis is None else len(sizes)
         if task.sizes.is_full_batch:  # otherwise noise does that, and the best step would fit it
-            if is_negligible and spectrum.basis is not None:  # no gradient points the way
+            # A symmetry may hide negative curvature from the gradient, and so from Lanczos.
+            is_due = is_negligible or not (task.point.number + 1) % tuning.NEWTON.search_period
+            if is_due and spectrum.basis is not None:
                 spectrum = self._hessian.spectrum(None, task)
                 shares, iterations = 0 * spectrum.values, iterations + len(spectrum.values)
             step, after = _escaped(objective, spectrum, shares, step, after)

@@ -110,7 +110,8 @@ class TorchObjective:
         return None
 
     def _read(self, trial: Evaluation) -> float:
-        if trial.shapes == self._problem.start.shapes:  # a mask may select other outputs there
+        # A mask may select other outputs there.
+        if trial.outputs and trial.shapes == self._problem.start.shapes:
             self.trial_loss_gradient = trial.loss_gradient(
                 self._problem.direct, self.weights, False
             )

@@ -7,17 +7,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.strategies import UpdateReport
 from hessianfree.pytorch.bounds import checked_bounds
+from hessianfree.pytorch.closure import Closure
 from hessianfree.pytorch.covariance import covariance
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
-from hessianfree.pytorch.settings import Settings, require_known_keys, trainable
+from hessianfree.pytorch.settings import Group, Settings, StepChoice, require_known_keys, trainable
 from hessianfree.pytorch.solver import Solver
 from hessianfree.support import validation
+
+_NEEDS_CLOSURE = (
+    "step needs one closure that computes the loss, as in step(lambda: F.mse_loss(model(x), y)). "
+    "There is no learning rate to apply to grad, so neither a GradScaler nor "
+    "torch.distributed.checkpoint can make a step: for the latter, use state_dict and torch.save"
+)
 
 
 class HessianFree(torch.optim.Optimizer):
@@ -44,13 +50,14 @@ class HessianFree(torch.optim.Optimizer):
 
     Attributes
     ----------
-    last_choice : Choice or None
-        The preconditioner and the most CG iterations of the last step.
+    last_choice : StepChoice or None
+        The `preconditioner`, the most CG `iterations` and the `curvature` of the last step. That is
+        "gauss-newton", or "hessian" for a loss in which no split was found.
     last_update : UpdateReport or None
         The loss after the last step, its length and its CG iterations.
     """
 
-    last_choice: Choice | None = None
+    last_choice: StepChoice | None = None
     last_update: UpdateReport | None = None
     _solver: Solver | None = None  # which copies and pickles leave out
 
@@ -91,6 +98,11 @@ class HessianFree(torch.optim.Optimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        self.param_groups[-1] = Group(param_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.param_groups = [Group(group) for group in self.param_groups]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from what ``state_dict`` returned, with its settings."""
@@ -99,18 +111,24 @@ class HessianFree(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
 
     def step(  # type: ignore[override]
-        self, forward: Callable[[], Any], loss: Callable[..., Tensor] | None = None
+        self,
+        closure: Callable[[], Any] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        *,
+        forward: Callable[[], Any] | None = None,
     ) -> Tensor:
-        """Take one step, which does not increase the loss. It neither reads nor writes ``grad``.
+        """Take one step, which does not increase the loss.
 
         Parameters
         ----------
-        forward : callable
-            Computes a tensor, or a tuple of tensors, from the parameters. It is called several
-            times, and may use ``torch.autograd.grad`` with ``create_graph=True``.
+        closure : callable
+            Computes the loss from the parameters and returns it, as for ``torch.optim.LBFGS``. It
+            may call ``zero_grad`` and ``backward``, and is called several times. It may instead
+            return residuals, as a tensor with axes or a tuple, for half the sum of their squares.
         loss : callable, optional
-            Takes what `forward` returns, and gives a scalar that is convex in it. By default that
-            is half the sum of squares.
+            If given, `closure` returns a model's outputs, and this a scalar that is convex in them.
+        forward : callable
+            Another name for `closure`.
 
         Returns
         -------
@@ -123,9 +141,12 @@ class HessianFree(torch.optim.Optimizer):
             If the outputs do not depend on the parameters, the loss is not a finite scalar, or the
             parameters are on several devices. After any exception, they are as they were.
         """
+        if (closure is None) == (forward is None):
+            raise TypeError(_NEEDS_CLOSURE)
+        forward = forward if closure is None else closure
         if not callable(forward) or not (loss is None or callable(loss)):
             raise TypeError(
-                "step takes callables, as in step(lambda: model(x), lambda out: loss(out, y)), not "
+                "step takes callables, as in step(lambda: F.mse_loss(model(x), y)), not "
                 + type(loss if callable(forward) else forward).__name__
             )
         settings, candidates = Settings.of(self.param_groups), self._candidates()
@@ -133,10 +154,14 @@ class HessianFree(torch.optim.Optimizer):
             self._solver = Solver()
         solver = self._solver
         trace = solver.captures.trace(candidates, solver.planner) if loss is None else None
+        forward = Closure(forward, candidates, solver.verdicts) if loss is None else forward
         with Replay(candidates[0].device) as replay:
             problem = Problem(candidates, forward, loss, replay, trace)
             with torch.no_grad():
                 solver.step(self, problem, settings, trace)
+        assert self.last_choice is not None
+        curvature = "gauss-newton" if problem.has_split else "hessian"
+        self.last_choice = StepChoice(*self.last_choice[:3], curvature)
         return problem.start.loss.detach()
 
     def covariance(
@@ -163,6 +188,7 @@ class HessianFree(torch.optim.Optimizer):
             a complex one. It is infinite for those that the data leave open. Bounds do not count.
         """
         candidates = self._candidates()
+        forward = Closure(forward, candidates, {}) if loss is None else forward
         with Replay(candidates[0].device) as replay:
             problem = Problem(candidates, forward, loss, replay)
             with torch.no_grad():

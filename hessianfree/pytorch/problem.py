@@ -1,4 +1,4 @@
-"""A user's two callables, as a function of one vector of weights."""
+"""A user's callables, as a function of one vector of weights."""
 
 import inspect
 import math
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from hessianfree.pytorch.closure import scalar
 from hessianfree.pytorch.flat import joined, parted, pulled_back
 from hessianfree.pytorch.graph import Graph
+from hessianfree.pytorch.graph_checks import require_fresh, require_recorded
 from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch.split import Split
 from hessianfree.pytorch.trace import Trace
 
 # Sums in another order, even at low precision, differ by less than this share.
@@ -30,10 +33,25 @@ class Evaluation:
     leaves : list of Tensor
         What stands for them in the graph of the loss.
     loss : Tensor
+    whole : Tensor or None
+        A closure's own loss, in which the others have been found. There may be no outputs then.
     """
 
     def __init__(self, forward: Callable[[], Any], loss: Callable[..., Tensor] | None) -> None:
-        returned = forward()
+        self.whole: Tensor | None = None
+        if isinstance(returned := forward(), Split):
+            self.outputs, self.leaves, self.loss, self.is_sum_of_squares, self.whole = returned
+        else:
+            self._apply(loss, returned)
+        self.shapes = [output.shape for output in self.outputs]
+
+    @property
+    def roots(self) -> list[Tensor]:
+        """The tensors behind which is all that the user's code has computed."""
+        found = [*self.outputs, self.loss] if self.whole is None else [self.whole]
+        return [tensor for tensor in found if tensor.requires_grad]
+
+    def _apply(self, loss: Callable[..., Tensor] | None, returned: Any) -> None:
         results, structure = (
             ([returned], None) if type(returned) is Tensor else tree_flatten(returned)
         )
@@ -41,20 +59,16 @@ class Evaluation:
         if not tensors or (loss is None and len(tensors) < len(results)):
             strays = [result for result in results if not isinstance(result, Tensor)]
             raise TypeError(
-                "the first callable must return a tensor or a tuple of tensors, not "
+                "the callable must return the loss, a tensor or a tuple of tensors, not "
                 + (type(strays[0]).__name__ if strays else "an empty one")
             )
         self.outputs = [tensor for tensor in tensors if tensor.requires_grad]
-        self.shapes = [output.shape for output in self.outputs]
-        self.is_sum_of_squares = loss is None
-        self.leaves: list[Tensor] = []
+        self.leaves, self.is_sum_of_squares = [], loss is None
         if loss is None:
             self.loss = half_sum_of_squares([tensor.detach() for tensor in tensors])
         else:
             cut = [self._cut(result) for result in results]
-            self.loss = _scalar(
-                _call(loss, tree_unflatten(cut, structure) if structure else cut[0])
-            )
+            self.loss = scalar(_call(loss, tree_unflatten(cut, structure) if structure else cut[0]))
 
     def loss_gradient(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
         """The loss's derivative by the outputs, and by parameters that it reads directly."""
@@ -89,6 +103,8 @@ class Problem:
         That of `start`.
     is_pure : bool
         Whether a call draws no random numbers and changes no buffer.
+    has_split : bool
+        Whether there are outputs. If not, `direct` is all, so the curvature is the true Hessian.
     has_kinks : bool
         Whether the loss may not be smooth.
     """
@@ -101,29 +117,34 @@ class Problem:
         replay: Replay,
         trace: Trace | None = None,
     ) -> None:
-        self._callables, self._replay = (forward, loss), replay
+        self._callables, self._replay, self._is_fresh = (forward, loss), replay, False
         with replay.first():
             self.start = start = Evaluation(
                 partial(trace.call, forward) if trace else forward, loss
             )
         self.is_pure = replay.is_pure
         self.graph, self.loss = Graph(start.outputs), start.loss.item()
+        in_loss = Graph([start.loss] if start.loss.requires_grad else [])
+        self.has_split = bool(start.outputs)
+        require_recorded(start.roots, replay.unrecorded, candidates)
         if start.outputs and not any(output.numel() for output in start.outputs):
             raise ValueError("the outputs are empty: the batch has no rows")
-        if not any(id(p) in self.graph.leaves for p in candidates):
+        reached = in_loss.leaves if loss is None and not self.has_split else self.graph.leaves
+        if not any(id(p) in reached for p in candidates):
             raise ValueError(
                 "the outputs do not depend on the optimizer's parameters: compute them from those "
-                "inside the first callable, without detach() or no_grad(), and give "
+                "inside the callable, without detach() or no_grad(), and give "
                 "torch.autograd.grad create_graph=True"
             )
         if not math.isfinite(self.loss):
             is_loss_at_fault = all(output.isfinite().all() for output in start.outputs)
+            blame = f", and the outputs are {'finite' if is_loss_at_fault else 'not all finite'}"
             raise ValueError(
-                f"the loss is not finite at the current parameters: it is {self.loss}, and "
-                f"the outputs are {'finite' if is_loss_at_fault else 'not all finite'}"
+                f"the loss is not finite at the current parameters: it is {self.loss}"
+                + (blame if self.has_split else "")
             )
-        in_loss = Graph([start.loss] if start.loss.requires_grad else [])
-        behind_loss, self.has_kinks = in_loss.leaves, in_loss.has_kinks or self.graph.has_kinks
+        behind_loss = in_loss.leaves
+        self.has_kinks = self.has_split and (in_loss.has_kinks or self.graph.has_kinks)
         if loss is not None and not any(id(leaf) in behind_loss for leaf in start.leaves):
             raise ValueError(
                 "the loss does not depend on the outputs: compute it from its argument, with "
@@ -132,7 +153,8 @@ class Problem:
         used = self.graph.leaves | behind_loss
         self.parameters = [p for p in candidates if id(p) in used]
         self.direct = [p for p in candidates if id(p) in behind_loss]
-        self.count = max(1, *(shape[0] if shape else 1 for shape in start.shapes))
+        rows = (shape[0] for shape in start.shapes if shape)
+        self.count = max([1, *rows]) if self.has_split else in_loss.rows()
         if self.direct:
             self.graph = Graph([*start.outputs, *self.direct])
         widest = max((p.real for p in self.parameters), key=lambda p: p.element_size())
@@ -146,7 +168,9 @@ class Problem:
             self._write(parted(weights, self.parameters))
             with self._replay.again():
                 trial = Evaluation(*self._callables)
-            self._require_fresh(trial)
+            if not self._is_fresh:  # one trial is enough
+                require_fresh(self.start.roots, trial.roots, self.parameters)
+                self._is_fresh = True
             return read(trial)
         finally:
             self._write(self._parts)
@@ -186,14 +210,6 @@ class Problem:
         torch._foreach_copy_(self._storages, list(parts))
         torch.clear_autocast_cache()
 
-    def _require_fresh(self, trial: Evaluation) -> None:
-        earlier = {id(output) for output in self.start.outputs if not output.is_leaf}
-        if trial.outputs and all(id(output) in earlier for output in trial.outputs):
-            raise ValueError(
-                "the outputs do not depend on the parameters' present values: the first callable "
-                "returned the same tensors twice, and must compute them anew"
-            )
-
 
 def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     """The loss of bare residuals."""
@@ -213,15 +229,3 @@ def _call(loss: Callable[..., Tensor], outputs: Any) -> Any:
         except ValueError:  # a builtin may have no signature
             pass
     return loss(outputs)
-
-
-def _scalar(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor):
-        raise TypeError(f"the loss must be a scalar tensor, not {type(loss).__name__}")
-    if loss.numel() != 1:
-        raise ValueError(
-            f"the loss must be a scalar, not of shape {tuple(loss.shape)}: take its sum or mean"
-        )
-    if not loss.is_floating_point():
-        raise TypeError(f"the loss must be a real scalar with derivatives, not of {loss.dtype}")
-    return loss.reshape(())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Number
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from hessianfree.support import validation
 _NAMES = "auto", "exact", "sketch", "diagonal", None
 # The size of the data set that changing batches are taken to come from.
 _MANY = 2**62
+_NO_RATE = "HessianFree has no learning rate (lr), for each step finds its length: use no scheduler"
 
 
 class Settings(NamedTuple):
@@ -58,10 +59,35 @@ class Settings(NamedTuple):
         )
 
 
+class StepChoice(NamedTuple):
+    """How a step was solved for: a `Choice`, and the curvature, "gauss-newton" or "hessian"."""
+
+    preconditioner: str | None
+    iterations: int
+    curvature_batch: int
+    curvature: str
+
+
+class Group(dict[str, Any]):
+    """A parameter group that tells a scheduler why it has no rate."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise KeyError(_NO_RATE if key == "lr" else key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr":
+            raise KeyError(_NO_RATE)
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 def require_known_keys(group: dict[str, Any]) -> None:
     """Refuse another optimizer's numbers, such as "lr", which would do nothing. Labels may stay."""
     for key, value in group.items():
-        if key not in Settings._fields and isinstance(value, Number):
+        # PyTorch adds the first itself, once an optimizer has been loaded or copied.
+        if key not in ("differentiable", *Settings._fields) and isinstance(value, Number):
             raise ValueError(
                 f"HessianFree has no setting {key!r}, only {', '.join(Settings._fields)}"
             )
@@ -108,6 +134,16 @@ def choose(settings: Settings, sizes: Sizes, linear: Linearization) -> Choice:
         exact.require_room(linear.size, linear.residuals, np.dtype(np.float64), "batch")
     most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations}.get(name or "", iterations)
     return Choice(name, min(iterations, most), sizes.batch)
+
+
+def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
+    """As `choose`, for a loss without a split. Its Hessian is formed, or else only scaled."""
+    name = settings.preconditioner
+    if name == "exact":
+        exact.require_room(sizes.weights, sizes.weights, np.dtype(np.float64), "batch")
+    if name == "exact" or (name == "auto" and sizes.weights <= tuning.SOLVES.exact_side):
+        return Choice("exact", 1, sizes.batch)
+    return Choice(name and "diagonal", settings.CG_iter, sizes.batch)
 
 
 def _automatic(linear: Linearization, is_full_batch: bool) -> str:

@@ -23,11 +23,13 @@ from hessianfree.pytorch.capture import Captures
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
 from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
 from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.newton import Hessian, SaddleFreeNewton
 from hessianfree.pytorch.objective import TorchObjective
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.projections import Projections
-from hessianfree.pytorch.settings import Settings, choose, sizes_of
+from hessianfree.pytorch.settings import Settings, choose, choose_for_hessian, sizes_of
+from hessianfree.pytorch.split import Verdicts
 from hessianfree.pytorch.state import State
 from hessianfree.pytorch.trace import Trace
 
@@ -41,6 +43,7 @@ class Solver:
     def __init__(self) -> None:
         self.planner, self.captures = Planner(), Captures()
         self._projections = Projections()
+        self.verdicts: Verdicts = {}
         self._has_checked = self._has_noise = False
 
     def step(
@@ -58,7 +61,11 @@ class Solver:
             self.planner.reconsider()
         capture = self.captures.serve(trace, problem, linear, self.planner)
         sizes = sizes_of(problem, linear, state.loss)
-        choice = choose(settings, sizes, linear)
+        choice = (
+            choose(settings, sizes, linear)
+            if problem.has_split
+            else choose_for_hessian(settings, sizes)
+        )
         box = Box.of(optimizer.param_groups, problem.parameters, problem.weights)
         if clamps := self._projections.clamps(problem.weights):
             box = clamps.within(box)
@@ -105,6 +112,13 @@ class Solver:
     ) -> tuple[Method[TorchObjective], Tensor]:
         """What carries out a choice, and the units that it works in. A held weight's is zero."""
         free = torch.ones_like(problem.weights) if is_held is None else (~is_held).to(linear.dtype)
+        if not problem.has_split:
+            hessian = Hessian(linear, choice.preconditioner == "exact", state.updates)
+            if choice.preconditioner is not None:
+                free *= self._units(hessian.equilibrate(), problem, linear, state)
+            hessian.rescale(free)
+            return Method(choice, partial(SaddleFreeNewton, hessian=hessian), lambda _: None), free
+
         if choice.preconditioner is None:
             return Method(choice, LongSolves, lambda _: None), free
 

@@ -96,6 +96,34 @@ class StepTuning:
 
 
 @dataclass(frozen=True)
+class SplitTuning:
+    """How a closure's terms are modelled."""
+
+    # An absolute value gets the curvature of its size, or of this share of the mean size. Without a
+    # floor, a value that has come near zero could never leave.
+    least_size: float = 1e-3
+
+
+@dataclass(frozen=True)
+class NewtonTuning:
+    """How steps with the true Hessian are made."""
+
+    # Each round of equilibration halves the orders of magnitude that are left between the rows.
+    dense_rounds: int = 8
+    sampled_rounds: int = 2
+    probes: int = 4
+    # Lanczos keeps at most so many numbers, and stops at this share of the gradient.
+    basis_values: int = 2**27
+    residual: float = 1e-2
+    check_period: int = 5
+    # Every so many steps, and at the end, it looks for negative curvature from a random vector.
+    search_period: int = 8
+    search_iterations: int = 50
+    tries: int = 20  # each with more damping, which needs no new product
+    doublings: int = 20  # of a step along negative curvature, which starts near rounding
+
+
+@dataclass(frozen=True)
 class CaptureTuning:
     """When a function is replayed as a CUDA graph."""
 
@@ -104,3 +132,4 @@ class CaptureTuning:
 
 
 JACOBIAN, SOLVES, STEP, CAPTURE = JacobianTuning(), SolveTuning(), StepTuning(), CaptureTuning()
+SPLIT, NEWTON = SplitTuning(), NewtonTuning()
