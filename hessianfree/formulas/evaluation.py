@@ -1,6 +1,6 @@
 """Evaluating a formula in NumPy: in the arrays' type, and in wide numbers where that fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,19 +42,24 @@ class Function:
                     widened = [wide.number(array[lost]) for array in inputs]
                     out[lost] = wide.rounded(self._run(wide.OPERATIONS, wide.number, widened))
 
-    def _run(
-        self,
-        operations: dict[str, Callable[..., Any]],
-        number: Callable[[float], Any],
-        inputs: list[Any],
-        check: Callable[[str, Any, list[Any]], Any] | None = None,
-    ) -> Any:
-        values: dict[Step, Any] = {}
-        for step in self._steps:
-            if step.operation == "variable":
-                values[step] = inputs[int(step.value)]
-                continue
-            operands = [values[each] for each in step.operands] or [step.value]
-            result = (operations[step.operation] if step.operands else number)(*operands)
-            values[step] = check(step.operation, result, operands) if check else result
-        return values[self._steps[-1]]
+    def _run(self, *arguments: Any) -> Any:
+        return run(self._steps, *arguments)[self._steps[-1]]
+
+
+def run(
+    steps: Sequence[Step],
+    operations: dict[str, Callable[..., Any]],
+    number: Callable[[float], Any],
+    inputs: Sequence[Any],
+    check: Callable[[str, Any, list[Any]], Any] | None = None,
+) -> dict[Step, Any]:
+    """Take some steps in one kind of number, and return the value of each."""
+    values: dict[Step, Any] = {}
+    for step in steps:
+        if step.operation == "variable":
+            values[step] = inputs[int(step.value)]
+            continue
+        operands = [values[each] for each in step.operands] or [step.value]
+        result = (operations[step.operation] if step.operands else number)(*operands)
+        values[step] = check(step.operation, result, operands) if check else result
+    return values

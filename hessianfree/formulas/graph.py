@@ -50,7 +50,8 @@ def steps_to(results: Iterable[Step]) -> list[Step]:
 class Graph:
     """Makes steps. Numbers are combined at once, as floats, so that none can become huge."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_steps: int = MOST_STEPS) -> None:
+        self._most_steps = most_steps
         self._steps: dict[tuple[str, tuple[Step, ...], float], Step] = {}
 
     def variable(self, index: int) -> Step:
@@ -135,8 +136,8 @@ class Graph:
     def _step(self, operation: str, operands: tuple[Step, ...], value: float = 0.0) -> Step:
         key = operation, operands, value
         if key not in self._steps:
-            if len(self._steps) == MOST_STEPS:
-                raise FormulaError(f"with its derivatives, it takes over {MOST_STEPS} operations")
+            if len(self._steps) == (most := self._most_steps):
+                raise FormulaError(f"with its derivatives, it takes over {most} operations")
             inherits = operation in _ALGEBRAIC and any(each.grows for each in operands)
             self._steps[key] = Step(*key, len(self._steps), inherits or operation in _EXPONENTIALS)
         return self._steps[key]

@@ -5,9 +5,11 @@ the names of operations and floats goes on to SymPy and the compiler.
 """
 
 import ast
+import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from hessianfree.formulas.graph import FormulaError, Graph, Step
@@ -39,7 +41,7 @@ _SPELLINGS = {
 _TOKEN = re.compile(
     r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)|(?P<name>[a-z_]\w*)"
     r"|(?P<operator>\*\*|[<>]=?|[-+*/(),])|\S",
-    re.ASCII,
+    re.ASCII | re.IGNORECASE,
 )
 
 
@@ -50,11 +52,29 @@ def as_text(expression: Any) -> str:
     raise TypeError(f'expression must be text, such as "tanh(x)", not {expression!r}')
 
 
+@contextmanager
+def named_in_errors(text: str) -> Iterator[None]:
+    """Inside, a refusal becomes a `ValueError` that shows the formula."""
+    try:
+        yield
+    except FormulaError as error:
+        shown = text if len(text) <= 80 else f"{text[:77]}..."
+        raise ValueError(f"cannot use the formula {shown!r}: {error}") from None
+
+
+def require_usable_name(name: Any) -> None:
+    """Refuse a name that a formula could not use for a variable."""
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r} is no name for a formula: use letters, digits and _")
+    if keyword.iskeyword(name) or name in _ARGUMENT_COUNTS or name in _SPELLINGS:
+        raise ValueError(f"the name {name!r} has a meaning of its own: choose another")
+
+
 def parse(text: str, variables: tuple[str, ...]) -> ast.expr:
     """Check the size, the names and the operators of a formula, and then parse it."""
     if len(text) > MOST_CHARACTERS:
         raise FormulaError(f"it is longer than {MOST_CHARACTERS} characters")
-    tokens = [_checked(token, variables) for token in _TOKEN.finditer(text.lower())]
+    tokens = [_checked(token, variables) for token in _TOKEN.finditer(text)]
     if len(tokens) > MOST_TOKENS:
         raise FormulaError(f"it has more than {MOST_TOKENS} numbers, names and operators")
     try:
@@ -72,7 +92,9 @@ def parse(text: str, variables: tuple[str, ...]) -> ast.expr:
 
 
 def _checked(token: re.Match[str], variables: tuple[str, ...]) -> str:
-    word = _SPELLINGS.get(token[0], token[0])
+    if token[0] in variables:  # so that a plant can have both M and m
+        return token[0]
+    word = _SPELLINGS.get(token[0].lower(), token[0].lower())
     if token.lastgroup is None:
         raise FormulaError(f"{word!r} is not allowed; the operators are + - * / and ** for powers")
     if token.lastgroup == "name" and word not in (*variables, *_CONSTANTS, *_ARGUMENT_COUNTS):
@@ -109,7 +131,7 @@ class _Reader:
                 return graph.apply("add", self(a), self(b))
             case ast.BinOp(a, ast.Sub(), b):
                 return graph.apply("subtract", self(a), self(b))
-            case ast.BinOp(ast.Name("e"), ast.Pow(), b):
+            case ast.BinOp(ast.Name("e"), ast.Pow(), b) if "e" not in self._variables:
                 return graph.apply("exp", self(b))
             case ast.BinOp(a, ast.Pow(), b):
                 return graph.apply("power", self(a), self(b))
