@@ -7,6 +7,7 @@ from hessianfree import gpu, loss_funcs, nn, nonlinearities, optimizers
 from hessianfree import nonlinearities as nl
 from hessianfree import optimizers as opt
 from hessianfree.checking import check_derivatives
+from hessianfree.control import StepPlant
 from hessianfree.cuda.driver import device as _device
 from hessianfree.ffnet import FFNet
 from hessianfree.loading import load
@@ -19,6 +20,7 @@ __all__ = [
     "FFNet",
     "History",
     "RNNet",
+    "StepPlant",
     "__version__",
     "check_derivatives",
     "dataplotter",

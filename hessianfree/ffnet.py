@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
+from hessianfree.control import StepPlant
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
@@ -24,6 +25,7 @@ from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
 from hessianfree.objective.data import Rows
+from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.results import collected, joined
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import CachedBatch
@@ -171,7 +173,7 @@ class FFNet:
         ----------
         inputs, targets : array_like
             One example per row. A NaN target is no target. The net keeps the names of a table's
-            columns, and matches later tables by them.
+            columns, and matches later tables by them. A `StepPlant` stands for both, with None.
         optimizer : Optimizer, optional
             By default the net's last one, or else a new `HessianFree`.
         max_epochs : int, optional
@@ -276,8 +278,9 @@ class FFNet:
         -------
         ndarray
         """
-        data, evaluator = self._learner.format.unlabelled("x", x), self._learner.evaluator()
-        if not is_overridden(self, "forward"):
+        data = self._learner.format.unlabelled("x", x)
+        evaluator = self._learner.evaluator(data)
+        if not is_overridden(self, "forward") or isinstance(data, Episodes):
             passes = evaluator.forward_passes(data, self._weights_on_device(None))
             chunks = [each.output(-1) for each in passes]
         else:
@@ -313,7 +316,7 @@ class FFNet:
         data = self._learner.format.unlabelled("inputs", inputs)
         weights = self._weights_on_device(params, "params")
         return collected(
-            data, self._learner.evaluator().forward_passes(data, weights, deriv), deriv
+            data, self._learner.evaluator(data).forward_passes(data, weights, deriv), deriv
         )
 
     @locked
@@ -336,12 +339,12 @@ class FFNet:
             return np.float64(
                 objective.value() if W is None else objective.value_at(self._weights_on_device(W))
             )
-        if isinstance(inputs, Plant):
+        if isinstance(inputs, Plant | StepPlant):
             targets = None
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
         data = self._learner.checked_data(self.inputs if inputs is None else inputs, targets)
-        (loss,) = self._learner.evaluator().losses(data, [self.loss], self._weights_on_device(W))
+        (loss,) = self._learner.losses(data, [None], self._weights_on_device(W))
         return np.float64(loss)
 
     @locked
@@ -601,6 +604,8 @@ class FFNet:
     @by_hand.of_batch
     def inputs(self, rows: Rows) -> np.ndarray:
         """The inputs of the cached batch."""
+        if isinstance(rows.data, Episodes):
+            return self._learner.own_objective().outputs()[0]
         return rows.examples.inputs
 
     @by_hand.of_batch

@@ -26,7 +26,7 @@ class RNNet(FFNet):
     """A recurrent neural network.
 
     Its data are arrays of shape (sequences, steps, features), lists of (steps, features) arrays
-    that differ in length, or a `Plant`.
+    that differ in length, or a plant.
 
     Parameters
     ----------
@@ -99,7 +99,8 @@ class RNNet(FFNet):
         """
         start = self._start(init_activations, init_state)
         data = self._learner.format.unlabelled("inputs", inputs)
-        weights, evaluator = self._weights_on_device(params, "params"), self._learner.evaluator()
+        weights = self._weights_on_device(params, "params")
+        evaluator = self._learner.evaluator(data)
         if not any(nonlinearity.stateful for nonlinearity in self.layers):
             return collected(data, evaluator.forward_passes(data, weights, deriv, start), deriv)
         # In one piece, so that the states that are left are those of all the sequences.
@@ -142,7 +143,7 @@ class RNNet(FFNet):
         on_host = [each for each in self.layers if each.stateful and not is_plain_continuous(each)]
         if on_host and isinstance(data, Dataset) and data.lengths is not None:
             raise ValueError(f"the final state of {on_host[0]!r} needs sequences of one length")
-        (forward,) = self._learner.evaluator().forward_passes(
+        (forward,) = self._learner.evaluator(data).forward_passes(
             data, weights, start=start, whole=True
         )
         return self._final_state(forward, data, weights, start)

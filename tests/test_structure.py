@@ -19,6 +19,7 @@ LEVELS = [
     ["cuda"],
     ["nonlinearities"],
     ["loss_funcs", "nn"],
+    ["control"],
     ["objective"],
     ["curvature"],
     ["optimizers"],

@@ -8,10 +8,10 @@ from hessianfree.checking.losses import check_loss
 from hessianfree.checking.nonlinearities import check_nonlinearity
 from hessianfree.checking.plants import check_plant
 from hessianfree.checking.report import Finding, Report
-from hessianfree.checking.trials import borrowed
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.base import as_loss, members
 from hessianfree.nonlinearities import Nonlinearity, Plant, as_nonlinearity
+from hessianfree.support.borrowing import borrowed
 
 __all__ = ["Finding", "Report", "check_derivatives"]
 

@@ -1,17 +1,13 @@
 """Calling a user's object without changing it, and finding arguments that it accepts."""
 
-import copy
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hessianfree.checking.report import Finding
-from hessianfree.ffnet import FFNet
-from hessianfree.optimizers.base import Optimizer
 
 Candidate = TypeVar("Candidate")
 
@@ -30,31 +26,6 @@ class Fault(Exception):
 
 class Undefined(Fault):
     """A method that a subclass has left out."""
-
-
-@contextmanager
-def borrowed(obj: object) -> Iterator[None]:
-    """Give `obj` copies of its attributes, and afterwards the originals again.
-
-    A copy of the whole would not do: functions that close over `obj` would change the original.
-    """
-    originals, random_state = dict(vars(obj)), np.random.get_state()  # noqa: NPY002
-    shared = [obj, *(each for each in originals.values() if isinstance(each, FFNet | Optimizer))]
-    memo: dict[int, Any] = {id(each): each for each in shared}
-    try:
-        for name, value in originals.items():
-            attempt = dict(memo)  # a failure leaves half-made copies in it
-            try:
-                vars(obj)[name] = copy.deepcopy(value, attempt)
-            except Exception:  # such as a file or a simulator's handle, which stays shared
-                continue
-            memo = attempt
-        with np.errstate(all="ignore"):  # points outside a domain are tried on purpose
-            yield
-    finally:
-        vars(obj).clear()
-        vars(obj).update(originals)
-        np.random.set_state(random_state)  # noqa: NPY002
 
 
 def call(obj: object, method: str, *arguments: Any) -> Any:

@@ -37,7 +37,7 @@ class Dynamics(NamedTuple):
 class ClosedLoop(Model):
     """Its inputs are the starting state, which only step 0 has, and beside that the signals.
 
-    It has the weights of the net, and its layers come first. The `Rollout` is the first one's work.
+    It has the net's weights, and starts with its layers. A `PlantPass` is the first one's work.
     """
 
     def __init__(self, net: Model, dynamics: Dynamics) -> None:
@@ -72,7 +72,7 @@ class ClosedLoop(Model):
     ) -> list[State]:
         observations = backend.matrix(inputs.shape[0], self.shapes[0].width)
         states = super().new_states(backend, observations, examples, differentiate, keep_logits)
-        states[0].work = Rollout(backend, self, inputs, states)
+        states[0].work = PlantPass(backend, self, inputs, states)
         return states
 
     def forward(self, backend: Backend, wirings: Sequence[Wiring], states: Sequence[State]) -> None:
@@ -90,7 +90,7 @@ class Slopes(NamedTuple):
     of_output: Array = None
 
 
-class Rollout:
+class PlantPass:
     """The plant's side of a forward pass.
 
     Attributes

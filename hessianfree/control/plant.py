@@ -223,7 +223,9 @@ class StepPlant:
             return function
         if given is not None and self._formulas is None:
             raise TypeError(f"{name} must be a function, like step, whose states have no names")
-        return self._formulas.of_state(name, given) if self._formulas and given is not None else None
+        return (
+            self._formulas.of_state(name, given) if self._formulas and given is not None else None
+        )
 
 
 class _Formulas:

@@ -56,6 +56,8 @@ class Model:
         fits = self._fits()
         #: Of each layer's output.
         self.shapes = [fit.shape for fit in fits]
+        #: Of the inputs that a batch holds.
+        self.given = self.shapes[0]
         forms = {(a, b): fits[b].links[self.sources[b].index(a)] for a, b in self.links}
         #: The blocks of each connection, the recurrent ones last.
         self.parts = lay_out(forms | {(index, index): fits[index].loops for index, _ in self.loops})
@@ -69,6 +71,7 @@ class Model:
             raise ValueError(f"the net has no weights to train: {list(layers)!r}")
         self.size = max(block.stop for block in self.blocks.values())
         self.drops = any(layer.drops for layer in layers)
+        self.remembers = any(layer.remembers for layer in layers)
         self.looks_ahead = any(layer.looks_ahead for layer in layers)
 
     def _fits(self) -> list[Fit]:

@@ -14,6 +14,7 @@ class Scratch:
         self.backend = backend
         self.precision = precision
         self._upkeep: list[Callable[[], None]] = []
+        self._follow_ups: list[Callable[[], None]] = []
         self._loads: list[Callable[[Array], None]] = []
         self._right_operands: dict[tuple[Block, bool], Array] = {}
         self._derived: dict[Hashable, Array] = {}
@@ -57,6 +58,10 @@ class Scratch:
         """Make `refresh` call `work`, beside the others: it must not read what they write."""
         self._upkeep.append(work)
 
+    def after_refresh(self, work: Callable[[], None]) -> None:
+        """Make `refresh` end with `work`, which may have branches of its own."""
+        self._follow_ups.append(work)
+
     def load_before_jvp(self, load: Callable[[Array], None]) -> None:
         """Have ``load(v)`` called before the layer's `jvp`, beside the work of other layers."""
         self._loads.append(load)
@@ -98,10 +103,13 @@ class Scratch:
             with self.backend.branch():  # most are too small to fill the device
                 work()
         self.backend.join()
+        for work in self._follow_ups:
+            work()
 
     def recorded_refresh(self) -> Callable[[], None]:
         """A faster `refresh`, once every copy has been asked for."""
-        return self.backend.record(self.refresh) if self._upkeep else self.refresh
+        has_work = self._upkeep or self._follow_ups
+        return self.backend.record(self.refresh) if has_work else self.refresh
 
     def matmul(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         """``out = a @ b``, or ``+=``."""

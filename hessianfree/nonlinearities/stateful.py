@@ -80,7 +80,7 @@ def stack_stateful(*parts: np.ndarray) -> np.ndarray:
 
 
 class Plant(Nonlinearity):
-    """A system that makes a net's inputs and targets from its outputs. Subclass it.
+    """A class that makes a net's inputs and targets from its outputs. `hf.StepPlant` is simpler.
 
     Pass a plant as ``inputs``, with ``targets=None``. A rollout calls `reset`, then the plant once
     per step, then `get_vecs`. To train through the system's dynamics, also define `activation` and
@@ -96,7 +96,12 @@ class Plant(Nonlinearity):
     shape : list of int
         ``[batch, steps, features]``. The net sets ``shape[0]`` to the size of each minibatch
         while it uses the plant.
+    open_loop : bool
+        Whether derivatives and the line search treat the recorded inputs as fixed. Otherwise each
+        input must be a linear function of the net's last output, or not depend on the net.
     """
+
+    open_loop = False
 
     def __init__(self, stateful: bool = True) -> None:
         super().__init__(stateful)

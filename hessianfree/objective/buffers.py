@@ -21,7 +21,7 @@ class Batch:
     def __init__(self, backend: Backend, model: Model, extent: Extent, drops: bool = False) -> None:
         self.extent = extent
         self._backend = backend
-        self._input_shape, self._output_shape = model.shapes[0], model.shapes[-1]
+        self._input_shape, self._output_shape = model.given, model.shapes[-1]
         self.inputs = self._matrix(self._input_shape)
         self.rows: Rows
         self.examples = Examples(

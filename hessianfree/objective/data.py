@@ -12,6 +12,7 @@ from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.nn.shapes import Shape
 from hessianfree.nonlinearities import Plant
+from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.stored import Selection, Stored
 
 _SAMPLE, _SAMPLE_BLOCKS = 1024, 16
@@ -261,6 +262,8 @@ class PlantSource:
         self.plant = plant
         self.check = check
         self._sequential = sequential
+        #: What trying the plant out has shown.
+        self.findings: RecentlyUsed[Any] = RecentlyUsed(1)
 
     @property
     def steps(self) -> int | None:

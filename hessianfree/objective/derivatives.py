@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.control.linearization import LoopLinearization
+from hessianfree.control.loop import ClosedLoop
 from hessianfree.nn.jacobians import Diagonal, Jacobian
 from hessianfree.nn.layer_io import LayerIO
 from hessianfree.nn.linearization import Linearization
@@ -16,7 +18,7 @@ from hessianfree.objective.truncation import Window
 class _Piece(NamedTuple):
     """One window's Jacobian, and its signals split into the steps that it owns and the others."""
 
-    jacobian: Linearization
+    jacobian: Linearization | LoopLinearization
     steps: range  # the owned ones
     rows: dict[Site, slice]  # theirs, among those of the whole batch
     owned: dict[Site, Array]
@@ -86,7 +88,12 @@ class WindowedJacobian:
     def _piece(self, forward: ForwardPass, window: Window, sites: Sequence[Site]) -> _Piece:
         self.scratch.rewind()  # the windows take turns
         states = [state.window(window.steps) for state in forward.states]
-        jacobian = Linearization(forward.model, self.scratch, forward.weights, states, sites)
+        model, point = forward.model, (self.scratch, forward.weights)
+        jacobian = (
+            LoopLinearization(model, *point, forward.states, window.steps, sites)
+            if isinstance(model, ClosedLoop)
+            else Linearization(model, *point, states, sites)
+        )
         split = (window.owned.start - window.steps.start) * states[0].count
         return _Piece(
             jacobian,

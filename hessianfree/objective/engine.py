@@ -5,6 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.control.loop import ClosedLoop
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Plant
@@ -12,6 +13,7 @@ from hessianfree.objective.batch import BatchObjective, Lent, Moment
 from hessianfree.objective.chunked import Chunked
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
+from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.forward import HostForward
 from hessianfree.objective.memory.budget import Job, MemoryPlan
@@ -19,6 +21,10 @@ from hessianfree.objective.memory.costs import MemoryRequirement, Work
 from hessianfree.objective.memory.holdings import UNPLANNED, Holdings
 from hessianfree.objective.sizes import Sizes
 from hessianfree.objective.truncation import Truncation
+from hessianfree.support.cache import RecentlyUsed
+
+# A plant to train on, one to test on, and one that a callback simulates.
+_LOOPS = 3
 
 
 class Client(Protocol):
@@ -72,6 +78,17 @@ class Engine:
         self.holdings = Holdings(backend, model, client.release)
         self.evaluator = Evaluator(backend, model, replacement, self.holdings)
         self._plans_of_epoch: dict[Hashable, MemoryPlan] = {}
+        self._loops: RecentlyUsed[Engine] = RecentlyUsed(_LOOPS)
+
+    def serving(self, data: Source | None) -> "Engine":
+        """Itself, or for episodes the engine of the model in their closed loop."""
+        if not isinstance(data, Episodes):
+            return self
+        shared = self._weights, None, self._client
+        return self._loops.get(
+            data.dynamics,
+            lambda: Engine(self.backend, ClosedLoop(self.model, data.dynamics), *shared),
+        )
 
     def objective(
         self,

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hessianfree.control import StepPlant
+from hessianfree.control.loop import Dynamics
 from hessianfree.cuda.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.pairing import check_targets
@@ -14,6 +16,7 @@ from hessianfree.nonlinearities import Plant
 from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
+from hessianfree.objective.episodes import Episodes, StepSource
 from hessianfree.support import validation
 from hessianfree.support.stored import Padded, Stored, is_readable_by_rows
 
@@ -89,7 +92,7 @@ class DataFormat(NamedTuple):
         self, inputs: Any, targets: Any, loss: LossFunction, measure: LossFunction | None = None
     ) -> Source:
         """Return examples that are checked for `loss`, and for `measure` too if there is one."""
-        if isinstance(inputs, Plant) and targets is not None:
+        if isinstance(inputs, Plant | StepPlant) and targets is not None:
             raise ValueError("targets must be None with a plant, which makes its own")
         data = self.labelled(
             inputs, targets, all(map(accepts_any_targets, [loss, measure or loss]))
@@ -104,7 +107,7 @@ class DataFormat(NamedTuple):
             raise TypeError(f"test must be a pair (inputs, targets), not {type(test).__name__}")
         if len(test) != 2:
             raise TypeError(f"test must be a pair (inputs, targets), not {len(test)} items")
-        if isinstance(test[0], Plant) and test[1] is not None:
+        if isinstance(test[0], Plant | StepPlant) and test[1] is not None:
             raise ValueError("test targets must be None with a plant, which makes its own")
         any_targets = accepts_any_targets(measure or loss)
         data = self.labelled(test[0], test[1], any_targets, prefix="test ")
@@ -117,6 +120,8 @@ class DataFormat(NamedTuple):
         """Return checked inputs, without targets."""
         if isinstance(inputs, Plant):
             return self._plant(inputs, check=None)
+        if isinstance(inputs, StepPlant):
+            return Episodes.of(inputs, self._dynamics(inputs), self.dtype, has_targets=False)
         checked, lengths = self._inputs(name, self.input_columns.matched(name, inputs))
         return Dataset(checked, None, lengths)
 
@@ -125,6 +130,8 @@ class DataFormat(NamedTuple):
 
         With `any_targets`, only a user's loss reads the targets, and they may have any form.
         """
+        if isinstance(inputs, StepPlant):
+            return StepSource(inputs, self._dynamics(inputs), self.dtype)
         if isinstance(inputs, Plant):
             origin = f"{type(inputs).__name__}.get_vecs(): "
             return self._plant(
@@ -273,6 +280,11 @@ class DataFormat(NamedTuple):
                 )
         return self._padded(sequences, self.output_size, np.nan)
 
+    def _dynamics(self, plant: StepPlant) -> Dynamics:
+        if self.input_image or self.output_image:
+            raise ValueError("a plant can neither give images nor take them")
+        return plant._dynamics(self.input_size, self.output_size)
+
     def _plant(self, plant: Plant, check: Callable[..., Dataset] | None) -> PlantSource:
         name = type(plant).__name__
         if self.input_image:
@@ -285,7 +297,7 @@ class DataFormat(NamedTuple):
 
 def take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Select among data as it was given, since checking it first would read all of it."""
-    if minibatch is None or isinstance(inputs, Plant):
+    if minibatch is None or isinstance(inputs, Plant | StepPlant):
         return inputs, targets
     inputs, targets = (
         Resident.of("the data", x, dtype) if is_foreign(x) else x for x in (inputs, targets)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hessianfree.backend import Array, Backend, Precision
+from hessianfree.control.loop import ClosedLoop
 from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.nn.activation import jacobian_of, store_jacobian, store_output
 from hessianfree.nn.directions import one_way_states
@@ -63,6 +64,8 @@ class ForwardPass:
             _require_plain_layers(model)
             outputs = (backend.matrix(batch.extent.rows, shape.width) for shape in model.shapes)
             self.states = [State(output, output, count, differentiate) for output in outputs]
+        net = model.controller if isinstance(model, ClosedLoop) else model
+        self._of_net = list(zip(net.layers, self.states, strict=False))
         self._operands = Scratch(
             backend, Precision.TF32 if precision is Precision.BF16 else precision
         )
@@ -133,7 +136,7 @@ class ForwardPass:
             return self.backend.download(values)[(lengths - 1) * count + np.arange(count)]
 
         activations, memories = [], []
-        for layer, state in zip(self.model.layers, self.states, strict=True):
+        for layer, state in self._of_net:
             ways = one_way_states(state)
             activations.append(np.hstack([at_end(way.output) for way in ways]))
             if layer.keeps_memory:
@@ -144,7 +147,7 @@ class ForwardPass:
         return SequenceState(activations, memories)
 
     def _start_from(self, start: SequenceState | None) -> None:
-        for index, (layer, state) in enumerate(zip(self.model.layers, self.states, strict=True)):
+        for index, (layer, state) in enumerate(self._of_net):
             output, memory = (None, None) if start is None else (x[index] for x in start)
             if layer.keeps_memory:
                 width = sum(way.work.memory.shape[1] for way in one_way_states(state))

@@ -7,6 +7,7 @@ from hessianfree.nn.model import Model, Site
 from hessianfree.nn.parameters import Block
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Source
+from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.smoothness import has_kinks
 from hessianfree.objective.terms import BalancedTerm, PenaltyTerm, SoftmaxCrossEntropyTerm
 
@@ -15,7 +16,7 @@ _PIXEL_EXPONENT = 0.6
 
 
 class Capabilities(NamedTuple):
-    """The shortcuts that an objective allows. A plant or a user's method allows none."""
+    """The shortcuts that an objective allows. An open loop or a user's method allows none."""
 
     #: Whether its curvature is the one that the layers' factors describe.
     factor: bool = True
@@ -30,6 +31,13 @@ class Capabilities(NamedTuple):
     def none(cls) -> Self:
         """No shortcuts at all."""
         return cls(False, False, False, False)
+
+    @classmethod
+    def of(cls, data: Source) -> Self:
+        """Those of training on `data`. Feedback can amplify rounding, and any poor step."""
+        if isinstance(data, Episodes):
+            return cls(round=False, skip_trials=False)
+        return cls() if isinstance(data, Dataset) else cls.none()
 
 
 class Sizes(NamedTuple):
@@ -86,8 +94,8 @@ class Sizes(NamedTuple):
             batch=min(batch, len(data)),
             steps=steps,
             residuals=sum(model.shapes[site.layer].units * n for site, n in steps_at.items()),
-            remembers=any(layer.remembers for layer in model.layers),
-            can=Capabilities() if isinstance(data, Dataset) else Capabilities.none(),
+            remembers=model.remembers,
+            can=Capabilities.of(data),
             targets=data.targets_per_example if isinstance(data, Dataset) else steps,
             sharing=uses / model.size,
             pixels=model.shapes[-1].pixels,

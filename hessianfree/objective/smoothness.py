@@ -1,6 +1,7 @@
 """Whether the loss, as a function of the weights, may have kinks."""
 
 from hessianfree import nn
+from hessianfree.control.loop import ClosedLoop
 from hessianfree.loss_funcs.penalties import ABSOLUTE
 from hessianfree.nn.activation import memoryless_part
 from hessianfree.nn.model import Model
@@ -23,6 +24,7 @@ def has_kinks(model: Model, criterion: Criterion) -> bool:
         or any(penalty is ABSOLUTE or _CHOICE in penalty.source for penalty in penalties)
         or not {type(layer) for layer in model.layers} <= _SMOOTH_LAYERS
         or not all(_is_smooth(memoryless_part(each)) for each in model.activations)
+        or (isinstance(model, ClosedLoop) and not all(f.is_smooth for f in model.dynamics.maps))
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hessianfree.loss_funcs.curvature import gauss_newton_d2_loss
+from hessianfree.objective.episodes import Episodes, with_effort
 from hessianfree.objective.host_loss import loss_derivative, summed_loss
 from hessianfree.objective.truncation import Truncation, windows
 
@@ -38,7 +39,8 @@ def check_product(
     net: Any, product: np.ndarray, v: np.ndarray, entries: Sequence[int] | np.ndarray
 ) -> None:
     """Compare some entries of an undamped product with JᵀHJv, where J is made of differences."""
-    d2_loss = partial(gauss_newton_d2_loss, net.loss, net.layers[-1])
+    loss, last = with_effort(net.loss, net._learner.rows.data), net.layers[-1]
+    d2_loss = partial(gauss_newton_d2_loss, loss, last)
     hessians = loss_derivative(d2_loss, net.activations, net._learner.rows.examples, "d2_loss")
     curved = [(layer, hessian) for layer, hessian in enumerate(hessians) if hessian is not None]
     length = float(np.abs(v).max()) or 1.0
@@ -92,12 +94,15 @@ def _outputs(net: Any) -> Callable[[np.ndarray], list[np.ndarray]]:
     """The layers' outputs as a function of weights, whose derivative is the net's Jacobian."""
     inputs, truncation = net.inputs, Truncation.parse(net._learner.truncation)
     learner = net._learner
-    # `forward` would drop nothing, and would take padding for steps.
-    if (learner.model.drops or learner.model.looks_ahead) and truncation is None:
+    # `forward` would drop nothing, take padding for steps, and open a closed loop.
+    is_beyond = learner.model.drops or isinstance(learner.rows.data, Episodes)
+    if (is_beyond or learner.model.looks_ahead) and truncation is None:
         to_device = learner.backend.to_device
         return lambda weights: learner.own_objective().outputs(to_device(weights))
-    if learner.model.drops:
-        raise ValueError("finite differences cannot follow dropout through a truncation")
+    if is_beyond:
+        raise ValueError(
+            "finite differences cannot follow dropout, or a closed loop, through a truncation"
+        )
     if truncation is None:
         return lambda weights: net.forward(inputs, weights)
     # Each window runs from where the sequences stand, at the net's own weights, when it starts.

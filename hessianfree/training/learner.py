@@ -22,11 +22,13 @@ from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
-from hessianfree.objective.data import Rollout, Rows, Source
+from hessianfree.objective.data import PlantSource, Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
+from hessianfree.objective.episodes import Episodes, StepSource, at_hand, with_effort
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.memory.costs import MemoryRequirement
+from hessianfree.objective.plant_classes import LinearFeedback, feedback_of
 from hessianfree.objective.sizes import Capabilities, Sizes
 from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import Optimizer
@@ -97,7 +99,7 @@ class Learner:
     weights: Mirror
     #: How many examples a batch that was cached by hand was chosen among.
     drawn_from = 0
-    #: How many masks dropout has drawn.
+    #: How many masks dropout has drawn, or batches of starts a plant.
     draws = 0
     #: How many of its updates were whitened or on "auto" batches, whose schedule goes on.
     updates = 0
@@ -308,9 +310,9 @@ class Learner:
             device.engine_key = key
         return device.engine
 
-    def evaluator(self) -> Evaluator:
-        """That of the `engine`."""
-        return self.engine().evaluator
+    def evaluator(self, data: Source | None = None) -> Evaluator:
+        """That of the `engine`, or of the one that serves `data`."""
+        return self.engine().serving(data).evaluator
 
     def select(self, rows: Rows | Rollout, request: Request) -> None:
         """Make `rows` the batch of the next update."""
@@ -323,11 +325,28 @@ class Learner:
         """Make `rows` the current batch. A plant makes it now, with the current weights."""
         self.require_own_batch()
         self.shown = {}
-        self.draws += self.model.drops
+        source = rows.data
+        self.draws += self.model.drops or (isinstance(source, StepSource) and source.is_drawn)
+        if isinstance(source, StepSource):
+            rows = source.batch(rows.indices, self.draws, request.rank)
+        elif isinstance(source, PlantSource) and (feedback := self._feedback(source)):
+            recorded = self._objective_on(rows, request)
+            assert recorded.rows is not None
+            rows = feedback.episodes(recorded.rows.data, recorded.outputs()[-1]).rows()
+        if isinstance(rows.data, Episodes) and self.adapter("forward"):
+            raise TypeError(
+                "derivatives cannot go round the loop of a net that replaces forward: leave that "
+                "method as it is, or use a subclass of hf.nl.Plant with open_loop = True"
+            )
         self.rows = rows if isinstance(rows, Rows) else None  # a user's forward may look at it
         # In an undisturbed epoch, nothing looks at the pass before `objective` is called.
         if self.rows is None or not self._running.is_undisturbed:
             self.rows = self._objective_on(rows, request).rows
+
+    def _feedback(self, source: PlantSource) -> LinearFeedback | None:
+        """That of a subclass of `Plant`, which is tried out once for each run and model."""
+        key = self.current_model(), source.plant.open_loop
+        return source.findings.get(key, lambda: [feedback_of(source.plant, self.model)])[0]
 
     @contextmanager
     def training(self, optimizer: Optimizer) -> Iterator[None]:
@@ -350,9 +369,9 @@ class Learner:
 
     def _objective_on(self, rows: Rows | Rollout, request: Request) -> BatchObjective | Chunked:
         truncation = Truncation.parse(self.truncation)
-        engine = self.engine()  # first, because it finds edits of the weights
+        engine = self.engine().serving(rows.data)  # first, because it finds edits of the weights
         moment = Moment(self.weights.version, self.draws + (request.rank << 40), request.scale)
-        loss = self._running.scaled_loss or self.loss
+        loss = with_effort(self._running.scaled_loss or self.loss, rows.data)
         settled = request.product_precision if self._running.is_undisturbed else None
         return engine.objective(
             rows, loss, truncation, moment, request.precision, settled, request.with_gradient
@@ -369,7 +388,11 @@ class Learner:
 
     def sizes_of(self, data: Source, batch: int, loss: LossFunction | None = None) -> Sizes:
         """The sizes of training on `data`."""
-        return self._as_allowed(self.engine().sizes(data, loss or self.loss, batch))
+        data, loss = at_hand(data), with_effort(loss or self.loss, data)
+        sizes = self.engine().serving(data).sizes(data, loss, batch)
+        if isinstance(data, PlantSource) and data.check and self._feedback(data):
+            sizes = sizes._replace(can=sizes.can._replace(factor=True), remembers=True)
+        return self._as_allowed(sizes)
 
     def _as_allowed(self, sizes: Sizes) -> Sizes:
         return sizes._replace(can=Capabilities.none()) if self.has_replaced_methods() else sizes
@@ -385,7 +408,8 @@ class Learner:
         """What `sizes_of` has just given, split if `count` of these examples need chunks."""
         engine, truncation = self._device.engine, Truncation.parse(self.truncation)
         assert engine is not None
-        return engine.planned(sizes, data, count, loss or self.loss, truncation, precision)
+        data, loss = at_hand(data), with_effort(loss or self.loss, data)
+        return engine.serving(data).planned(sizes, data, count, loss, truncation, precision)
 
     def problem(self) -> tuple[Objective, Array | None]:
         """What an optimizer needs: the objective, and a vector that is 0 at frozen weights."""
@@ -482,8 +506,19 @@ class Learner:
         """Each measure, or for None the loss, on a whole data set at the current weights."""
         if None in measures and (adapter := self.adapter("error")):
             return [self.scores(data, [m])[0] if m else adapter.error(data) for m in measures]
-        losses = [measure or self.loss for measure in measures]
-        return self.evaluator().losses(data, losses, self.device_weights(), precision)
+        return self.losses(data, measures, self.device_weights(), precision)
+
+    def losses(
+        self,
+        data: Source,
+        measures: Sequence[LossFunction | None],
+        weights: Array,
+        precision: Precision = Precision.FULL,
+    ) -> list[float]:
+        """Like `scores`, at any weights, and never through a replaced ``error``."""
+        data = at_hand(data)
+        losses = [measure or with_effort(self.loss, data) for measure in measures]
+        return self.evaluator(data).losses(data, losses, weights, precision)
 
     def inspect_batch(self) -> None:
         """Before an update with ``debug=True``, check the derivatives by finite differences."""

@@ -55,7 +55,9 @@ class DataForm(NamedTuple):
     @classmethod
     def of(cls, data: Source, model: Model, dtype: np.dtype) -> "DataForm":
         """The form of `data`, as a model takes it."""
-        inputs, targets = (Extent(1, data.steps).shape(model.shapes[i])[1:] for i in (0, -1))
+        inputs, targets = (
+            Extent(1, data.steps).shape(shape)[1:] for shape in (model.given, model.shapes[-1])
+        )
         if isinstance(data, PlantSource):
             return cls(inputs, targets, dtype, data.steps, False, False)
         has_targets = data.targets is not None and data.targets is not data.inputs
