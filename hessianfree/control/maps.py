@@ -149,9 +149,7 @@ class FunctionMap(HostMap):
 
 
 def _on_host(backend: Backend, arrays: Sequence[Array]) -> list[np.ndarray]:
-    return [
-        np.asarray(each if backend.is_host else backend.download(each), float) for each in arrays
-    ]
+    return [np.asarray(x if backend.is_host else backend.download(x), float) for x in arrays]
 
 
 def _uploaded(backend: Backend, values: np.ndarray) -> Array:

@@ -221,11 +221,11 @@ class StepPlant:
             with np.errstate(all="ignore"):
                 function.size = function(*self._trial_arguments()).shape[1]
             return function
-        if given is not None and self._formulas is None:
+        if given is None:
+            return None
+        if self._formulas is None:
             raise TypeError(f"{name} must be a function, like step, whose states have no names")
-        return (
-            self._formulas.of_state(name, given) if self._formulas and given is not None else None
-        )
+        return self._formulas.of_state(name, given)
 
 
 class _Formulas:

@@ -51,6 +51,8 @@ class WindowedJacobian:
         sites: Collection[Site],
         precision: Precision,
     ) -> None:
+        if isinstance(forward.model, ClosedLoop):  # feedback would amplify any rounding
+            precision = Precision.FULL
         self.scratch = Scratch(forward.backend, precision)
         self.count, self.steps = forward.states[0].count, len(forward.states[0].steps)
         self.pixels = [state.pixels for state in forward.states]

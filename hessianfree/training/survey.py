@@ -7,6 +7,7 @@ import numpy as np
 
 from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.objective.criterion import Criterion
+from hessianfree.objective.episodes import Episodes, StepSource
 from hessianfree.objective.host_loss import summed_loss
 from hessianfree.objective.terms import LikelihoodTerm, SoftmaxCrossEntropyTerm
 from hessianfree.training import neighbours, resolution, tuning
@@ -37,6 +38,7 @@ class Survey:
         self.inputs: Moments | None = None
         self.targets: Moments | None = None
         self._are_binary = False
+        self._source = data.own
         if (excerpt := data.excerpt) is None:
             return
         self._excerpt, last, targets = excerpt, learner.model.shapes[-1], excerpt.targets
@@ -60,6 +62,8 @@ class Survey:
             return None
         if self._is_cross_entropy(criterion):
             return tuning.LOOP.target_share
+        if isinstance(self._source, StepSource) and found == [penalties.SQUARED]:
+            return self._error_at_rest(self._source.scored)
         if targets is None or any(p.value(targets.mean, targets.mean).any() for p in found):
             return None
         varies = ~targets.varies_rarely
@@ -121,6 +125,12 @@ class Survey:
         if self.targets is None:
             return 0.0
         return neighbours.explained_share(excerpt.inputs, excerpt.targets)
+
+    def _error_at_rest(self, episodes: Episodes) -> float:
+        """That of a plant which is on its goal but for a few of the dtype's digits."""
+        size = max(abs(episodes.inputs).max(), np.nanmax(abs(episodes.targets)))
+        miss = float(size) * float(np.finfo(episodes.inputs.dtype).eps) ** tuning.LOOP.goal_digits
+        return miss**2 / 2 * np.count_nonzero(~np.isnan(episodes.targets)) / len(episodes)
 
     def _has_joint_labels(self, loss: LossFunction) -> bool:
         terms = Criterion.of(loss, self._learner.model).terms

@@ -35,6 +35,8 @@ class LoopTuning:
     most_noise: float = 20
     epochs: int = 100  # the default `max_epochs`, without a `max_time`
     target_share: float = 1e-6  # the default `target_err`, as a share of the size of the loss
+    # A controller can bring a plant to rest on its goal. It has, with this share of all the digits.
+    goal_digits: float = 0.7
     overfitting_grace: int = 11
     overfitting_span: int = 9
     stall_span: int = 20

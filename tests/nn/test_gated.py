@@ -297,6 +297,8 @@ def test_steps_go_on_from_a_final_state(on_gpu):
 class Echo(hf.nl.Plant):
     """Gives the net its own last output, which should reach 0.5."""
 
+    open_loop = True
+
     def __init__(self):
         super().__init__()
         self.shape = [2, 4, 3]

@@ -1,4 +1,4 @@
-"""Plants, as the source of inputs and as a layer."""
+"""Subclasses of `Plant`, as the source of inputs and as a layer."""
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ def controller(plant, **options):
 
 def test_the_order_of_a_rollout(use_gpu):
     plant = cart(hf, steps=2)
+    plant.open_loop = True
     net = controller(plant, use_gpu=use_gpu)
     net.cache_minibatch(plant, None)
     assert [name for name, _ in plant.calls] == [
@@ -29,8 +30,9 @@ def test_the_order_of_a_rollout(use_gpu):
     np.testing.assert_array_equal(net.activations[0], net.inputs)
 
 
-def test_derivatives_and_trials_hold_the_recorded_inputs_fixed(use_gpu):
+def test_an_open_loop_holds_the_recorded_inputs_fixed(use_gpu):
     plant = cart(hf)
+    plant.open_loop = True
     net = controller(plant, dtype=np.float64, use_gpu=use_gpu)
     net.cache_minibatch(plant, None)
     plant.calls.clear()
@@ -38,6 +40,70 @@ def test_derivatives_and_trials_hold_the_recorded_inputs_fixed(use_gpu):
     assert "call" not in [name for name, _ in plant.calls]
     assert net.error(net.W) == net.error() == pytest.approx(net.error(inputs=plant))
     assert net.error(1.5 * net.W) != pytest.approx(net.error(1.5 * net.W, plant), rel=0.01)
+
+
+def variant(**methods):
+    plant = cart(hf, batch=4)
+    plant.__class__ = type("Variant", (type(plant),), methods)
+    return plant
+
+
+def observing(seen):
+    """A cart that shows the net a function of its state and the step."""
+
+    def call(self, output):
+        self.observed.append(seen(self.state, len(self.observed)))
+        return self.observed[-1]
+
+    return variant(__call__=call)
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [lambda x, t: x, lambda x, t: np.sin(t) - x @ [[0.3, 0], [1, 2]], lambda x, t: 0 * x + t],
+    ids=["the state", "an error", "the time"],
+)
+def test_derivatives_and_trials_go_round_the_loop(seen, use_gpu):
+    plant = observing(seen)
+    net = controller(plant, dtype=np.float64, use_gpu=use_gpu)
+    net.cache_minibatch(plant, None)
+    v = np.random.default_rng(0).standard_normal(net.W.size)
+    along = (
+        net.forward(plant, net.W + 1e-6 * v)[-1] - net.forward(plant, net.W - 1e-6 * v)[-1]
+    ) / 2e-6
+    assert net.calc_grad() @ v == pytest.approx(np.sum(along * net.predict(plant)) / 4, rel=1e-7)
+    assert v @ net.calc_G(v) == pytest.approx(np.sum(along**2) / 4, rel=1e-7)
+    assert net.error(1.5 * net.W) == pytest.approx(net.error(1.5 * net.W, plant), rel=1e-10)
+    np.testing.assert_allclose(net.inputs, net.forward(plant)[0], atol=1e-12)
+
+
+def test_the_loss_of_a_closed_loop_never_rises():
+    plant = cart(hf, batch=6, steps=8)
+    history = controller(plant, dtype=np.float64).run_epochs(plant, None, max_epochs=10, **QUIET)
+    assert (np.diff(history.train_error) <= 1e-12).all() and "exact" in history.preconditioner
+
+
+def test_a_loop_that_cannot_be_closed_is_refused_unless_it_is_to_stay_open():
+    def reset(self, init=None):
+        self.state, self.observed = rng.standard_normal((self.shape[0], 2)), []
+
+    rng, replaced = np.random.default_rng(0), cart(hf)
+    chasing = variant(get_vecs=lambda self: (np.stack(self.observed, 1),) * 2)
+    for plant, reason in [
+        (observing(lambda x, t: np.sin(x)), "not a linear function"),
+        (observing(lambda x, t: t * x), "not a linear function"),
+        (chasing, "its targets depend"),
+        (variant(reset=reset), "does not repeat a rollout"),
+        (replaced, "replaces forward"),
+    ]:
+        net = controller(plant)
+        if plant is replaced:
+            net.forward = lambda *args, net=net, **kw: hf.RNNet.forward(net, *args, **kw)
+        with pytest.raises((ValueError, TypeError), match=f"{reason}.*open_loop = True"):
+            net.run_epochs(plant, None, max_epochs=1, **QUIET)
+        assert np.isfinite(net.error(inputs=plant))
+        plant.open_loop = True
+        net.run_epochs(plant, None, max_epochs=1, **QUIET)
 
 
 @pytest.mark.parametrize("as_tuple", [False, True])
@@ -77,6 +143,7 @@ def test_a_plant_with_a_replaced_method(name):
     results = []
     for hooked in (False, True):
         plant = cart(hf, batch=5)
+        plant.open_loop = name == "forward"
         net = controller(plant, dtype=np.float64)
         if hooked:
             setattr(
@@ -107,19 +174,14 @@ def test_a_feed_forward_net_calls_its_plant_once_with_none(use_gpu):
 
 
 def test_bad_plants():
-    def broken(**methods):
-        plant = cart(hf, batch=4)
-        plant.__class__ = type("Broken", (type(plant),), methods)
-        return plant
-
-    wrong_input = broken(__call__=lambda self, output: np.ones((2, 3)))
-    wrong_record = broken(get_vecs=lambda self: (np.ones((2, 4, 2)),) * 2)
-    wrong_targets = broken(get_vecs=lambda self: (np.ones((2, 5, 2)), np.ones((2, 5, 1))))
+    wrong_input = variant(__call__=lambda self, output: np.ones((2, 3)))
+    wrong_record = variant(get_vecs=lambda self: (np.ones((2, 4, 2)),) * 2)
+    wrong_targets = variant(get_vecs=lambda self: (np.ones((2, 5, 2)), np.ones((2, 5, 1))))
     unsized = cart(hf, batch=0)
     for plant, message in [
-        (wrong_input, r"the input from Broken must have shape \(2, 2\), not \(2, 3\)"),
-        (wrong_record, r"Broken.get_vecs\(\) must return inputs of shape \(2, 5, 2\)"),
-        (wrong_targets, r"Broken.get_vecs\(\): targets must have shape \(2, 5, 2\)"),
+        (wrong_input, r"the input from Variant must have shape \(2, 2\), not \(2, 3\)"),
+        (wrong_record, r"Variant.get_vecs\(\) must return inputs of shape \(2, 5, 2\)"),
+        (wrong_targets, r"Variant.get_vecs\(\): targets must have shape \(2, 5, 2\)"),
         (unsized, r"Cart.shape must be \[batch, steps, features\]"),
     ]:
         size = plant.shape[0]

@@ -78,7 +78,8 @@ def continued(hf, case, **options):
 
 
 def with_plant(hf, plant, **options):
-    """Training in a closed loop, with the plant as the last layer too."""
+    """Training on rollouts, with the plant as the last layer too."""
+    plant.open_loop = True
     layers = ["Linear", "Tanh", plant]
     rng, small = np.random.RandomState(0), {"coeff": 0.3}
     options |= {"layers": layers, "W_init_params": SPARSE, "rng": rng, "dtype": np.float64}
