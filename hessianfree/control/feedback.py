@@ -166,7 +166,10 @@ class _ByWindows(Feedback):
         taken, given = rows_of(range(start, step + 1)), rows_of(range(step, stop))
         return _Turn(
             Slopes(*(each[at] for each in self._slopes[:3])),
-            *(each[at] for each in (self._before, self._after, self.observations, self.commands)),
+            self._before[at],
+            self._after[at],
+            self.observations[at],
+            self.commands[at],
             response,
             (self.observations[taken], response.observations[: taken.stop - taken.start]),
             (self.commands[given], response.commands[given.start - taken.start :]),

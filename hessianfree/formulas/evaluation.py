@@ -50,7 +50,7 @@ def run(
     steps: Sequence[Step],
     operations: dict[str, Callable[..., Any]],
     number: Callable[[float], Any],
-    inputs: Sequence[Any],
+    inputs: Any,
     check: Callable[[str, Any, list[Any]], Any] | None = None,
 ) -> dict[Step, Any]:
     """Take some steps in one kind of number, and return the value of each."""

@@ -34,7 +34,7 @@ class Capabilities(NamedTuple):
 
     @classmethod
     def of(cls, data: Source) -> Self:
-        """Those of training on `data`. Feedback can amplify rounding, and any poor step."""
+        """Those of training on `data`. Feedback amplifies rounding, and any poor step."""
         if isinstance(data, Episodes):
             return cls(round=False, skip_trials=False)
         return cls() if isinstance(data, Dataset) else cls.none()

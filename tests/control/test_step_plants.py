@@ -128,10 +128,10 @@ def test_formulas_stay_on_the_gpu(kind, machine, monkeypatch):
     monkeypatch.setattr(Updater, "_update", lambda *given: counted(update, *given))
     for net in nets:
         optimizer = hf.opt.HessianFree(2, preconditioner=None)
-        net.run_epochs(pendulum(8, steps=10), None, optimizer, 3, **QUIET)
+        net.run_epochs(pendulum(200, steps=3, settle=1), None, optimizer, 3, **QUIET)
     np.testing.assert_allclose(nets[1].W, nets[0].W, atol=1e-8)
-    # The indices of the starts go up, and a few scalars each way. A state of each is 128 bytes.
-    assert counts[-1]["uploaded bytes"] < 4 * 128 and counts[-1]["downloaded bytes"] < 8 * 128
+    # Only the indices of the starts and some scalars travel, which is less than one step's states.
+    assert max(counts[-1]["uploaded bytes"], counts[-1]["downloaded bytes"]) < 200 * 2 * 8
     assert counts[-1]["graph launches"]
 
 
