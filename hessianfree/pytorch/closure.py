@@ -143,7 +143,7 @@ def _loss_among(returned: Any, total: Tensor | None) -> Tensor | None:
 def _is_scaled(total: Tensor, loss: Tensor) -> bool:
     """Whether one is just the other times a positive number, as from a ``GradScaler``."""
     node = total.grad_fn and total.grad_fn.next_functions[0][0]
-    if not node or operation_of(type(node)) != "Mul" or loss.grad_fn is None:
+    if not node or operation_of(node) != "Mul" or loss.grad_fn is None:
         return False
     operands = [each for each, _ in node.next_functions if each]
     return operands == [loss.grad_fn] and bool(total * loss > 0)

@@ -83,7 +83,7 @@ class Graph:
 
     def operation(self, number: int) -> str:
         """The name of a node's operation, such as "Addmm"; empty if a user has defined it."""
-        return operation_of(self.kinds[number])
+        return operation_of(self.nodes[number])
 
     def shape(self, edge: Edge) -> tuple[int, ...]:
         """That of a tensor. A nested one has none."""
@@ -117,9 +117,14 @@ class Graph:
         return torch.autograd.graph.GradientEdge(self.nodes[edge[0]], edge[1])
 
 
+def operation_of(node: Any) -> str:
+    """As `Graph.operation`."""
+    kind: Any = type(node)
+    return _operation(kind)
+
+
 @cache
-def operation_of(kind: type) -> str:
-    """As `Graph.operation`, for a type of node."""
+def _operation(kind: type) -> str:
     return "" if issubclass(kind, BackwardCFunction) else kind.__name__.partition("Backward")[0]
 
 

@@ -31,7 +31,7 @@ def require_fresh(
 ) -> None:
     """Refuse a tensor that two calls share, unless its values follow the parameters' anyway."""
     shared = _operations(roots) & _operations(again)
-    if not (stale := {node for node in shared if operation_of(type(node)) not in VIEWS}):
+    if not (stale := {node for node in shared if operation_of(node) not in VIEWS}):
         return
     graph = Graph(roots)
     if found := graph.leads_to(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -174,4 +175,5 @@ def _lanczos(
             last = damping and vectors[-1] @ (vectors[0] / (abs(values) + damping))
             if is_spent or (last and length * abs(last) < tuning.NEWTON.residual):
                 break
-    return Spectrum(*(torch.from_numpy(x).to(start.device) for x in (values, vectors)), known)
+    tensor = partial(torch.as_tensor, device=start.device)
+    return Spectrum(tensor(values), tensor(vectors), known)

@@ -30,21 +30,19 @@ class Split(NamedTuple):
         """Squares alone become residuals. Other terms become their quadratic model."""
         if terms is None:
             return cls([], [], loss, False, loss)
-        tensors = [term.tensor for term in (*terms.squares, *terms.others)]
+        tensors = [square.tensor for square in terms.squares] + [term.tensor for term in terms.others]
         # A penalty reads the parameters directly, unless there is nothing else.
         has_direct = len({tensor.is_leaf and tensor.requires_grad for tensor in tensors}) > 1
         if not terms.others and not has_direct:
             residuals = [_residuals(square) for square in terms.squares]
             return cls(residuals, [], loss.detach(), True, loss)
-        outputs, leaves, model = [], {}, loss.detach()
-        for term in _all_convex(terms):
-            if has_direct and term.tensor.is_leaf:
-                change = term.tensor - term.tensor.detach()
-            elif (change := leaves.get(id(term.tensor))) is None:
-                change = leaves[id(term.tensor)] = torch.zeros_like(term.tensor, requires_grad=True)
-                outputs.append(term.tensor)
-            model = model + _modelled(term, change)
-        return cls(outputs, list(leaves.values()), model, False, loss)
+        found, model = _all_convex(terms), loss.detach()
+        outputs = dict.fromkeys(t.tensor for t in found if not (has_direct and t.tensor.is_leaf))
+        leaves = {output: torch.zeros_like(output, requires_grad=True) for output in outputs}
+        for term in found:
+            tensor = term.tensor
+            model = model + _modelled(term, leaves[tensor] if tensor in leaves else tensor - tensor.detach())
+        return cls(list(outputs), list(leaves.values()), model, False, loss)
 
 
 def is_sound(terms: Terms, loss: Tensor, parameters: Sequence[Tensor], verdicts: Verdicts) -> bool:

@@ -120,7 +120,7 @@ class Terms:
             self._read_term(node, arrived[0])
 
     def _is_passable(self, node: Any, arrived: dict[int, Tensor]) -> bool:
-        operation = operation_of(type(node))
+        operation = operation_of(node)
         if operation in _PRODUCTS or operation == "Div":
             return self._scaled_operand(node) is not None
         if operation in _CONCAVE or 0 < _exponent(node) <= 1:
@@ -128,7 +128,7 @@ class Terms:
         return operation in _LINEAR
 
     def _read_term(self, node: Any, weights: Tensor) -> None:
-        operation, (first, *others) = operation_of(type(node)), node.next_functions
+        operation, (first, *others) = operation_of(node), node.next_functions
         if operation == "MseLoss":
             share = 1 / max(1, node._saved_self.numel()) if node._saved_reduction == 1 else 1
             self._add_square(node._saved_self, weights * share, node._saved_target)
@@ -145,7 +145,7 @@ class Terms:
             self._read_norm(node, torch.where(norms > 0, weights / (2 * norms), 0))
         elif operation == "LogSoftmax":
             self._read_softmax(node._saved_result, weights, node._saved_dim)
-        elif operation == "Log" and operation_of(type(first[0])) == "Softmax":
+        elif operation == "Log" and operation_of(first[0]) == "Softmax":
             with torch.enable_grad():
                 self._read_softmax(node._saved_self.log(), weights, first[0]._saved_dim)
         elif operation == "Logsumexp":
@@ -164,7 +164,7 @@ class Terms:
     def _read_square(self, tensor: Tensor, weights: Tensor) -> None:
         """A norm that is squared stands for its entries, and not for one residual."""
         for (node, _), scale in self._multiples(tensor):
-            operation = operation_of(type(node))
+            operation = operation_of(node)
             if operation == "Sqrt" or _exponent(node) == 0.5:
                 return self._send(node.next_functions[0], weights * scale**2)
             if operation == "Abs" or (operation in _NORMS and _order(node) == 2):
@@ -176,7 +176,7 @@ class Terms:
 
     def _read_product(self, node: Any, weights: Tensor) -> None:
         """It is a square if one factor is a multiple of the other, as in ``w * r * r``."""
-        operation = operation_of(type(node))
+        operation = operation_of(node)
         left, right = node._saved_self, getattr(node, "_saved_" + _PRODUCTS[operation])
         is_inner = left.numel() == right.numel() == weights.numel() * math.prod(left.shape[-1:])
         if left.is_complex() or not (left.shape == right.shape if operation == "Mul" else is_inner):
@@ -235,7 +235,7 @@ class Terms:
         while True:
             yield edge, scale
             node = edge[0]
-            if operation_of(type(node)) not in ("Mul", "Div"):
+            if operation_of(node) not in ("Mul", "Div"):
                 return
             if (place := self._scaled_operand(node)) is None:
                 return
@@ -250,7 +250,7 @@ class Terms:
         places = [place for place, (each, _) in enumerate(node.next_functions) if each is not None]
         if len(places) > 1:
             places = [p for p in places if self._follows_parameters(node.next_functions[p][0])]
-        is_divisor = places == [1] and operation_of(type(node)) == "Div"
+        is_divisor = places == [1] and operation_of(node) == "Div"
         return places[0] if len(places) == 1 and not is_divisor else None
 
     def _follows_parameters(self, node: Any) -> bool:
@@ -294,7 +294,7 @@ def _are_weights(values: Tensor) -> bool:
 
 def _exponent(node: Any) -> float:
     """That of a power, if it is one real number."""
-    if operation_of(type(node)) != "Pow" or any(each for each, _ in node.next_functions[1:]):
+    if operation_of(node) != "Pow" or any(each for each, _ in node.next_functions[1:]):
         return torch.nan
     exponent = node._saved_exponent
     if isinstance(exponent, Tensor):
