@@ -117,6 +117,17 @@ class Graph:
         return torch.autograd.graph.GradientEdge(self.nodes[edge[0]], edge[1])
 
 
+def nodes_behind(tensors: Iterable[Tensor]) -> set[Any]:
+    """Those of their `Graph`, found far more quickly."""
+    found: set[Any] = {None}
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [operand for operand, _ in node.next_functions]
+    return found - {None}
+
+
 def operation_of(node: Any) -> str:
     """As `Graph.operation`."""
     kind: Any = type(node)

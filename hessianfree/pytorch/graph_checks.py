@@ -1,11 +1,10 @@
 """Refusing graphs whose derivatives would silently not be those of the function."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from hessianfree.pytorch.graph import VIEWS, Graph, operation_of
+from hessianfree.pytorch.graph import VIEWS, Graph, nodes_behind, operation_of
 
 
 def require_recorded(
@@ -30,7 +29,7 @@ def require_fresh(
     roots: Sequence[Tensor], again: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> None:
     """Refuse a tensor that two calls share, unless its values follow the parameters' anyway."""
-    shared = _operations(roots) & _operations(again)
+    shared = (node for node in nodes_behind(roots) & nodes_behind(again) if node.next_functions)
     if not (stale := {node for node in shared if operation_of(node) not in VIEWS}):
         return
     graph = Graph(roots)
@@ -42,15 +41,3 @@ def require_fresh(
             f"earlier from a parameter of shape {tuple(found[0].shape)} and do not follow it. "
             "Compute them anew inside the callable, or detach() them"
         )
-
-
-def _operations(roots: Sequence[Tensor]) -> set[Any]:
-    """The nodes of their graph, but for its leaves. It is far quicker than a `Graph`."""
-    found: set[Any] = set()
-    waiting = [root.grad_fn for root in roots]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and (operands := node.next_functions):
-            found.add(node)
-            waiting += [operand for operand, _ in operands]
-    return found

@@ -30,7 +30,9 @@ class Split(NamedTuple):
         """Squares alone become residuals. Other terms become their quadratic model."""
         if terms is None:
             return cls([], [], loss, False, loss)
-        tensors = [square.tensor for square in terms.squares] + [term.tensor for term in terms.others]
+        tensors = [square.tensor for square in terms.squares] + [
+            term.tensor for term in terms.others
+        ]
         # A penalty reads the parameters directly, unless there is nothing else.
         has_direct = len({tensor.is_leaf and tensor.requires_grad for tensor in tensors}) > 1
         if not terms.others and not has_direct:
@@ -41,7 +43,9 @@ class Split(NamedTuple):
         leaves = {output: torch.zeros_like(output, requires_grad=True) for output in outputs}
         for term in found:
             tensor = term.tensor
-            model = model + _modelled(term, leaves[tensor] if tensor in leaves else tensor - tensor.detach())
+            model = model + _modelled(
+                term, leaves[tensor] if tensor in leaves else tensor - tensor.detach()
+            )
         return cls(list(outputs), list(leaves.values()), model, False, loss)
 
 

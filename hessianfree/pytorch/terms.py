@@ -65,6 +65,8 @@ class Terms:
     ----------
     squares : list of Square
     others : list of Convex
+    is_reweighted : bool
+        Whether some only touch the loss from above, as in iteratively reweighted least squares.
     path : list of type
         The kinds of node that have been read.
     twins : list of tuple of Tensor
@@ -78,6 +80,7 @@ class Terms:
     def __init__(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
         self.squares: list[Square] = []
         self.others: list[Convex] = []
+        self.is_reweighted = False
         self.path: list[type] = []
         self.twins: list[tuple[Tensor, Tensor]] = []
         self._parameters = {id(parameter) for parameter in parameters}
@@ -123,9 +126,11 @@ class Terms:
         operation = operation_of(node)
         if operation in _PRODUCTS or operation == "Div":
             return self._scaled_operand(node) is not None
-        if operation in _CONCAVE or 0 < _exponent(node) <= 1:
-            return _are_weights(arrived[0])
-        return operation in _LINEAR
+        if operation in _CONCAVE or 0 < _exponent(node) < 1:
+            is_concave = _are_weights(arrived[0])
+            self.is_reweighted |= is_concave
+            return is_concave
+        return operation in _LINEAR or _exponent(node) == 1
 
     def _read_term(self, node: Any, weights: Tensor) -> None:
         operation, (first, *others) = operation_of(node), node.next_functions
@@ -141,7 +146,7 @@ class Terms:
         elif operation == "Abs" or (operation in _NORMS and _order(node) == 1):
             self._read_absolute(node._saved_self, _spread(node, weights))
         elif operation in _NORMS and _order(node) == 2:  # the tangent of a square root
-            norms = node._saved_result
+            norms, self.is_reweighted = node._saved_result, True
             self._read_norm(node, torch.where(norms > 0, weights / (2 * norms), 0))
         elif operation == "LogSoftmax":
             self._read_softmax(node._saved_result, weights, node._saved_dim)
@@ -197,8 +202,8 @@ class Terms:
         raise NotConvexError
 
     def _read_absolute(self, tensor: Tensor, weights: Tensor) -> None:
-        """It gets the curvature of the parabola that touches it, as in reweighted least squares."""
-        sizes = tensor.abs()
+        """It gets the curvature of the parabola that touches it from above."""
+        sizes, self.is_reweighted = tensor.abs(), True
         floor = tuning.SPLIT.least_size * sizes.mean()
         curvature = torch.where(floor > 0, weights / sizes.clamp(min=floor), 0)
         self._add(tensor, weights * tensor.sgn(), curvature)
@@ -274,10 +279,11 @@ def _edge_of(tensor: Tensor) -> _Edge:
 def _fitted(weights: Tensor, edge: _Edge) -> Tensor:
     """A node leaves it to autograd's engine to undo broadcasts and changes of type."""
     like = edge[0]._input_metadata[edge[1]]
-    if weights.is_complex() and not like.dtype.is_complex:
-        weights = weights.real
-    shape = torch.broadcast_shapes(weights.shape, like.shape) if weights.ndim else like.shape
-    return weights.expand(shape).sum_to_size(like.shape).to(like.dtype)
+    if weights.shape != (shape := tuple(like.shape)):
+        weights = weights.expand(torch.broadcast_shapes(weights.shape, shape)).sum_to_size(shape)
+    if weights.dtype != like.dtype:
+        weights = (weights if like.dtype.is_complex else weights.real).to(like.dtype)
+    return weights
 
 
 def _spread(node: Any, weights: Tensor) -> Tensor:

@@ -171,3 +171,22 @@ def test_the_gpu_works_on_after_a_capture_has_failed(device):
         )
     assert torch.rand(3, device=device).max() < 1
     assert cuda_graphs.record(lambda: 2 * x, device)().tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("calls_backward", [False, True])
+def test_a_closure_is_replayed_with_its_present_weights(device, monkeypatch, calls_backward):
+    def make():
+        net, x = mlp(device), normal(device, 40, 3)
+        optimizer = torch.optim.SGD(net.parameters())
+        weights = list(normal(device, STEPS, 40, 1).exp())
+
+        def closure(step):
+            optimizer.zero_grad()
+            loss = (weights[step] * (net(x) - x[:, :2].sin()) ** 2).mean() + 1
+            loss = loss + F.mse_loss(net(2 * x), x[:, 1:])
+            return loss.backward() if calls_backward else loss
+
+        return list(net.parameters()), lambda step: lambda: closure(step)
+
+    captures = compared(device, monkeypatch, make)
+    assert captures.failure is None and captures.replayed == STEPS - 3

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -255,6 +256,22 @@ def test_gradients_may_be_read_and_rescaled_but_not_changed(device):
     assert optimizer.step(lambda: closure(scale=scaler.scale)) == 10
     losses(optimizer, 10, closure)
     assert seen[0] == [-6, -2] and v.tolist() == pytest.approx([3, 1])
+
+
+def test_trials_make_no_pass_and_other_optimizers_get_their_gradients(device):
+    v, other, passes = parameter(device, [0.0]), nn.Parameter(normal(device, 1).exp()), []
+    other.register_hook(passes.append)
+
+    def closure(reads):
+        v.grad = other.grad = None
+        (other * (v.exp() - 3) ** 2).backward()
+        assert not reads or v.grad.item() == pytest.approx(-4 * other.item())
+
+    for reads in (False, True):
+        v.detach().zero_()
+        passes.clear()
+        HessianFree([v]).step(lambda reads=reads: closure(reads))
+        assert len(passes) == 1 and other.grad.item() == 4 and v.grad is None and v.item() > 0
 
 
 def test_loops_that_rely_on_grad_or_a_rate_are_told(device):
