@@ -39,10 +39,12 @@ setup(
         "sklearn": ["scikit-learn>=1.6"],
         "torch": ["torch>=2.10"],
         "test": [
+            "deepxde>=1.15",
             "h5py",
             *DEMOS,
             *MPI,
             "hypothesis>=6",
+            "lightning>=2.6",
             "mpmath>=1.3",
             "nvtx>=0.2",
             "pandas>=2.2",

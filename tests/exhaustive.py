@@ -18,6 +18,9 @@ WHOLE = (
     "pytorch/test_optimizer.py::test_the_burgers_demo",
     "pytorch/test_optimizer.py::test_the_controller_demo",
     "pytorch/test_optimizer.py::test_the_poisson_demo",
+    # Other libraries, which take long to import
+    "pytorch/test_frameworks.py::test_the_manuals_programs",
+    "pytorch/test_frameworks.py::test_a_distributed_checkpoint",
     # nvcc on all the sources; one variant of the core, a formula and a toolbox kernel stay
     "cuda/test_sources.py::test_python_packs_the_parameters_that_nvcc_expects",
     "cuda/test_sources.py::test_kernels_that_may_start_early_touch_no_memory_before_they_wait",
@@ -35,6 +38,7 @@ WHOLE = (
 
 #: Tests of which `make test` runs only some cases, with a pattern for the ids of those.
 SOME_CASES = {
+    "pytorch/test_closures.py": {"test_negative_curvature_leads_down": "f64-auto|saddle-f64-diag"},
     "cuda/test_sources.py": {
         "test_every_variant_compiles": "sm_90-float-float-core",
         "test_a_formula_compiles_with_only_its_kernels_file": "float-float-activate",

@@ -35,6 +35,7 @@ ON_THE_CPU = [
     "--seconds 0.01 --peer-seconds 0.01 --seeds 1 --peers Adam",
     "optimizers/race_mixed_scale --seconds 0.01 --rates 0.01 --depth 2 --side 16",
     "optimizers/race_regression --problems franke rnn --seeds 1 --evaluations 2 3 --iterations 2",
+    "pytorch/closure_cost --rows 40 --steps 1",
     "pytorch/race_curve_fits --problems Misra1a --random 1",
     "pytorch/race_physics --seconds 0.1 --tuning 0.01 --seeds 1 --points 40 --width 3",
     "training/estimators --tables iris friedman2 --rows 40 --alphas 1",
