@@ -2,13 +2,15 @@
 
 A loop is compiled once for each combination of its arguments' types, and kept on disk: beside its
 source, or else in the user's cache folder. An array's type includes its layout and whether it is
-writable, so hand over contiguous, writable ones. Numba only notices changes to a loop's own file,
-so its helpers belong there too.
+writable, so hand over contiguous, writable ones.
 """
 
+import inspect
 import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from functools import wraps
+from pathlib import Path
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,11 +20,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
 
 _lock = threading.Lock()
+_helpers: set[Callable[..., Any]] = set()
 _unregistered: list[Callable[..., Any]] = []
 
 
 def helper(function: Function) -> Function:
     """Let compiled loops, and other helpers, call a function. It stays a plain one for Python."""
+    _helpers.add(function)
     _unregistered.append(function)
     return function
 
@@ -35,23 +39,32 @@ def compiled(function: Function) -> Function:
     def call(*arguments: Any) -> Any:
         nonlocal loop
         if loop is None:
-            loop = _cached(_numba().njit, function, nogil=True)
+            loop = _compile(function)
         return loop(*arguments)
 
     return call  # type: ignore[return-value]
 
 
-def _numba() -> Any:
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     import numba.extending
 
     with _lock:
         while _unregistered:
             numba.extending.register_jitable(forceinline=True, **_OPTIONS)(_unregistered.pop())
-    return numba
-
-
-def _cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
     try:
-        return compiler(cache=True, **options, **_OPTIONS)(function)
-    except RuntimeError:  # no folder can be written to
-        return compiler(**options, **_OPTIONS)(function)
+        # Numba files a loop under its name, and would only notice a change to its own source.
+        sources = (Path(file).read_bytes() for file in sorted(set(_files_of(function))))
+        function.__qualname__ = f"{function.__name__}_{zlib.crc32(b''.join(sources)):x}"
+        return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
+    except (OSError, RuntimeError):  # there is no source, or no folder can be written to
+        return numba.njit(function, nogil=True, **_OPTIONS)
+
+
+def _files_of(function: Callable[..., Any]) -> Iterator[str]:
+    """The source files of a function and of all the helpers that it calls."""
+    yield function.__code__.co_filename
+    names = function.__code__.co_names
+    found = [function.__globals__.get(name) for name in names]
+    found += [vars(each).get(name) for each in filter(inspect.ismodule, found) for name in names]
+    for each in _helpers.intersection(filter(inspect.isfunction, found)) - {function}:
+        yield from _files_of(each)

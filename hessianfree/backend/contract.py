@@ -213,8 +213,12 @@ class Backend(
     # ``nn/recurrence.py`` has the same loops in the primitives above.
 
     def can_scan(self, width: int, count: int, precision: Precision, stateful: bool) -> bool:
-        """Whether the scans below serve a layer."""
+        """Whether `scan_linear` serves a layer."""
         return False
+
+    def can_scan_forward(self, f: Activation, x: Array, count: int, stateful: bool) -> bool:
+        """Whether `scan_forward` does."""
+        return self.can_scan(x.shape[1], count, Precision.FULL, stateful)
 
     def scan_forward(
         self,

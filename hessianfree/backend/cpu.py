@@ -7,17 +7,21 @@ from numpy.typing import DTypeLike
 
 from hessianfree.backend import rowwise
 from hessianfree.backend.contract import Activation, Array, Penalty, Precision
+from hessianfree.backend.cpu_cell_scans import CompiledCellScans
 from hessianfree.backend.cpu_factors import NumpyFactors
 from hessianfree.backend.cpu_gates import NumpyGates
 from hessianfree.backend.cpu_images import NumpyImages
 from hessianfree.backend.cpu_memory import NumpyMemory
 from hessianfree.backend.cpu_mixed_scale import NumpyMixedScale
+from hessianfree.backend.cpu_scans import CompiledScans
 from hessianfree.backend.cpu_state_space import NumpyStateSpace
 from hessianfree.backend.cpu_whitening import NumpyWhitening
 from hessianfree.backend.rowwise import where_known
 
 
 class NumpyBackend(
+    CompiledCellScans,
+    CompiledScans,
     NumpyMemory,
     NumpyFactors,
     NumpyGates,
@@ -94,10 +98,12 @@ class NumpyBackend(
         precision: Precision = Precision.FULL,
     ) -> None:
         # `matmul` leaves BLAS for a slow loop when the summed axis has length 1; `dot` does not.
-        if increment or a.shape[1] == 1:
-            _store(np.dot(a, b), out, increment)
-        else:
+        if not increment and a.shape[1] != 1:
             np.matmul(a, b, out=out)
+        elif not increment and out.flags.carray and a.dtype == b.dtype == out.dtype:
+            np.dot(a, b, out=out)
+        else:
+            _store(np.dot(a, b), out, increment)
 
     def j_dot(
         self, matrices: Array, v: Array, out: Array, transpose: bool, increment: bool = False

@@ -9,7 +9,7 @@ with the factor on its own product in the last gate.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -60,6 +60,12 @@ class CellSignals(NamedTuple):
         """A view of some steps."""
         return CellSignals(*(array[rows] for array in self))
 
+    def add_biases(self, backend: Any, biases: Sequence[Any]) -> None:
+        """Add the first to `drive`, and any second to `own`. None adds nothing."""
+        for out, bias in zip((self.drive, self.own), biases, strict=False):
+            if bias is not None:
+                backend.iadd(out, bias)
+
 
 class GatePrimitives(ABC):
     """Primitives for gated and bidirectional recurrences."""
@@ -85,8 +91,10 @@ class GatePrimitives(ABC):
     # Scans through time, of `count` examples. They are optional: ``nn/gated.py`` has the same loops
     # in the primitives above.
 
-    def can_scan_cell(self, width: int, precision: Any) -> bool:
-        """Whether the scans below serve a layer."""
+    def can_scan_cell(
+        self, shape: tuple[int, int], count: int, precision: Any, is_linear: bool
+    ) -> bool:
+        """Whether the linear scan below, or else the other, serves an output of this shape."""
         return False
 
     def scan_operand(
@@ -102,7 +110,17 @@ class GatePrimitives(ABC):
         raise NotImplementedError
 
     def scan_linear_cell(
-        self, cell: Cell, signals: CellSignals, count: int, matrix: Any, back: bool, precision: Any
+        self,
+        cell: Cell,
+        signals: CellSignals,
+        biases: Sequence[Any],
+        count: int,
+        matrix: Any,
+        back: bool,
+        precision: Any,
     ) -> None:
-        """`linear_cell_step` at every step, after adding the last one's result times `matrix`."""
+        """`linear_cell_step` at every step, after adding the last one's result times `matrix`.
+
+        `biases` are those that a tangent's `drive`, and a GRU's `own`, have yet to get, or None.
+        """
         raise NotImplementedError

@@ -6,8 +6,9 @@ Each has a value, a derivative, and the curvature that the Gauss-Newton matrix u
 import numpy as np
 
 from hessianfree.backend import Penalty
+from hessianfree.backend.activations import softplus
 from hessianfree.backend.rowwise import probability_floor
-from hessianfree.nonlinearities.stateless import logistic, softplus
+from hessianfree.nonlinearities.stateless import logistic
 
 
 def off_zero(probability: np.ndarray) -> np.ndarray:

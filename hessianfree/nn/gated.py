@@ -64,14 +64,14 @@ class Gated(Directed):
 
     def prepare_one_way(self, scratch: Scratch, wiring: Wiring, state: State) -> None:
         backend, cell, (rows, width) = scratch.backend, self.cell, state.output.shape
-        scans = backend.can_scan_cell(width, scratch.precision)
+        scans = backend.can_scan_cell((rows, width), state.count, scratch.precision, False)
         state.work = _Work(
             drive=backend.matrix(rows, cell.gates * width),
             memory=backend.matrix(rows, width) if cell is Cell.LSTM else state.output,
             derivatives=backend.matrix(rows, cell.derivatives * width)
             if state.differentiate
             else None,
-            matrix=_recurrent_matrix(scratch, cell, wiring, back=False),
+            matrix=_recurrent_matrix(scratch, cell, wiring, scans, back=False),
             product=None if scans else backend.matrix(state.count, cell.gates * width),
         )
 
@@ -140,10 +140,12 @@ class GRU(Gated):
     cell, gates = Cell.GRU, Cell.GRU.gates
 
 
-def _recurrent_matrix(scratch: Scratch, cell: Cell, wiring: Wiring, back: bool) -> Array:
+def _recurrent_matrix(
+    scratch: Scratch, cell: Cell, wiring: Wiring, scans: bool, back: bool
+) -> Array:
     """The matrix, or `back` its transpose, in the form that the scan or else a product reads."""
     backend, precision, (block,) = scratch.backend, scratch.precision, wiring.loops
-    if not backend.can_scan_cell(block.rows, precision):
+    if not scans:
         return scratch.right_operand(block, wiring.weights, back)
     make = partial(backend.scan_operand, cell, block.matrix(wiring.weights), back, precision)
     return scratch.derived((block, back), make)
@@ -168,35 +170,36 @@ class _CellPasses:
         ]
         derivatives = scratch.fixed(state.part_of(state.work.derivatives))
         self._signals = CellSignals(drive, own, signals.output.array, derivatives)
-        self._matrices = [_recurrent_matrix(scratch, cell, wiring, back) for back in (False, True)]
+        scans = scratch.backend.can_scan_cell((rows, width), state.count, scratch.precision, True)
+        self._matrices = [
+            _recurrent_matrix(scratch, cell, wiring, scans, back) for back in (False, True)
+        ]
         self._steps: list[CellSignals] = []  # unless a scan takes them
-        if not scratch.backend.can_scan_cell(width, scratch.precision):
+        if not scans:
             self._steps = [self._signals.rows(state.rows_at(step)) for step in state.steps]
             self._carried = scratch.matrix(state.count, width, Precision.FULL)
 
     def jvp(self, v: Array) -> None:
-        backend = self._scratch.backend
-        for affine, out in self._maps:
-            if (bias := affine.jvp(v, out)) is not None:
-                backend.iadd(out, bias)
-        backend.clear_padding(self._signals.output)
-        self._through_time(back=False)
+        biases = [affine.jvp(v, out) for affine, out in self._maps]
+        self._scratch.backend.clear_padding(self._signals.output)
+        self._through_time(biases, back=False)
 
     def vjp(self, out: Array | None) -> None:
-        self._through_time(back=True)
+        self._through_time([], back=True)
         for affine, cotangent in self._maps:
             affine.vjp(cotangent, out)
 
     def layer_ios(self) -> list[LayerIO]:
         return [io for affine, cotangent in self._maps for io in affine.layer_ios(cotangent)]
 
-    def _through_time(self, back: bool) -> None:
+    def _through_time(self, biases: Sequence[Array], back: bool) -> None:
         scratch, backend, matrix = self._scratch, self._scratch.backend, self._matrices[back]
         if not self._steps:
             backend.scan_linear_cell(
-                self._cell, self._signals, self._count, matrix, back, scratch.precision
+                self._cell, self._signals, biases, self._count, matrix, back, scratch.precision
             )
             return
+        self._signals.add_biases(backend, biases)
         backend.fill(self._carried, 0)
         result = None
         for step in reversed(self._steps) if back else self._steps:

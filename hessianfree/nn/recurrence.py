@@ -5,7 +5,7 @@ with the layer's own previous output and the nonlinearity are in the loop. Each 
 out step by step, and is the oracle of the backend's scan that replaces it where there is one.
 """
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Backend
 from hessianfree.nn.activation import activate, jacobian_of, memoryless_part
 from hessianfree.nn.jacobians import Diagonal
 from hessianfree.nn.layer import Signals, Wiring
@@ -38,11 +38,10 @@ def recur(
 
     formula = formula_of(memoryless_part(nonlinearity))
     whole_in_place = steps == state.steps and state.logits is state.output
-    shape = state.output.shape[1], state.count
     if (
         formula
         and whole_in_place
-        and backend.can_scan(*shape, Precision.FULL, nonlinearity.stateful)
+        and backend.can_scan_forward(formula, state.output, state.count, nonlinearity.stateful)
     ):
         add_previous(0)
         derivative = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None

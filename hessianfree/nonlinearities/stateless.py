@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import rowwise
+from hessianfree.backend import activations, rowwise
 from hessianfree.nonlinearities.base import Nonlinearity, Pointwise
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in
@@ -13,12 +13,7 @@ from hessianfree.support.overrides import built_in
 def logistic(x: np.ndarray) -> np.ndarray:
     """``1 / (1 + exp(-x))``."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(np.negative(x)))
-
-
-def softplus(x: np.ndarray) -> np.ndarray:
-    """``log(1 + exp(x))``, without overflow."""
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+        return activations.logistic(x)
 
 
 @built_in
@@ -80,7 +75,7 @@ class ReLU(Pointwise):
             raise ValueError(f"max must be above 0, not {max!r}")
 
     def activation(self, x: np.ndarray) -> np.ndarray:
-        return np.clip(x, 0, self.max)
+        return activations.relu(x, self.max)
 
     def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
         return np.equal(x, a)
@@ -93,7 +88,7 @@ class Gaussian(Pointwise):
     _kernel = "GAUSSIAN"
 
     def activation(self, x: np.ndarray) -> np.ndarray:
-        return np.exp(-np.square(x))
+        return activations.gaussian(x)
 
     def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
         return -2 * (x * a)
@@ -118,7 +113,6 @@ class SoftLIF(Pointwise):
 
     _kernel = "SOFT_LIF"
     _constants = ("sigma", "tau_rc", "tau_ref", "amp")
-    _SILENT = -34.0
 
     def __init__(
         self, sigma: float = 1, tau_rc: float = 0.02, tau_ref: float = 0.002, amp: float = 0.01
@@ -130,18 +124,12 @@ class SoftLIF(Pointwise):
         self.amp = validation.number("amp", amp)
 
     def activation(self, x: np.ndarray) -> np.ndarray:
-        scaled, _, period = self._dynamics(x)
-        return (scaled > self._SILENT) * (self.amp / period)
+        return activations.soft_lif(x, self.sigma, self.tau_rc, self.tau_ref, self.amp)
 
     def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
-        scaled, current, period = self._dynamics(x)
+        constants = self.sigma, self.tau_rc, self.tau_ref
+        scaled, current, period = activations.soft_lif_dynamics(x, *constants)
         return a * self.tau_rc / period * (logistic(scaled) / current) / (1 + current)
-
-    def _dynamics(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The input in units of sigma, the current, and the time between spikes."""
-        scaled = np.maximum(np.divide(x, self.sigma), self._SILENT)
-        current = self.sigma * softplus(scaled)
-        return scaled, current, self.tau_ref + self.tau_rc * np.log1p(1 / current)
 
 
 @built_in

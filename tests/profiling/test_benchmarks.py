@@ -27,6 +27,7 @@ ON_THE_CPU = [
     "curvature/cg_iteration --cpu --workloads lenet lstm mixed-scale --tiny-layers --peers",
     "curvature/predecessor --repeats 1",
     "curvature/sequence_length --cpu --steps 5 10 --batch 8",
+    "curvature/small_recurrences --no-jax --repeats 1 --nets GRU-8:9x9 --precision float64",
     "objective/memory_limit --cpu --rows 50",
     "optimizers/preconditioner_choice --nets 2-16-16-1 Recurrent-12 --seconds 0.1",
     "optimizers/race_autoencoder --data digits --seconds 0.01 --seeds 2 --peer-batch 4",

@@ -1,6 +1,6 @@
 """The launches of the primitives for gated and bidirectional recurrences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,10 @@ class GpuGates(GpuRuntime):
         arguments = {"cell": cell.name, "carried": carried, "back": back, **signals._asdict()}
         self.launch("linear_cell_step", _thread_per_unit(carried), **arguments)
 
-    def can_scan_cell(self, width: int, precision: Precision) -> bool:
-        return width <= (_PLAIN_WIDTH if precision is Precision.FULL else CELL_WIDTH)
+    def can_scan_cell(
+        self, shape: tuple[int, int], count: int, precision: Precision, is_linear: bool
+    ) -> bool:
+        return shape[1] <= (_PLAIN_WIDTH if precision is Precision.FULL else CELL_WIDTH)
 
     def scan_operand(
         self, cell: Cell, matrix: Array, back: bool, precision: Precision
@@ -60,11 +62,13 @@ class GpuGates(GpuRuntime):
         self,
         cell: Cell,
         signals: CellSignals,
+        biases: Sequence[Array],
         count: int,
         matrix: Array,
         back: bool,
         precision: Precision,
     ) -> None:
+        signals.add_biases(self, biases)
         arguments = {"cell": cell.name, "matrix": matrix, "back": back, **signals._asdict()}
         self._scan("scan_linear_cell", count, precision, **arguments)
 

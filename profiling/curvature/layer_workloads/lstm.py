@@ -19,11 +19,11 @@ def problem(batch: int = 256, steps: int = 100) -> LayerProblem:
     inputs = np.random.default_rng(0).standard_normal((batch, steps, FEATURES), np.float32)
     time_major = np.ascontiguousarray(inputs.swapaxes(0, 1))
     unrolls = {"jax": 1, "jax-unrolled": 10}
-    forms = {name: (partial(_in_jax, unroll), time_major) for name, unroll in unrolls.items()}
+    forms = {name: (partial(in_jax, unroll), time_major) for name, unroll in unrolls.items()}
     return LayerProblem(net, inputs, forms)
 
 
-def _in_jax(unroll: int, parts: list[Any], x: Any) -> Any:
+def in_jax(unroll: int, parts: list[Any], x: Any) -> Any:
     """Only the recurrent product is inside the scan."""
     import jax
     import jax.numpy as jnp
@@ -37,6 +37,6 @@ def _in_jax(unroll: int, parts: list[Any], x: Any) -> Any:
         output = jax.nn.sigmoid(o) * jnp.tanh(memory)
         return (output, memory), output
 
-    zeros = jnp.zeros((x.shape[1], UNITS), x.dtype)
+    zeros = jnp.zeros((x.shape[1], len(w_loop)), x.dtype)
     drives = x @ w_in + (b_in + b_loop)
     return jax.lax.scan(step, (zeros, zeros), drives, unroll=unroll)[1] @ w_out + b_out
