@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend, VectorBackend
+from hessianfree.backend import Array, Backend, MatrixBackend, VectorBackend
 from hessianfree.curvature.gram import Gram
 
 
@@ -118,7 +118,7 @@ def diagonal_blocks(stack: Array) -> list[tuple[slice, Array]]:
 
 
 def invert_damped(
-    backend: Backend, stack: Array, numbers: Array, margin: float, damped: Array, out: Array
+    backend: MatrixBackend, stack: Array, numbers: Array, margin: float, damped: Array, out: Array
 ) -> None:
     """Damp as `Backend.damp` does; for each diagonal block, write X with XᵀX its inverse."""
     backend.damp(stack, numbers, margin, damped)

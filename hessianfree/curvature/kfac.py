@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, MatrixBackend, Precision
 from hessianfree.curvature.inverse import diagonal_blocks
 from hessianfree.curvature.root import CurvatureRoot
 from hessianfree.nn.layer_io import LayerIO, NestedLayerIO
@@ -66,7 +66,7 @@ class KFACFactors:
         The CUDA graphs that add a sample. They keep their batches' arrays alive.
     """
 
-    def __init__(self, backend: Backend, settings: KFACSettings) -> None:
+    def __init__(self, backend: MatrixBackend, settings: KFACSettings) -> None:
         self.backend, self.settings = backend, settings
         self.allocate([], [])
 
@@ -110,7 +110,7 @@ class KFACFactors:
         return self.backend.matrix(size, math.ceil(size / blocks))
 
     def _new_sampler(self, root: CurvatureRoot, kept: float) -> Callable[[], None]:
-        scratch = Scratch(self.backend, root.precision)
+        scratch = Scratch(root.backend, root.precision)
         return self.backend.record(partial(_sample, root, self.layers, kept, scratch))
 
 
@@ -141,7 +141,9 @@ def _sample(
     root.backward_sample(add)
 
 
-def _fade(backend: Backend, layers: dict[tuple[Block, ...], LayerFactors], kept: float) -> None:
+def _fade(
+    backend: MatrixBackend, layers: dict[tuple[Block, ...], LayerFactors], kept: float
+) -> None:
     if kept != 1:
         for layer in layers.values():
             for factor in layer:

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend, Precision
+from hessianfree.backend import Array, Backend, MatrixBackend, Precision
 from hessianfree.curvature.diagonal import Uncovered
 from hessianfree.curvature.inverse import diagonal_blocks, invert_damped, rounding_margin
 from hessianfree.curvature.kfac import KFACFactors, LayerFactors
@@ -17,13 +17,15 @@ from hessianfree.objective import Objective
 class KFACInverse:
     """That of the factors' present `layers`. The last one serves while the next is computed.
 
+    With the `size` of a net's weights, it serves those outside the layers too.
+
     Attributes
     ----------
     is_pending : bool
         Whether an inversion has been started, and not yet finished.
     """
 
-    def __init__(self, factors: KFACFactors, size: int) -> None:
+    def __init__(self, factors: KFACFactors, size: int = 0) -> None:
         self.backend = backend = factors.backend
         self.layers, self.is_pending, self._factors = factors.layers, False, factors
         self._inverses = [
@@ -32,7 +34,10 @@ class KFACInverse:
         ]
         self._roots = [root for layer in self._inverses for root in layer.roots]
         covered = [*chain(*self.layers)]
-        self._uncovered = None if cover(covered, size) else Uncovered(backend, size, covered)
+        self._uncovered = None
+        if not cover(covered, size):
+            assert isinstance(backend, Backend)
+            self._uncovered = Uncovered(backend, size, covered)
         self._uncovered_scales = self._uncovered and backend.vector(size)
         self._numbers = backend.vector(3, np.float64)
         margin = rounding_margin(backend.dtype, factors.settings.roundings)
@@ -76,7 +81,7 @@ class KFACInverse:
 class _InverseRoot:
     """X, with XᵀX the inverse of a damped factor."""
 
-    def __init__(self, backend: Backend, factor: Array, numbers: Array) -> None:
+    def __init__(self, backend: MatrixBackend, factor: Array, numbers: Array) -> None:
         self.factor, self.numbers = factor, numbers
         self.damped, self.next, self.current = (backend.matrix(*factor.shape) for _ in range(3))
         self.blocks = diagonal_blocks(self.current)
@@ -85,7 +90,9 @@ class _InverseRoot:
 class _Layer:
     """``A⁻¹ V S⁻¹`` for one layer, through the roots: rounded, their product is still positive."""
 
-    def __init__(self, backend: Backend, blocks: tuple[Block, ...], factors: LayerFactors) -> None:
+    def __init__(
+        self, backend: MatrixBackend, blocks: tuple[Block, ...], factors: LayerFactors
+    ) -> None:
         self.backend, self.factors = backend, factors
         self.numbers = backend.vector(4, np.float64)
         self.roots = self._left, self._right = (
@@ -117,7 +124,11 @@ class _Nest(_Layer):
     off there, they are exactly the roots for the weights that exist.
     """
 
-    def __init__(self, backend: Backend, blocks: tuple[Block, ...], factors: LayerFactors) -> None:
+    backend: Backend
+
+    def __init__(
+        self, backend: MatrixBackend, blocks: tuple[Block, ...], factors: LayerFactors
+    ) -> None:
         super().__init__(backend, blocks, factors)
         where = np.full(self._matrix.shape, -1, np.int64)
         for block, sources, units in nested_parts(blocks):
@@ -143,7 +154,7 @@ class _Nest(_Layer):
         backend.scatter(matrix, self._where, out)
 
 
-def _invert(backend: Backend, layers: list[_Layer], numbers: Array, margin: float) -> None:
+def _invert(backend: MatrixBackend, layers: list[_Layer], numbers: Array, margin: float) -> None:
     for layer in layers:
         backend.balance(*layer.factors, numbers, layer.numbers)
     roots = (root for layer in layers for root in layer.roots)
@@ -153,6 +164,6 @@ def _invert(backend: Backend, layers: list[_Layer], numbers: Array, margin: floa
     backend.join()
 
 
-def _publish(backend: Backend, roots: list[_InverseRoot]) -> None:
+def _publish(backend: MatrixBackend, roots: list[_InverseRoot]) -> None:
     for root in roots:
         backend.copy(root.next, root.current)

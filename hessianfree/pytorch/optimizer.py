@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hessianfree.optimizers.strategies import UpdateReport
+from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import checked_bounds
 from hessianfree.pytorch.closure import Closure
 from hessianfree.pytorch.covariance import covariance
 from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.minibatches import Minibatches
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.replay import Replay
@@ -38,9 +40,9 @@ class HessianFree(torch.optim.Optimizer):
         The most CG iterations per step.
     init_damping : float
         The damping at first. It adapts.
-    preconditioner : {"auto", "exact", "sketch", "diagonal", None}
-        "auto" chooses between the next three from the sizes of the problem. With any but None, each
-        weight's damping is scaled, so that the weight's units do not matter.
+    preconditioner : {"auto", "exact", "sketch", "kronecker", "diagonal", "whitening", None}
+        "auto" chooses from the sizes of the problem, and from whether its batches change. With any
+        but the last two, each weight's damping is scaled, so that its units do not matter.
     CG_tol : float
         A long solve stops when its relative progress per iteration is below this; 0 turns the test
         off.
@@ -52,9 +54,10 @@ class HessianFree(torch.optim.Optimizer):
     ----------
     last_choice : StepChoice or None
         The `preconditioner`, the most CG `iterations` and the `curvature` of the last step. That is
-        "gauss-newton", or "hessian" for a loss in which no split was found.
+        "gauss-newton"; "hessian" for a loss in which no split was found; or else "gradients".
     last_update : UpdateReport or None
-        The loss after the last step, its length and its CG iterations.
+        The loss after the last step, its length and its CG iterations. A whitened step knows only
+        the loss before it.
     """
 
     last_choice: StepChoice | None = None
@@ -73,6 +76,7 @@ class HessianFree(torch.optim.Optimizer):
     ) -> None:
         validation.non_negative("init_damping", init_damping)
         settings = Settings(CG_iter, init_damping, preconditioner, CG_tol).checked()
+        self._minibatches = Minibatches()
         super().__init__(params, settings._asdict() | {"bounds": bounds})
 
     @property
@@ -103,6 +107,16 @@ class HessianFree(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.param_groups = [Group(group) for group in self.param_groups]
+        self._minibatches = Minibatches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._minibatches.save(self)
+        return super().__getstate__()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, and all else that a run needs to go on exactly."""
+        self._minibatches.save(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from what ``state_dict`` returned, with its settings."""
@@ -117,7 +131,7 @@ class HessianFree(torch.optim.Optimizer):
         *,
         forward: Callable[[], Any] | None = None,
     ) -> Tensor:
-        """Take one step, which does not increase the loss.
+        """Take one step. On a batch that stays the same, it does not increase the loss.
 
         Parameters
         ----------
@@ -150,15 +164,21 @@ class HessianFree(torch.optim.Optimizer):
                 + type(loss if callable(forward) else forward).__name__
             )
         settings, candidates = Settings.of(self.param_groups), self._candidates()
+        if (
+            found := self._minibatches.step(self, settings, candidates, (forward, loss))
+        ) is not None:
+            return found
         if self._solver is None:
             self._solver = Solver()
         solver = self._solver
         trace = solver.captures.trace(candidates, solver.planner) if loss is None else None
         forward = Closure(forward, candidates, solver.verdicts) if loss is None else forward
         with Replay(candidates[0].device) as replay:
-            problem = Problem(candidates, forward, loss, replay, trace)
+            with Batch() as batch:
+                problem = Problem(candidates, forward, loss, replay, trace)
             with torch.no_grad():
                 solver.step(self, problem, settings, trace)
+        self._minibatches.review(self, problem, batch, solver.suits_whitening)
         assert self.last_choice is not None
         curvature = "gauss-newton" if problem.has_split else "hessian"
         self.last_choice = StepChoice(*self.last_choice[:3], curvature)

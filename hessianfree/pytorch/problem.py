@@ -68,7 +68,9 @@ class Evaluation:
             self.loss = half_sum_of_squares([tensor.detach() for tensor in tensors])
         else:
             cut = [self._cut(result) for result in results]
-            self.loss = scalar(_call(loss, tree_unflatten(cut, structure) if structure else cut[0]))
+            self.loss = scalar(
+                call_loss(loss, tree_unflatten(cut, structure) if structure else cut[0])
+            )
 
     def loss_gradient(self, direct: Sequence[Tensor], like: Tensor, differentiable: bool) -> Tensor:
         """The loss's derivative by the outputs, and by parameters that it reads directly."""
@@ -218,7 +220,7 @@ def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     return joined(tensors, like).square().sum() / 2
 
 
-def _call(loss: Callable[..., Tensor], outputs: Any) -> Any:
+def call_loss(loss: Callable[..., Tensor], outputs: Any) -> Any:
     """A tuple is one argument, unless the function needs several."""
     if isinstance(outputs, tuple | list):
         function = loss.forward if isinstance(loss, torch.nn.Module) else loss

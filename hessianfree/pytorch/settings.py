@@ -12,13 +12,15 @@ from torch import Tensor
 from hessianfree.objective.sizes import Capabilities, Sizes
 from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.preconditioners import exact
-from hessianfree.pytorch import tuning
+from hessianfree.optimizers.tuning import CHOICE
+from hessianfree.pytorch import kfac, tuning
 from hessianfree.pytorch.backend import NUMPY_TYPES
+from hessianfree.pytorch.layout import Layout
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.problem import Problem
 from hessianfree.support import validation
 
-_NAMES = "auto", "exact", "sketch", "diagonal", None
+_NAMES = "auto", "exact", "sketch", "kronecker", "diagonal", "whitening", None
 # The size of the data set that changing batches are taken to come from.
 _MANY = 2**62
 _NO_RATE = "HessianFree has no learning rate (lr), for each step finds its length: use no scheduler"
@@ -49,8 +51,8 @@ class Settings(NamedTuple):
         """The same settings as plain Python values, or an error that names the bad one."""
         if not isinstance(self.preconditioner, str | None) or self.preconditioner not in _NAMES:
             raise ValueError(
-                'preconditioner must be "auto", "exact", "sketch", "diagonal" or None, '
-                f"not {self.preconditioner!r}"
+                'preconditioner must be "auto", "exact", "sketch", "kronecker", "diagonal", '
+                f'"whitening" or None, not {self.preconditioner!r}'
             )
         return self._replace(
             CG_iter=validation.whole_number("CG_iter", self.CG_iter, 1),
@@ -60,7 +62,7 @@ class Settings(NamedTuple):
 
 
 class StepChoice(NamedTuple):
-    """How a step was solved for: a `Choice`, and the curvature, "gauss-newton" or "hessian"."""
+    """How a step was solved for: a `Choice`, and "gauss-newton", "hessian" or "gradients"."""
 
     preconditioner: str | None
     iterations: int
@@ -125,15 +127,24 @@ def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -
     )
 
 
-def choose(settings: Settings, sizes: Sizes, linear: Linearization) -> Choice:
+def choose(settings: Settings, sizes: Sizes, problem: Problem, linear: Linearization) -> Choice:
     """The preconditioner, and how many iterations go with it."""
     name, iterations = settings.preconditioner, settings.CG_iter
     if name == "auto":
-        name = _automatic(linear, sizes.is_full_batch)
+        name = _automatic(problem, linear, sizes.is_full_batch)
     if name == "exact":
         exact.require_room(linear.size, linear.residuals, np.dtype(np.float64), "batch")
-    most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations}.get(name or "", iterations)
-    return Choice(name, min(iterations, most), sizes.batch)
+    short = CHOICE.full_batch_iterations if sizes.is_full_batch else CHOICE.minibatch_iterations
+    most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations, "kronecker": short}
+    return Choice(name, min(iterations, most.get(name or "", iterations)), sizes.batch)
+
+
+def suits_whitening(choice: Choice, sizes: Sizes, problem: Problem) -> bool:
+    """Whether whitened steps would do better than an automatic choice, if batches keep changing."""
+    if sizes.is_full_batch or choice.preconditioner not in ("kronecker", "diagonal"):
+        return False
+    layout = Layout(problem.parameters)
+    return 2 * layout.covered >= layout.size
 
 
 def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
@@ -146,15 +157,37 @@ def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
     return Choice(name and "diagonal", settings.CG_iter, sizes.batch)
 
 
-def _automatic(linear: Linearization, is_full_batch: bool) -> str:
+def _automatic(problem: Problem, linear: Linearization, is_full_batch: bool) -> str:
     tuned, side = tuning.SOLVES, min(linear.size, linear.residuals)
     is_small = linear.residuals * linear.size <= tuning.JACOBIAN.stored_values
-    # Float64 or bare residuals are taken to ask for a precise fit.
-    if linear.dtype == torch.float64 or linear.is_sum_of_squares:
+    if _asks_for_precision(problem, linear, is_full_batch):
         if linear.has_factors:
             return "exact" if side <= tuned.precise_side else "sketch"
         if side <= tuned.precise_general_side and is_small:
             return "exact"
     # With fewer residuals than weights an exact step fits them all, so they must be all there are.
     is_safe = side == linear.size or (is_small and is_full_batch)
-    return "exact" if side <= tuned.exact_side and is_safe else "diagonal"
+    if side <= tuned.exact_side and is_safe:
+        return "exact"
+    return "kronecker" if kfac.has_layers(problem) else "diagonal"
+
+
+def _asks_for_precision(problem: Problem, linear: Linearization, is_full_batch: bool) -> bool:
+    """Float64 and bare residuals are taken to, but not a ReLU net on changing batches of data.
+
+    The squares that have been found in a closure's loss may be those of any regression.
+    """
+    is_bare = linear.is_sum_of_squares and problem.start.whole is None
+    if linear.dtype == torch.float64 or is_bare:
+        has_relu = any("Relu" in kind.__name__ for kind in set(problem.graph.kinds))
+        return is_full_batch or not has_relu or _holds_derivatives(problem)
+    is_cheap = is_full_batch and linear.size <= tuning.SOLVES.precise_general_side
+    return linear.is_sum_of_squares and (is_cheap or _holds_derivatives(problem))
+
+
+def _holds_derivatives(problem: Problem) -> bool:
+    """Whether the outputs seem to be made of derivatives by the inputs, as an equation's are."""
+    graph, known = problem.graph, set(problem.parameters)
+    leaves = (graph.nodes[number].variable for number in graph.leaves.values())
+    has_inputs = any(x not in known and not isinstance(x, torch.nn.Parameter) for x in leaves)
+    return has_inputs or any("BackwardBackward" in kind.__name__ for kind in set(graph.kinds))

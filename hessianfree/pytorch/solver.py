@@ -15,12 +15,13 @@ from hessianfree.optimizers.gauss_newton import GaussNewtonStepper, SolvePlan
 from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.optimizers.stepper import Stepper
-from hessianfree.optimizers.strategies import LongSolves, UpdateReport
+from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.capture import Captures
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
+from hessianfree.pytorch.kfac import TorchKFAC
 from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.newton import Hessian, SaddleFreeNewton
@@ -28,7 +29,13 @@ from hessianfree.pytorch.objective import TorchObjective
 from hessianfree.pytorch.planner import Planner
 from hessianfree.pytorch.problem import Problem
 from hessianfree.pytorch.projections import Projections
-from hessianfree.pytorch.settings import Settings, choose, choose_for_hessian, sizes_of
+from hessianfree.pytorch.settings import (
+    Settings,
+    choose,
+    choose_for_hessian,
+    sizes_of,
+    suits_whitening,
+)
 from hessianfree.pytorch.split import Verdicts
 from hessianfree.pytorch.state import State
 from hessianfree.pytorch.trace import Trace
@@ -44,6 +51,7 @@ class Solver:
         self.planner, self.captures = Planner(), Captures()
         self._projections = Projections()
         self.verdicts: Verdicts = {}
+        self.suits_whitening = False  # the last step's problem
         self._has_checked = self._has_noise = False
 
     def step(
@@ -62,10 +70,11 @@ class Solver:
         capture = self.captures.serve(trace, problem, linear, self.planner)
         sizes = sizes_of(problem, linear, state.loss)
         choice = (
-            choose(settings, sizes, linear)
+            choose(settings, sizes, problem, linear)
             if problem.has_split
             else choose_for_hessian(settings, sizes)
         )
+        self.suits_whitening = suits_whitening(choice, sizes, problem)
         box = Box.of(optimizer.param_groups, problem.parameters, problem.weights)
         if clamps := self._projections.clamps(problem.weights):
             box = clamps.within(box)
@@ -131,6 +140,11 @@ class Solver:
                 partial(LongSolves, schedule=tuning.STEP.after_scaled if is_full_batch else None),
                 lambda on: DiagonalPower(on.backend, scaled, scaled.clone()),
             ), units
+
+        if choice.preconditioner == "kronecker":
+            kfac = TorchKFAC(problem, linear, state.updates)
+            units = kfac.rescale(self._units(kfac.diagonal, problem, linear, state) * free)
+            return Method(choice, ShortSolves, lambda _: kfac), units
 
         is_exact = choice.preconditioner == "exact"
         factored = TorchGram(linear) if is_exact else Sketch(linear, state.updates)

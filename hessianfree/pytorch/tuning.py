@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from hessianfree.backend.whitening import Momentum
+from hessianfree.curvature.whitening import WhiteningSettings
+from hessianfree.optimizers.tuning import NoisyTuning
+
 
 @dataclass(frozen=True)
 class JacobianTuning:
@@ -124,6 +128,36 @@ class NewtonTuning:
 
 
 @dataclass(frozen=True)
+class LayerTuning:
+    """How K-FAC's factors are measured. Each step has its own, from its batch alone."""
+
+    samples: int = 2  # backward passes; one would too often miss a small parameter's curvature
+    most_patches: int = 8192  # of a convolution, which then shows only its first examples
+    largest_side: int = 640  # a wider factor keeps only blocks along its diagonal
+
+
+@dataclass(frozen=True)
+class WhitenedTuning:
+    """When steps are whitened, and how they differ from those of our own nets."""
+
+    # They start once so many batches in a row have been new, so several steps on each are checked.
+    least_changes: int = 2
+    # They need hundreds of steps to get ahead, so a large batch first gets more of K-FAC's.
+    rows_per_lead_in: int = 100
+    longest_lead_in: int = 100
+    # The average reaches back over about 1 / recency of the steps. Gradients are taken this share
+    # of the way from it to the latest weights.
+    recency: float = 6
+    lead: float = 0.125
+    # That lag is a momentum already, and makes a longer one swing. It also damps the steps' noise,
+    # so their size can fall more slowly.
+    whitening: WhiteningSettings = WhiteningSettings(  # noqa: RUF009
+        largest_side=640, momentum=Momentum(rate=0.4, lead=0.4), halvings=(), most_scale=2.5
+    )
+    size: NoisyTuning = NoisyTuning(first_size=0.018, warm_up=10, half_life=1500)  # noqa: RUF009
+
+
+@dataclass(frozen=True)
 class CaptureTuning:
     """When a function is replayed as a CUDA graph."""
 
@@ -133,3 +167,4 @@ class CaptureTuning:
 
 JACOBIAN, SOLVES, STEP, CAPTURE = JacobianTuning(), SolveTuning(), StepTuning(), CaptureTuning()
 SPLIT, NEWTON = SplitTuning(), NewtonTuning()
+LAYERS, WHITENED = LayerTuning(), WhitenedTuning()

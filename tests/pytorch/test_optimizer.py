@@ -226,16 +226,16 @@ def test_auto_follows_the_sizes_and_the_batches(device, monkeypatch):
     def mean(out):
         return out.square().mean()
 
-    exact, diagonal = ["exact"] * 2, ["diagonal"] * 2
+    exact, kronecker = ["exact"] * 2, ["kronecker"] * 2
     assert choices((3, 4, 1), 50, False, loss=mean) == exact
     assert choices((3, 600, 1), 10, True, loss=mean) == choices((3, 600, 1), 10, False) == exact
-    assert choices((3, 600, 1), 10, False, loss=mean) == ["exact", "diagonal"]
-    assert choices((3, 600, 30), 70, True, loss=mean) == diagonal
+    assert choices((3, 600, 1), 10, False, loss=mean) == ["exact", "kronecker"]
+    assert choices((3, 600, 30), 70, True, loss=mean) == kronecker
     # Where each column takes a pass, the rows decide whether they can all be kept.
     retune(monkeypatch, "JACOBIAN", stored_values=1000)
     retune(monkeypatch, "SOLVES", exact_side=10)
     assert choices((3, 6, 1), 20, True, nn.Softmax(0)) == exact
-    assert choices((3, 6, 1), 60, True, nn.Softmax(0)) == diagonal
+    assert choices((3, 6, 1), 60, True, nn.Softmax(0)) == kronecker
     assert choices((3, 6, 1), 60, True) == exact
 
 

@@ -22,12 +22,13 @@ from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, Upda
 class StepSize:
     """The size of whitened steps, which falls with the number of updates."""
 
+    tuned: tuning.NoisyTuning
     #: As a share of the first size.
     ceiling: float = 1.0
 
     def at(self, updates: int, rows: int) -> float:
         """That of an update on so many rows."""
-        tuned = tuning.NOISY
+        tuned = self.tuned
         share = min(1, updates / tuned.warm_up) * math.sqrt(min(1, rows / tuned.enough_rows))
         return tuned.first_size * share * self._share(updates)
 
@@ -36,7 +37,7 @@ class StepSize:
         if loss > 0 and usual_loss:
             left = loss / usual_loss
             if not updates:
-                self.ceiling = (left / tuning.NOISY.close_fit) ** 0.25
+                self.ceiling = (left / self.tuned.close_fit) ** 0.25
             # The steps' own noise explains far less of a loss, so this only lifts it for new data.
             self.ceiling = max(self.ceiling, math.sqrt(left))
 
@@ -45,7 +46,7 @@ class StepSize:
         self.ceiling = self._share(updates) / 2
 
     def _share(self, updates: int) -> float:
-        return min(self.ceiling, (1 + updates / tuning.NOISY.half_life) ** -0.5)
+        return min(self.ceiling, (1 + updates / self.tuned.half_life) ** -0.5)
 
 
 class NoisySteps(Strategy):
@@ -60,7 +61,7 @@ class NoisySteps(Strategy):
         assert isinstance(self.backend, Backend)
         self._layout = [list(block) for block in blocks]
         self._whitening = Whitening(self.backend, solver.size, blocks)
-        self._size = StepSize()
+        self._size = StepSize(tuning.NOISY)
 
     def update(self, task: Task) -> Outcome:
         backend, objective, free = self.backend, task.objective, task.point.free
@@ -88,7 +89,7 @@ class NoisySteps(Strategy):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["blocks"] == self._layout:
             self._whitening.load_state_dict(state["whitening"])
-            self._size = StepSize(state["ceiling"])
+            self._size.ceiling = state["ceiling"]
 
     def _check(self, task: Task) -> float:
         """Wait for the device, refuse an overflow, and return the objective."""

@@ -1,0 +1,67 @@
+"""Telling one batch from the next, by what the first module that is called is given."""
+
+from functools import lru_cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves
+
+# So many entries, from all over an input, go into its fingerprint.
+_SAMPLED = 2**14
+
+
+class Batch:
+    """Watches the code inside for as long as it takes to see a batch.
+
+    Attributes
+    ----------
+    rows : int or None
+        The length of the first input. It is None, like the next, if no module was given data.
+    fingerprint : Tensor or None
+        A number that other inputs all but surely change. It is on their device.
+    """
+
+    def __init__(self) -> None:
+        self.rows: int | None = None
+        self.fingerprint: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self._hook = register_module_forward_pre_hook(self._see)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hook.remove()
+
+    def repeats(self, earlier: Tensor | float | None) -> bool:
+        """Whether it is known to be the batch that had this fingerprint."""
+        return not (self.fingerprint is None or earlier is None or self.fingerprint != earlier)
+
+    def _see(self, _: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        with torch._C.DisableTorchFunction():  # it is no part of the user's computation
+            inputs = [x for x in tree_leaves(arguments) if _is_data(x)]
+            if inputs:
+                self._hook.remove()
+                self.rows = len(inputs[0])
+                self.fingerprint = sum(_mixed(x).to(inputs[0].device) for x in inputs)  # type: ignore[assignment]
+
+
+def _is_data(x: Any) -> bool:
+    """Whether it is a plain tensor with entries, which does not follow the parameters."""
+    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    is_own = is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return is_own and x.ndim > 0 and x.numel() > 0 and x.grad_fn is None
+
+
+def _mixed(x: Tensor) -> Tensor:
+    # An odd stride does not stay in one column of an image.
+    entries = x.detach().flatten()[:: x.numel() // _SAMPLED | 1].real.double()
+    return torch.dot(entries.nan_to_num(0, 0, 0), _factors(len(entries), x.device))
+
+
+@lru_cache(8)
+def _factors(count: int, device: torch.device) -> Tensor:
+    return torch.arange(1, count + 1, dtype=torch.float64, device=device).square().sin()

@@ -1,0 +1,119 @@
+"""Deciding when steps are whitened: for as long as a net with layers keeps getting new batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hessianfree.pytorch import tuning
+from hessianfree.pytorch.batches import Batch
+from hessianfree.pytorch.flat import joined
+from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.settings import Settings, StepChoice
+from hessianfree.pytorch.whitened import Callables, WhitenedSteps
+
+
+class Minibatches:
+    """An optimizer's whitened steps. They change their arrays in place, so `save` makes a copy.
+
+    Its numbers are in the state of the optimizer's first parameter, like those of a `State`.
+    """
+
+    def __init__(self) -> None:
+        self._steps: WhitenedSteps | None = None
+        self._left: Tensor | None = None
+
+    def step(
+        self, optimizer: Any, settings: Settings, candidates: Sequence[Tensor], callables: Callables
+    ) -> Tensor | None:
+        """Take a whitened step if one is due, and return the loss before it."""
+        is_automatic = settings.preconditioner == "auto"
+        numbers = _numbers(optimizer)
+        is_due = is_automatic and numbers.get("whitens")
+        if not (is_due or settings.preconditioner == "whitening"):
+            return None
+        steps = self._steps_for(optimizer, candidates)
+        earlier = numbers.get("fingerprint", steps.fingerprint) if is_automatic else None
+        if (loss := steps.step(callables, optimizer.param_groups, earlier)) is None:
+            _note(optimizer, whitens=False, changes=0, fingerprint=float(earlier or 0))
+            return None
+        if "fingerprint" in numbers:  # the steps have a later one now
+            _forget(optimizer, "fingerprint")
+        optimizer.last_choice = StepChoice("whitening", 0, steps.rows, "gradients")
+        optimizer.last_update = steps.report
+        return loss
+
+    def review(self, optimizer: Any, problem: Problem, batch: Batch, is_noisy: bool) -> None:
+        """Take in another kind of step. `is_noisy` says that its loss and its sizes suit whitening.
+
+        A loss also differs from the last step's under dropout, or if the user has edited a weight.
+        """
+        numbers, tuned = _numbers(optimizer), tuning.WHITENED
+        if batch.fingerprint is None:
+            is_new = is_noisy and (self._left is None or self._left.equal(problem.weights))
+            self._left = joined([p.data for p in problem.parameters], problem.weights).clone()
+        else:
+            is_new = not batch.repeats(numbers.get("fingerprint"))
+        changes = numbers.get("changes", 0) + is_noisy if is_new else 0
+        lead_in = min(problem.count // tuned.rows_per_lead_in, tuned.longest_lead_in)
+        _note(
+            optimizer,
+            whitens=is_noisy and changes >= max(tuned.least_changes, lead_in),
+            changes=changes,
+            fingerprint=None if batch.fingerprint is None else batch.fingerprint.item(),
+        )
+
+    def save(self, optimizer: Any) -> None:
+        """Bring the optimizer's state up to date."""
+        if steps := self._steps:
+            places = {parameter: place for place, parameter in enumerate(_all(optimizer))}
+            stored = steps.state_dict() | {"places": [places[p] for p in steps.parameters]}
+            _forget(optimizer, "whitened")
+            # PyTorch loads a parameter's state in that parameter's type.
+            first = steps.parameters[0]
+            optimizer.state[first] = optimizer.state[first] | {"whitened": stored}
+
+    def _steps_for(self, optimizer: Any, candidates: Sequence[Tensor]) -> WhitenedSteps:
+        """The last ones, unless a parameter is new to them. A frozen one keeps its place."""
+        if self._steps and not self._steps.suits_types():
+            self.save(optimizer)
+            self._steps = None
+        stored = None if self._steps else _stored(optimizer)
+        if stored:
+            parameters = _all(optimizer)
+            steps = WhitenedSteps([parameters[place] for place in stored["places"]], 0)
+            steps.load_state_dict(stored)
+            self._steps = steps
+            _forget(optimizer, "whitened")
+        known = set(self._steps.parameters if self._steps else ())
+        if self._steps is None or not known.issuperset(candidates):
+            known.update(candidates)
+            usual_loss = _numbers(optimizer).get("safeguards", {}).get("first_loss", 0)
+            self._steps = WhitenedSteps([p for p in _all(optimizer) if p in known], usual_loss)
+        return self._steps
+
+
+def _all(optimizer: Any) -> list[Tensor]:
+    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
+
+
+def _first(optimizer: Any) -> Tensor:
+    return next(p for group in optimizer.param_groups for p in group["params"])
+
+
+def _numbers(optimizer: Any) -> dict[str, Any]:
+    return optimizer.state.get(_first(optimizer), {})
+
+
+def _stored(optimizer: Any) -> dict[str, Any] | None:
+    return next((each["whitened"] for each in optimizer.state.values() if "whitened" in each), None)
+
+
+def _note(optimizer: Any, **numbers: Any) -> None:
+    """An earlier ``state_dict`` may share an entry, which is therefore replaced, not edited."""
+    optimizer.state[_first(optimizer)] = _numbers(optimizer) | numbers
+
+
+def _forget(optimizer: Any, name: str) -> None:
+    for parameter, entry in optimizer.state.items():
+        optimizer.state[parameter] = {key: x for key, x in entry.items() if key != name}
