@@ -80,12 +80,18 @@ class Trainer:
         self.steps = 0
         self.warm_up = time.perf_counter() - started
 
-    def train(self, seconds: float, looks: int, at_once: int = _STEPS_PER_LOOK) -> Iterator[float]:
+    def train(
+        self,
+        seconds: float,
+        looks: int,
+        at_once: int = _STEPS_PER_LOOK,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> Iterator[float]:
         """Follow a cosine over `seconds`. Yields the time so far `looks` times, off the clock."""
         spent = 0.0
         for look in range(1, looks + 1):
             while spent < seconds * look / looks:
-                started, share = time.perf_counter(), spent / seconds
+                started, share = clock(), spent / seconds
                 envelope = min(1, 0.05 + share / _WARM_SHARE) * math.cos(math.pi * share / 2) ** 2
                 self._rate.fill_(self._setting.rate * envelope)
                 for _ in range(at_once):
@@ -94,7 +100,7 @@ class Trainer:
                     if self.steps in _EARLY_REFRESHES or self.steps % self._refresh_period == 0:
                         self._refresh()
                 self._rate.item()  # waits for the device
-                spent += time.perf_counter() - started
+                spent += clock() - started
             yield spent
 
     def _captured(self) -> Callable[[], None]:
