@@ -18,14 +18,14 @@ from hessianfree.pytorch.graph import VIEWS, operation_of
 _LINEAR = VIEWS | {"Add", "Sub", "Rsub", "Neg", "Sum", "Nansum", "Mean", "Cumsum", "Trace"}
 _LINEAR |= {"Stack", "Cat", "Repeat", "Clone", "ToCopy", "Copy", "CopySlices", "Tril", "Triu"}
 _LINEAR |= {"Index", "IndexPut", "IndexSelect", "Gather", "MaskedSelect", "MaskedFill", "Where"}
-_LINEAR |= {"NllLoss", "NllLoss2D"}
+_LINEAR |= {"NllLoss", "NllLoss2D", "Flip", "Roll", "ConstantPadNd"}
 # The names under which autograd saves the two factors.
 _PRODUCTS = {"Mul": "other", "Dot": "tensor", "Mv": "vec", "Mm": "mat2", "Bmm": "mat2"}
 # Such a function lies below its tangent, so whatever lowers the tangent lowers it too.
 _CONCAVE = {"Sqrt", "Log", "Log2", "Log10", "Log1P"}
 _ELEMENTWISE = {"HuberLoss", "SmoothL1Loss", "SoftMarginLoss", "BinaryCrossEntropyWithLogits"}
 _ELEMENTWISE |= {"Softplus", "LogSigmoid"}
-_NORMS = {"LinalgVectorNorm", "Norm"}
+_NORMS = {"LinalgVectorNorm", "Norm", "Dist"}
 
 #: A tensor in a graph: the node that made it, and which of its results it is.
 _Edge = tuple[Any, int]
@@ -143,7 +143,7 @@ class Terms:
             raise NotConvexError
         elif _exponent(node) == 2:
             self._read_square(node._saved_self, weights)
-        elif operation == "Abs" or (operation in _NORMS and _order(node) == 1):
+        elif operation == "Abs" or (operation in _NORMS - {"Dist"} and _order(node) == 1):
             self._read_absolute(node._saved_self, _spread(node, weights))
         elif operation in _NORMS and _order(node) == 2:  # the tangent of a square root
             norms, self.is_reweighted = node._saved_result, True
@@ -163,7 +163,7 @@ class Terms:
                 gradient = _first(node(weights))
                 (curvature,) = torch.autograd.grad(gradient.sum(), node._saved_self)
             self._add(node._saved_self, gradient.detach(), curvature)
-        else:
+        elif weights.any():
             raise NotConvexError
 
     def _read_square(self, tensor: Tensor, weights: Tensor) -> None:
@@ -177,14 +177,15 @@ class Terms:
         self._add_square(tensor, weights)
 
     def _read_norm(self, node: Any, weights: Tensor) -> None:
-        self._add_square(node._saved_self, _spread(node, weights))
+        target = getattr(node, "_saved_other", None)
+        self._add_square(node._saved_self, _spread(node, weights), target)
 
     def _read_product(self, node: Any, weights: Tensor) -> None:
         """It is a square if one factor is a multiple of the other, as in ``w * r * r``."""
         operation = operation_of(node)
         left, right = node._saved_self, getattr(node, "_saved_" + _PRODUCTS[operation])
         is_inner = left.numel() == right.numel() == weights.numel() * math.prod(left.shape[-1:])
-        if left.is_complex() or not (left.shape == right.shape if operation == "Mul" else is_inner):
+        if left.is_complex() or not (operation == "Mul" or is_inner):
             raise NotConvexError
         readings = [
             (edge == _edge_of(other), one, scale, other)
@@ -192,14 +193,20 @@ class Terms:
             for edge, scale in self._multiples(one)
         ]
         for is_shown, one, scale, other in sorted(readings, key=lambda each: not each[0]):
-            if not is_shown:  # it may have been computed twice
-                with torch.enable_grad():
-                    twin = scale * other.reshape(one.shape)
-                if not torch.allclose(one, twin, 8 * torch.finfo(one.dtype).eps, 0):
-                    continue
-                self.twins.append((one, twin))
-            return self._read_square(other, (weights * scale).expand_as(one).reshape(other.shape))
+            with torch.enable_grad():
+                other = other if operation == "Mul" else other.reshape(one.shape)
+                is_square = is_shown or self._are_twins(one, scale * other)
+            if is_square:
+                return self._read_square(other, _fitted(weights * scale, _edge_of(other)))
         raise NotConvexError
+
+    def _are_twins(self, one: Tensor, other: Tensor) -> bool:
+        """Whether they may be one thing that has been computed twice."""
+        rounding = 8 * torch.finfo(one.dtype).eps
+        if one.shape != other.shape or not torch.allclose(one, other.to(one), rounding, 0):
+            return False
+        self.twins.append((one, other))
+        return True
 
     def _read_absolute(self, tensor: Tensor, weights: Tensor) -> None:
         """It gets the curvature of the parabola that touches it from above."""
@@ -244,10 +251,8 @@ class Terms:
                 return
             if (place := self._scaled_operand(node)) is None:
                 return
-            edge = node.next_functions[place]
-            if tuple(edge[0]._input_metadata[edge[1]].shape) != tensor.shape:
-                return
-            slopes = node(torch.ones_like(tensor))
+            edge, result = node.next_functions[place], node._input_metadata[0]
+            slopes = node(torch.ones(result.shape, dtype=result.dtype, device=result.device))
             scale = scale * (slopes[place] if isinstance(slopes, tuple) else slopes)
 
     def _scaled_operand(self, node: Any) -> int | None:
