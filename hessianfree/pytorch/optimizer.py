@@ -208,7 +208,8 @@ class HessianFree(torch.optim.Optimizer):
             a complex one. It is infinite for those that the data leave open. Bounds do not count.
         """
         candidates = self._candidates()
-        forward = Closure(forward, candidates, {}) if loss is None else forward
+        if loss is None:  # a likelihood needs its own curvature
+            forward = Closure(forward, candidates, {}, may_reweight=not absolute_sigma)
         with Replay(candidates[0].device) as replay:
             problem = Problem(candidates, forward, loss, replay)
             with torch.no_grad():

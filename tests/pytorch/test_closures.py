@@ -337,6 +337,19 @@ def test_the_hessian_with_units_far_apart_and_with_bounds(device):
     assert v.tolist() == pytest.approx([0.5, 0.25])
 
 
+def test_the_covariance_of_a_closure(device):
+    x, y, w = normal(device, 30, 2), normal(device, 30), parameter(device, [0.1, 0.2])
+    optimizer = HessianFree([w])
+    found = optimizer.covariance(lambda: F.mse_loss(x @ w, y) + 1)
+    torch.testing.assert_close(found, optimizer.covariance(lambda: x @ w - y))
+
+    def cauchy(w):
+        return ((x @ w - y) / 3).square().log1p().sum()
+
+    found = optimizer.covariance(lambda: cauchy(w), absolute_sigma=True)
+    torch.testing.assert_close(found, torch.autograd.functional.hessian(cauchy, w).inverse())
+
+
 # What would silently go wrong
 
 
