@@ -281,14 +281,11 @@ class FFNet:
         data = self._learner.format.unlabelled("x", x)
         evaluator = self._learner.evaluator(data)
         if not is_overridden(self, "forward") or isinstance(data, Episodes):
-            passes = evaluator.forward_passes(data, self._weights_on_device(None))
-            chunks = [each.output(-1) for each in passes]
-        else:
-            parts = (
-                rows.examples.inputs if isinstance(rows, Rows) else x
-                for rows in evaluator.chunks(data)
-            )
-            chunks = [self.forward(part, self.W)[-1] for part in parts]
+            return evaluator.predictions(data, self._weights_on_device(None))
+        parts = (
+            rows.examples.inputs if isinstance(rows, Rows) else x for rows in evaluator.chunks(data)
+        )
+        chunks = [self.forward(part, self.W)[-1] for part in parts]
         return joined(data, chunks, self.n_layers - 1)
 
     @locked

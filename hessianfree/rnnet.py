@@ -101,8 +101,12 @@ class RNNet(FFNet):
         data = self._learner.format.unlabelled("inputs", inputs)
         weights = self._weights_on_device(params, "params")
         evaluator = self._learner.evaluator(data)
+
+        def of(part: Source) -> Any:
+            return collected(part, evaluator.forward_passes(part, weights, deriv, start), deriv)
+
         if not any(nonlinearity.stateful for nonlinearity in self.layers):
-            return collected(data, evaluator.forward_passes(data, weights, deriv, start), deriv)
+            return evaluator.by_groups(data, of) if start is None else of(data)
         # In one piece, so that the states that are left are those of all the sequences.
         (forward,) = evaluator.forward_passes(data, weights, deriv, start, whole=True)
         result = collected(data, [forward], deriv)

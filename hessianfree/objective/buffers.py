@@ -55,12 +55,12 @@ class Batch:
         self.describe(rows.indices, rows.data.lengths)
 
     def gather(self) -> None:
-        """The rest. Unless the data streams, it only calls primitives."""
+        """The rest. Unless the data streams or the rows are cut, it only calls primitives."""
         data = self.rows.data
         pairs = [(data.inputs, self.inputs)]
         if self.weights is not None:
             pairs.append((data.weights, self.weights))
-        for source, out in self._stream(pairs) if data.streams else pairs:
+        for source, out in self._stream(pairs) if data.streams and not self.rows.is_cut else pairs:
             self._gather(source, out)
 
     def _stream(self, pairs: list[tuple[Any, Array]]) -> list[tuple[Any, Array]]:
@@ -148,7 +148,8 @@ class Batch:
         return self._backend.matrix(self.extent.rows * shape.pixels, shape.width)
 
     def _targets_suit(self) -> bool:
-        targets, expected = self.rows.data.targets, self.extent.shape(self._output_shape)
+        targets, steps = self.rows.data.targets, self.rows.data.steps
+        expected = self.extent._replace(steps=steps).shape(self._output_shape)
         return np.shape(targets)[1:] == expected[1:] and targets.dtype == self._backend.dtype
 
     def _target_matrix(self) -> Array:
@@ -160,6 +161,10 @@ class Batch:
         return self._backend.take_images if source.ndim == 4 else self._backend.take_rows
 
     def _gather(self, source: Any, out: Array) -> None:
+        if self.rows.is_cut:
+            cut = np.asarray(self.rows.taken(source))
+            self._backend.upload(self.extent.by_step(cut, self._input_shape), out)
+            return
         self._take(source)(
             self.rows.data.on_device(self._backend, source), self.examples.indices, out
         )

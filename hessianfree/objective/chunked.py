@@ -1,4 +1,4 @@
-"""The objective on a batch that is too large to work on at once."""
+"""The objective on a batch that is too large to work on at once, or too uneven in its lengths."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +10,7 @@ from hessianfree.backend import Array, Backend, Precision
 from hessianfree.objective.batch import BatchObjective, Lent, Moment
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Extent, Rollout, Rows
+from hessianfree.objective.grouping import Grouping
 from hessianfree.objective.summed import Summed
 
 
@@ -74,9 +75,7 @@ class Chunked(Summed):
             self._held.clear()
         self.rows, self._criterion, self._moment = rows, criterion, moment
         if has_moved and criterion.calls_user_loss:
-            first, self.rows = next(self.terms()), None  # until the check has passed
-            criterion.require_sum_over_examples(first.forward)
-            self.rows = rows
+            self._require_sum_over_examples()
 
     def unload(self) -> None:
         """Let go of the data set."""
@@ -100,9 +99,7 @@ class Chunked(Summed):
         rows = self.rows.sample(count, seed)
         if self._part is None or self._part.count != count:
             self._part = None  # first, so that the new one can have its memory
-            self._part = Chunked(
-                self.backend, self.weights, rows.extent, self.layout, self._new_slot
-            )
+            self._part = self._of_extent(rows.extent)
         self._part.move_to(rows, self._criterion, self._moment._replace(scale=scale))
         return self._part
 
@@ -129,11 +126,11 @@ class Chunked(Summed):
     def outputs(self, weights: Array | None = None) -> list[np.ndarray]:
         """Every layer's output, on the host."""
         slots = self.terms() if weights is None else self._loaded()
-        return _joined([slot.outputs(weights) for slot in slots])
+        return self._joined([slot.outputs(weights) for slot in slots])
 
     def derivatives(self) -> list[np.ndarray]:
         """The derivative of every layer's nonlinearity, on the host."""
-        return _joined([slot.derivatives() for slot in self.terms()])
+        return self._joined([slot.derivatives() for slot in self.terms()])
 
     # Products work between fixed vectors, so that one CUDA graph serves all the chunks of a slot.
 
@@ -159,6 +156,14 @@ class Chunked(Summed):
             self._graphs[work] = self.backend.record(partial(work, *fixed))
         self._graphs[work]()
 
+    def _require_sum_over_examples(self) -> None:
+        first, rows, self.rows = next(self.terms()), self.rows, None  # until the check has passed
+        self._criterion.require_sum_over_examples(first.forward)
+        self.rows = rows
+
+    def _of_extent(self, extent: Extent) -> "Chunked":
+        return Chunked(self.backend, self.weights, extent, self.layout, self._new_slot)
+
     def _loaded(self) -> Iterator[BatchObjective]:
         """Like `terms`, for work at other weights only."""
         for slot, rows in self._chunks():
@@ -175,6 +180,51 @@ class Chunked(Summed):
             slot.place = (index,)
             yield slot, self._held[slot][1]
 
+    def _joined(self, chunks: list[list[np.ndarray]]) -> list[np.ndarray]:
+        return [np.concatenate(layer) for layer in zip(*chunks, strict=True)]
 
-def _joined(chunks: list[list[np.ndarray]]) -> list[np.ndarray]:
-    return [np.concatenate(layer) for layer in zip(*chunks, strict=True)]
+
+class Grouped(Chunked):
+    """Its chunks are groups of sequences of about one length, each with buffers of its own."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        weights: Array,
+        extent: Extent,
+        grouping: Grouping,
+        new_slot: Callable[[Extent, Lent], BatchObjective],
+    ) -> None:
+        # There are no slots until the rows are known.
+        super().__init__(backend, weights, extent, Layout(extent.count, 0), new_slot)
+        self._grouping, self._steps = grouping, extent.steps or 1
+        self._places: list[np.ndarray] = []
+
+    def _require_sum_over_examples(self) -> None:
+        """A user's loss gets the sequences of one length at a time in any case."""
+
+    def _of_extent(self, extent: Extent) -> "Grouped":
+        return Grouped(self.backend, self.weights, extent, self._grouping, self._new_slot)
+
+    def _chunks(self) -> Iterator[tuple[BatchObjective, Rows]]:
+        if not self._held:
+            self._regroup()
+        return ((slot, rows) for slot, (_, rows) in list(self._held.items()))
+
+    def _regroup(self) -> None:
+        assert self.rows is not None
+        self._places, groups = map(list, zip(*self._grouping.groups(self.rows), strict=True))
+        extents = [rows.extent for rows in groups]
+        if extents != [slot.forward.batch.extent for slot in self._slots]:
+            self._slots, self._graphs = [], {}  # first, so that the new ones can have their memory
+            self._slots = [self._new_slot(extent, self._lent) for extent in extents]
+        for index, (slot, rows) in enumerate(zip(self._slots, groups, strict=True)):
+            slot.place, self._held[slot] = (index,), (index, rows)
+
+    def _joined(self, chunks: list[list[np.ndarray]]) -> list[np.ndarray]:
+        """In the order of the rows, padded with zeros."""
+        layers = [np.zeros((self.count, self._steps, *x.shape[2:]), x.dtype) for x in chunks[0]]
+        for places, chunk in zip(self._places, chunks, strict=True):
+            for whole, values in zip(layers, chunk, strict=True):
+                whole[places, : values.shape[1]] = values
+        return layers

@@ -13,6 +13,7 @@ from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.nn.shapes import Shape
 from hessianfree.nonlinearities import Plant
 from hessianfree.support.cache import RecentlyUsed
+from hessianfree.support.ragged import Ragged
 from hessianfree.support.stored import Selection, Stored
 
 _SAMPLE, _SAMPLE_BLOCKS = 1024, 16
@@ -132,8 +133,11 @@ class Dataset:
         if isinstance(self.targets, Resident) and not np.isnan(self.targets.survey).any():
             return self.steps or 1
         chosen = np.random.default_rng(0).permutation(len(self))[:_SAMPLE]
-        blocks = np.array_split(chosen, _SAMPLE_BLOCKS if isinstance(self.targets, Stored) else 1)
-        known = sum((~np.isnan(self.targets[block]).all(axis=-1)).sum() for block in blocks)
+        targets = self.targets
+        count = min(_SAMPLE_BLOCKS, len(chosen)) if isinstance(targets, Stored) else 1
+        read = targets.source.sequences.real if isinstance(targets, Ragged) else targets.__getitem__
+        blocks = map(read, np.array_split(chosen, count))
+        known = sum((~np.isnan(block).all(axis=-1)).sum() for block in blocks)
         return float(known / len(chosen))
 
     @property
@@ -186,22 +190,28 @@ class Dataset:
 
 
 class Rows:
-    """Some of the examples of a data set; by default, all."""
+    """Some of the examples of a data set; by default, all.
 
-    def __init__(self, data: Dataset, indices: np.ndarray | None = None) -> None:
+    Padded sequences may be cut to so many `steps`, if none of them has more.
+    """
+
+    def __init__(
+        self, data: Dataset, indices: np.ndarray | None = None, steps: int | None = None
+    ) -> None:
         self.data = data
         self.indices = np.arange(len(data)) if indices is None else indices
-        self.extent = Extent(len(self.indices), data.steps)
+        self.extent = Extent(len(self.indices), steps or data.steps)
+        self.is_cut = steps is not None
 
     @cached_property
     def examples(self) -> Dataset:
         """A copy of these examples on the host."""
-        return self._mapped(lambda array: _on_host(array[self.indices]))
+        return self._mapped(lambda array: np.asarray(self.taken(array)))
 
     def subset(self) -> Dataset:
         """These examples as a data set: a copy, unless they are too many to copy."""
-        if not self._are_many:
-            return self._mapped(lambda array: array[self.indices])
+        if not self._are_many or isinstance(self.data.inputs, Ragged):
+            return self._mapped(self.taken)
         most = int(self.data.most_copied)
         return self._mapped(lambda array: Stored(Selection(array, self.indices), array.dtype, most))
 
@@ -224,11 +234,17 @@ class Rows:
         size = sum(array.size * array.dtype.itemsize for array in self.data.arrays)
         return size / len(self.data) * len(self.indices) > self.data.most_copied
 
+    def taken(self, array: Any) -> Any:
+        """Their part of one of the data set's arrays."""
+        if isinstance(array, Ragged):
+            return array.part(self.indices, self.extent.steps or 1)
+        return array[self.indices, : self.extent.steps] if self.is_cut else array[self.indices]
+
     def _mapped(self, take: Callable[[Any], Any]) -> Dataset:
         data = self.data
         large = (None if x is None else take(x) for x in (data.inputs, data.targets))
-        small = (None if x is None else x[self.indices] for x in (data.lengths, data.weights))
-        return Dataset(*large, *small)
+        lengths = None if data.lengths is None else data.lengths[self.indices]
+        return Dataset(*large, lengths, None if data.weights is None else self.taken(data.weights))
 
 
 def _on_host(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """Turning a batch into an objective, whole or in chunks, as the memory allows."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from typing import Protocol
@@ -10,12 +11,13 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.batch import BatchObjective, Lent, Moment
-from hessianfree.objective.chunked import Chunked
+from hessianfree.objective.chunked import Chunked, Grouped
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
 from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.evaluation import Evaluator
 from hessianfree.objective.forward import HostForward
+from hessianfree.objective.grouping import Grouping
 from hessianfree.objective.memory.budget import Job, MemoryPlan
 from hessianfree.objective.memory.costs import MemoryRequirement, Work
 from hessianfree.objective.memory.holdings import UNPLANNED, Holdings
@@ -25,6 +27,8 @@ from hessianfree.support.cache import RecentlyUsed
 
 # A plant to train on, one to test on, and one that a callback simulates.
 _LOOPS = 3
+# An optimizer's replays may keep the groups of the last batch, beside those of this one.
+_GROUPS_HELD = 2
 
 
 class Client(Protocol):
@@ -117,6 +121,8 @@ class Engine:
 
         def build() -> BatchObjective | Chunked:
             new = partial(_new_objective, self.backend, self.model, self._weights, options)
+            if plan.grouping is not None:
+                return Grouped(self.backend, self._weights, extent, plan.grouping, new)
             if plan.layout is None:
                 return new(extent)
             return Chunked(self.backend, self._weights, extent, plan.layout, new)
@@ -130,7 +136,10 @@ class Engine:
 
     def sizes(self, data: Source, loss: LossFunction, batch: int) -> Sizes:
         """The sizes of training on `data`."""
-        return Sizes.of(self.model, self._criterion(loss), data, batch)
+        sizes = Sizes.of(self.model, self._criterion(loss), data, batch)
+        if isinstance(data, Dataset) and data.lengths is not None and self._grouping(data):
+            return sizes._replace(steps=math.ceil(data.lengths.mean()), is_split=True)
+        return sizes
 
     def planned(
         self,
@@ -155,6 +164,10 @@ class Engine:
     def _criterion(self, loss: LossFunction) -> Criterion:
         return Criterion.of(loss, self.model, logits_known=self._replacement is None)
 
+    def _grouping(self, data: Source, truncation: Truncation | None = None) -> Grouping | None:
+        period = truncation.period if truncation else 1
+        return None if self._replacement else Grouping.of(self.backend, self.model, data, period)
+
     def _plan_for(
         self,
         data: Source,
@@ -164,6 +177,24 @@ class Engine:
         precision: Precision,
         is_part: bool,
         sizes: Sizes | None = None,
+    ) -> MemoryPlan:
+        """Sequences are grouped if that pays, and all the groups of a batch fit together."""
+        plan = partial(self._padded_plan, data, criterion, truncation, precision, is_part, sizes)
+        if isinstance(data, Dataset) and (grouping := self._grouping(data, truncation)):
+            grouped = plan(_GROUPS_HELD * grouping.most_worth(data, count))
+            if grouped.layout is None:
+                return grouped._replace(grouping=grouping)
+        return plan(count)
+
+    def _padded_plan(
+        self,
+        data: Source,
+        criterion: Criterion,
+        truncation: Truncation | None,
+        precision: Precision,
+        is_part: bool,
+        sizes: Sizes | None,
+        count: int,
     ) -> MemoryPlan:
         to_upload, fixed = data.device_bytes(self.backend) if isinstance(data, Dataset) else (0, 0)
         if self.holdings.budget.is_ample(count * (data.steps or 1), to_upload):

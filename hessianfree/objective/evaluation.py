@@ -1,7 +1,8 @@
 """Forward passes over whole data sets, a chunk at a time: their losses and their outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from hessianfree.objective.buffers import Batch
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
 from hessianfree.objective.forward import ForwardPass, HostForward, SequenceState
+from hessianfree.objective.grouping import Grouping
 from hessianfree.objective.memory.costs import Work
 from hessianfree.objective.memory.holdings import Holdings
+from hessianfree.objective.results import in_order, joined
 
 #: A chunk has at most as many examples as have this many activations between them.
 CHUNK_VALUES = 2**26
@@ -37,6 +40,37 @@ class Evaluator:
         precision: Precision = Precision.FULL,
     ) -> list[float]:
         """Each loss on a whole data set, from one pass; infinite if anything overflows."""
+        if groups := self._groups(data):
+            means = [self._losses(rows.subset(), losses, weights, precision) for rows in groups]
+            return np.average(means, 0, [rows.extent.count for rows in groups]).tolist()
+        return self._losses(data, losses, weights, precision)
+
+    def by_groups(self, data: Source, compute: Callable[[Any], Any]) -> Any:
+        """``compute(data)``, which gives lists of sequences, at the cost of their real steps."""
+        if groups := self._groups(data):
+            order = np.argsort(np.concatenate([rows.indices for rows in groups]))
+            return in_order([compute(rows.subset()) for rows in groups], order)
+        return compute(data)
+
+    def predictions(self, data: Source, weights: Array) -> Any:
+        """The last layer's output, in the form that the inputs had."""
+
+        def of(part: Source) -> Any:
+            chunks = [each.output(-1) for each in self.forward_passes(part, weights)]
+            return joined(part, chunks, self._model.last)
+
+        return self.by_groups(data, of)
+
+    def _groups(self, data: Source) -> list[Rows]:
+        """Of sequences of about one length; none if the data is to stay in one piece."""
+        grouping = None if self._replacement else Grouping.of(self._backend, self._model, data)
+        if grouping is None or not isinstance(data, Dataset):
+            return []
+        return [rows for _, rows in grouping.groups(data.rows())]
+
+    def _losses(
+        self, data: Source, losses: Sequence[LossFunction], weights: Array, precision: Precision
+    ) -> list[float]:
         criteria = [Criterion.of(loss, self._model, self._replacement is None) for loss in losses]
         joint = Criterion(tuple(term for criterion in criteria for term in criterion.terms))
         passes = self._passes_over(data, weights, joint, precision, False, self._replacement)

@@ -18,7 +18,8 @@ from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.objective.episodes import Episodes, StepSource
 from hessianfree.support import validation
-from hessianfree.support.stored import Padded, Stored, is_readable_by_rows
+from hessianfree.support.ragged import Listed, Packed, Sequences, padded
+from hessianfree.support.stored import Stored, is_readable_by_rows
 
 # Data is copied only up to so many bytes, and up to this share of a memory limit.
 _MOST_COPIED, _COPIED_SHARE = 2**28, 32
@@ -176,10 +177,8 @@ class DataFormat(NamedTuple):
     def _is_large(self, shape: Sequence[int]) -> bool:
         return math.prod(shape) * self.dtype.itemsize > self.most_copied
 
-    def _padded(self, sequences: Sequence[Any], width: int, value: float) -> Any:
-        padded = Padded(sequences, (max(map(len, sequences)), width), self.dtype, value)
-        is_large = self._is_large(padded.shape)
-        return Stored(padded, self.dtype, self.most_copied) if is_large else padded[:]
+    def _padded(self, sequences: Sequences, value: float) -> Any:
+        return padded(sequences, int(sequences.lengths.max()), value, self.most_copied)
 
     def _dataset(self, inputs: Any, targets: Any, any_targets: bool, prefix: str) -> Dataset:
         checked, lengths = self._inputs(f"{prefix}inputs", inputs)
@@ -218,8 +217,7 @@ class DataFormat(NamedTuple):
     def _inputs(self, name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if self.sequential and _is_ragged(values):
             sequences = self._sequences(name, values, self.input_size, allow_nan=False)
-            lengths = np.array([len(each) for each in sequences])
-            return self._padded(sequences, self.input_size, 0), lengths
+            return self._padded(sequences, 0), sequences.lengths
         array = self._data_array(name, values)
         given = array.shape
         if self.input_image:
@@ -254,7 +252,9 @@ class DataFormat(NamedTuple):
         rows, grey = (expected[0], math.prod(expected[1:])), _without(expected, 1) or expected
         return any(given in (form, _without(form, 0)) for form in (expected, rows, grey))
 
-    def _sequences(self, name: str, values: Any, size: int, allow_nan: bool) -> list[Any]:
+    def _sequences(self, name: str, values: Any, size: int, allow_nan: bool) -> Sequences:
+        if (packed := self._packed_at_once(values, size, allow_nan)) is not None:
+            return packed
         sequences = []
         for index, sequence in enumerate(values):
             label = f"{name}[{index}]"
@@ -266,19 +266,36 @@ class DataFormat(NamedTuple):
                 raise ValueError(f"{label} must have shape (steps, {size}), not {array.shape}")
             # The converted ones together would be a copy of all the data.
             sequences.append(sequence if isinstance(sequence, np.ndarray) else array)
-        return sequences
+        listed = Listed(sequences, size, self.dtype)
+        if self._is_large((listed.lengths.sum(), size)):
+            return listed
+        return Packed(listed.real(np.arange(len(sequences))), listed.lengths)
+
+    def _packed_at_once(self, values: Any, size: int, allow_nan: bool) -> Packed | None:
+        """A shortcut for plain arrays with nothing wrong: many short ones take long to check."""
+        if set(map(type, values)) != {np.ndarray}:
+            return None
+        try:
+            lengths = np.fromiter(map(len, values), int)
+            if not lengths.all() or self._is_large((lengths.sum(), size)):
+                return None
+            whole = validation.real_array("", np.concatenate(values), self.dtype)
+            validation.require_finite("", whole, allow_nan)
+        except (TypeError, ValueError):  # the long way names the sequence
+            return None
+        is_matrix = whole.shape[1:] == (size,) or (whole.ndim == size == 1)
+        return Packed(whole.reshape(-1, size), lengths) if is_matrix else None
 
     def _padded_targets(self, name: str, targets: Any, lengths: np.ndarray) -> np.ndarray:
         if not hasattr(targets, "__len__") or len(targets) != len(lengths):
             raise ValueError(f"{name} must be a list of {len(lengths)} sequences, like the inputs")
         sequences = self._sequences(name, targets, self.output_size, allow_nan=True)
-        for index, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
-            if len(sequence) != length:
-                raise ValueError(
-                    f"{name}[{index}] must have {length} steps, like its inputs, "
-                    f"not {len(sequence)}"
-                )
-        return self._padded(sequences, self.output_size, np.nan)
+        for index in np.flatnonzero(sequences.lengths != lengths):
+            raise ValueError(
+                f"{name}[{index}] must have {lengths[index]} steps, like its inputs, "
+                f"not {sequences.lengths[index]}"
+            )
+        return self._padded(sequences, np.nan)
 
     def _dynamics(self, plant: StepPlant) -> Dynamics:
         if self.input_image or self.output_image:

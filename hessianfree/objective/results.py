@@ -26,6 +26,15 @@ def joined(data: Source, chunks: Sequence[np.ndarray], layer: int) -> Any:
     """One layer's results for all chunks of `data`, in the form that its inputs had."""
     output = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
     result = data.trimmed(output) if isinstance(data, Dataset) else output
-    if not all(np.isfinite(x).all() for x in (result if isinstance(result, list) else [result])):
+    real = result if isinstance(result, list) else [result]
+    if not np.isfinite(output).all() and not all(np.isfinite(x).all() for x in real):
         raise OverflowError(f"the output of layer {layer} is not finite; the weights are too large")
     return result
+
+
+def in_order(groups: Sequence[Any], order: np.ndarray) -> Any:
+    """Join the groups' lists of sequences, however those are nested, and put them in this order."""
+    if isinstance(groups[0][0], np.ndarray):
+        sequences = [sequence for group in groups for sequence in group]
+        return [sequences[index] for index in order]
+    return type(groups[0])(in_order(each, order) for each in zip(*groups, strict=True))

@@ -48,6 +48,7 @@ class Sizes(NamedTuple):
     #: In the data set, and in a batch of it.
     examples: int
     batch: int
+    #: Of an example; on average, if sequences are worked in groups of about one length.
     steps: int
     #: At most this many of one example's values have curvature.
     residuals: int

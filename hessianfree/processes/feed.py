@@ -34,12 +34,14 @@ class SharedFeed(Feed):
         return int(self._counts.sum())
 
     def sizes(self, batch: int, loss: LossFunction | None = None) -> Sizes:
-        each = self._group.gather(super().sizes(self._share_of(batch), loss))
-        if len(steps := sorted({sizes.steps for sizes in each})) > 1:
+        own = super().sizes(self._share_of(batch), loss), self.steps or 1
+        each, longest = zip(*self._group.gather(own), strict=True)
+        if len(steps := sorted(set(longest))) > 1:
             raise ValueError(f"the plants of all processes must have as many steps, not {steps}")
         return each[0]._replace(
             examples=len(self),
             batch=min(batch, len(self)),
+            steps=max(sizes.steps for sizes in each),
             residuals=max(sizes.residuals for sizes in each),
             targets=float(np.average([sizes.targets for sizes in each], weights=self._counts)),
             is_split=True,

@@ -13,7 +13,7 @@ from hessianfree.objective.terms import LikelihoodTerm, SoftmaxCrossEntropyTerm
 from hessianfree.training import neighbours, resolution, tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
-from hessianfree.training.moments import Moments, rows_of
+from hessianfree.training.moments import Moments, as_rows, rows_of
 
 _UNITLESS = {
     penalties.NEGATIVE_LOG,
@@ -115,8 +115,11 @@ class Survey:
         if self.targets is None:
             return False
         learner, excerpt = self._learner, self._excerpt
-        passes = learner.evaluator().forward_passes(excerpt, learner.device_weights())
-        rows = rows_of(excerpt, np.concatenate([each.output(-1) for each in passes]))
+        try:
+            outputs = learner.evaluator().predictions(excerpt, learner.device_weights())
+        except OverflowError:
+            return False
+        rows = as_rows(outputs) if excerpt.lengths is None else np.concatenate(outputs)
         return bool((rows.std(axis=0) < tuning.DECAY.least_output * self.targets.spread).all())
 
     @cached_property

@@ -29,6 +29,7 @@ ON_THE_CPU = [
     "curvature/sequence_length --cpu --steps 5 10 --batch 8",
     "curvature/small_recurrences --no-jax --repeats 1 --nets GRU-8:9x9 --precision float64",
     "objective/memory_limit --cpu --rows 50",
+    "objective/sequence_lengths --sequences 20 --steps 3 9 --units 3 --repeats 1",
     "optimizers/preconditioner_choice --nets 2-16-16-1 Recurrent-12 --seconds 0.1",
     "optimizers/race_autoencoder --data digits --seconds 0.01 --seeds 2 --peer-batch 4",
     "optimizers/race_convolution --seconds 0.01 --seeds 1 --rates 0.01 --batch 4",

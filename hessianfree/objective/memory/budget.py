@@ -9,6 +9,7 @@ from hessianfree.backend import Backend
 from hessianfree.backend.memory import MemoryLimitError, in_words
 from hessianfree.nn.model import Model
 from hessianfree.objective.chunked import Chunked, Layout
+from hessianfree.objective.grouping import Grouping
 from hessianfree.objective.memory.costs import Costs, MemoryRequirement, TrainingCosts, Work
 from hessianfree.support.cache import RecentlyUsed
 
@@ -48,6 +49,8 @@ class MemoryPlan(NamedTuple):
     #: The bytes of the objective, and of the optimizer with the data.
     own: int = 0
     beside: int = 0
+    #: If a whole batch is worked in groups of sequences.
+    grouping: Grouping | None = None
 
 
 class Budget:

@@ -61,10 +61,10 @@ class Holdings:
         build: Callable[[], BatchObjective | Chunked],
     ) -> BatchObjective | Chunked:
         """The objective of this kind that carries out a plan for `data`."""
-        key = kind, plan.layout, plan.own
+        key = kind, plan.layout, plan.own, plan.grouping
         if isinstance(data, Dataset):
             data.streams = plan.streams
-        if plan is not UNPLANNED:
+        if plan is not UNPLANNED and not (plan.grouping and plan.requirement is None):
             self._follow(plan, data, is_new=key not in self._objectives)
         return self._objectives.get(key, build)
 
