@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 
+from hessianfree.pytorch.ranks import Ranks
+
 # So many entries, from all over an input, go into its fingerprint.
 _SAMPLED = 2**14
 
@@ -33,6 +35,15 @@ class Batch:
 
     def __exit__(self, *_: object) -> None:
         self._hook.remove()
+
+    def extend(self, parts: int, ranks: Ranks) -> None:
+        """Stand for a whole batch, of which it has seen this rank's first part."""
+        self.rows = self.rows and parts * self.rows
+        if ranks.group:
+            own = 0.0 if self.fingerprint is None else self.fingerprint.item()
+            rows, fingerprint = ranks.totals(self.rows or 0, own)
+            self.rows = int(rows) or None
+            self.fingerprint = torch.tensor(fingerprint, dtype=torch.float64) if rows else None
 
     def repeats(self, earlier: Tensor | float | None) -> bool:
         """Whether it is known to be the batch that had this fingerprint."""

@@ -48,9 +48,16 @@ def pulled_back(
             create_graph=differentiable,
             allow_unused=True,
         )
-    pairs = zip(gradients, inputs, strict=True)
     with torch.set_grad_enabled(differentiable):
-        return joined([torch.zeros_like(x) if s is None else s.to_dense() for s, x in pairs], like)
+        return joined_gradients(gradients, inputs, like)
+
+
+def joined_gradients(
+    gradients: Sequence[Tensor | None], inputs: Sequence[Tensor], like: Tensor
+) -> Tensor:
+    """As `joined`, with zeros for None."""
+    pairs = zip(gradients, inputs, strict=True)
+    return joined([torch.zeros_like(x) if s is None else s.to_dense() for s, x in pairs], like)
 
 
 def _entries(tensor: Tensor, like: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from hessianfree.curvature.inverse import DampedInverse, rounding_margin
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.jacobian import Jacobian
-from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.passes import as_slice
 from hessianfree.pytorch.root import Root
 
@@ -66,40 +66,39 @@ class Factored(DampedInverse):
 class TorchGram(Factored):
     """RᵀR or RRᵀ, whichever is smaller. It is summed over chunks of R."""
 
-    def __init__(self, linear: Linearization) -> None:
+    def __init__(self, linear: WholeLinearization) -> None:
+        self._whole, self._may_refine = linear, False
+        self._whitened: tuple[Tensor, Tensor, Tensor] | None = None
+        self.backend = TorchBackend(torch.float64, linear.device)
+        self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
+        if self.in_weight_space or not isinstance(linear, Linearization):
+            self.in_weight_space, self.matrix = True, linear.sum(_in_weight_space)
+            self.diagonal = self.matrix.diagonal().clone()
+            is_small = linear.size <= tuning.SOLVES.refined_side
+            self._may_refine = linear.dtype == torch.float64 and is_small and linear.has_factors
+            return
         linear.store()
         self._linear, self._has_rows = linear, isinstance(linear.jacobian, Jacobian)
-        self.backend = TorchBackend(
-            torch.float64 if self._has_rows else linear.dtype, linear.device
-        )
-        self.in_weight_space = has_fewer_weights(linear.size, linear.residuals)
-        root = Root.of(linear, may_be_dense=not self.in_weight_space)
-        if root is not None:
-            self._root = root
-        has_digits = linear.dtype == torch.float64 and root is not None and linear.has_factors
-        is_small = linear.size <= tuning.SOLVES.refined_side
-        self._may_refine = self.in_weight_space and has_digits and is_small
-        self._whitened: tuple[Tensor, Tensor, Tensor] | None = None
-        if not self.in_weight_space:
-            self.diagonal = sum(rows.square().sum(0) for _, rows in self._root.chunks())  # type: ignore[assignment]
-            return
-        self.matrix = _zeros(linear, linear.size, linear.size)
-        if root is not None and self._has_rows:
-            for _, rows in root.chunks():
-                _add_lower(self.matrix, rows.T)
-        else:
-            self._fill(linear.product)
-        self.diagonal = self.matrix.diagonal().clone()
+        if not self._has_rows:
+            self.backend = TorchBackend(linear.dtype, linear.device)
+        root = Root.of(linear, may_be_dense=True)
+        assert root is not None
+        self._root = root
+        self.diagonal = sum(rows.square().sum(0) for _, rows in root.chunks())  # type: ignore[assignment]
 
     def rescale(self, units: Tensor) -> None:
         self._units = units = units.double()
         if self.in_weight_space:
             self.matrix.mul_(units).mul_(units[:, None])
             return
-        self.matrix = _zeros(self._linear, self._root.height, self._root.height)
         if not self._has_rows:
-            self._fill(lambda u: self._times_root(self._times_transpose(u, u)))
+            self.matrix = _filled(
+                self._linear,
+                self._root.height,
+                lambda u: self._times_root(self._times_transpose(u, u)),
+            )
             return
+        self.matrix = _zeros(self._linear, self._root.height, self._root.height)
         # Forming a chunk again costs far less than its product with another.
         for count, (here, rows) in enumerate(self._root.chunks()):
             scaled, band = rows * units, self.matrix[as_slice(here)]
@@ -140,22 +139,21 @@ class TorchGram(Factored):
         Rounding in RᵀR hides what is below its last digit, but R itself has twice the range.
         """
         if self._whitened is None:
+            if self._whole.any(lambda part: Root.of(part, may_be_dense=False) is None):
+                self._may_refine = False
+                return False
             self._factor(self._blur)
-            first, gram = self._cholesky, torch.zeros_like(self.matrix)
+            first = self._cholesky
             whiten = partial(torch.linalg.solve_triangular, first, upper=False)
-            for _, rows in self._root.chunks():
-                _add_lower(gram, whiten((rows * self._units).T))
+            gram = self._whole.sum(
+                partial(_in_weight_space, basis=lambda rows: whiten(rows * self._units[:, None]))
+            )
             identity = whiten(torch.ones_like(self._units).diag())
             self._whitened = first, gram, identity @ identity.T
         first, gram, identity = self._whitened
         second, failure = torch.linalg.cholesky_ex(gram.add(identity, alpha=shift))
         self._cholesky = first @ second
         return not failure
-
-    def _fill(self, product: Callable[[Tensor], Tensor]) -> None:
-        side, done = len(self.matrix), 0
-        for picks in self._linear.passes.basis(range(side), side):
-            self.matrix[done : (done := done + len(picks))] = product(picks)
 
     def _times_root(self, v: Tensor) -> Tensor:
         return self._root.times(self._units * v)
@@ -169,29 +167,23 @@ class Sketch(Factored):
 
     in_weight_space = False
 
-    def __init__(self, linear: Linearization, seed: int) -> None:
+    def __init__(self, linear: WholeLinearization, seed: int) -> None:
         self.backend = TorchBackend(torch.float64, linear.device)
         tuned = tuning.SOLVES
-        root = Root.of(linear, may_be_dense=False) if linear.has_factors else None
-        most = tuned.sketch_rows if root else tuned.general_sketch_rows
+        is_general = not linear.has_factors or (
+            not linear.is_sum_of_squares
+            and linear.any(lambda part: Root.of(part, may_be_dense=False) is None)
+        )
+        most = tuned.general_sketch_rows if is_general else tuned.sketch_rows
         height = min(most, linear.residuals, linear.size, tuned.sketch_values // linear.size or 1)
-        if root is None:
-            self._rows = _sampled_rows(linear, height, seed) / math.sqrt(height)
+        if is_general:
+            self._rows = linear.sum(partial(_sampled_rows, count=height, seed=seed))
+            self._rows /= math.sqrt(height)
         else:
-            self._rows, signs = (
-                _zeros(linear, height, linear.size),
-                linear.signs(1, seed)[0].double(),
-            )
-            for here, rows in root.chunks():
-                # Row i goes to row i modulo the height, so no two sums of a launch collide.
-                while here:
-                    first = here.start % height
-                    count = min(len(here), height - first)
-                    target = self._rows[first : first + count]
-                    target.addcmul_(rows[:count], signs[as_slice(here[:count]), None])
-                    here, rows = here[count:], rows[count:]
+            self._rows = linear.sum(partial(_hashed_rows, height=height, seed=seed))
         self.diagonal = torch.linalg.vector_norm(self._rows, dim=0).square()
-        self._is_whole = root is not None and height == linear.residuals
+        is_one_piece = isinstance(linear, Linearization)
+        self._is_whole = is_one_piece and not is_general and height == linear.residuals
 
     def rescale(self, units: Tensor) -> None:
         self._rows *= units
@@ -211,11 +203,56 @@ class Sketch(Factored):
         return residuals @ self._rows
 
 
-def sampled_diagonal(linear: Linearization, seed: int) -> Tensor:
+def sampled_diagonal(linear: WholeLinearization, seed: int) -> Tensor:
     """The diagonal of G in float64: exactly if that is no dearer, and otherwise an estimate."""
-    if min(linear.size, linear.residuals) <= 2 * _SAMPLES:
-        return TorchGram(linear).diagonal
-    return _sampled_rows(linear, _SAMPLES, seed).square().mean(0)
+
+    def of_part(part: Linearization) -> Tensor:
+        if part.side <= 2 * _SAMPLES:
+            return TorchGram(part).diagonal
+        return _sampled_rows(part, _SAMPLES, seed).square().mean(0)
+
+    return linear.sum(of_part)
+
+
+def formed_by_products(linear: Linearization) -> Tensor:
+    """G in float64, from a product for each weight."""
+    return _filled(linear, linear.size, linear.product)
+
+
+def _in_weight_space(
+    linear: Linearization, basis: Callable[[Tensor], Tensor] = lambda columns: columns
+) -> Tensor:
+    """RᵀR. Where R's rows are at hand, `basis` may take them to another, as columns."""
+    linear.store()
+    root = Root.of(linear, may_be_dense=False) if isinstance(linear.jacobian, Jacobian) else None
+    if root is None:
+        return formed_by_products(linear)
+    matrix = _zeros(linear, linear.size, linear.size)
+    for _, rows in root.chunks():
+        _add_lower(matrix, basis(rows.T))
+    return matrix
+
+
+def _filled(linear: Linearization, side: int, product: Callable[[Tensor], Tensor]) -> Tensor:
+    matrix, done = _zeros(linear, side, side), 0
+    for picks in linear.passes.basis(range(side), side):
+        matrix[done : (done := done + len(picks))] = product(picks)
+    return matrix
+
+
+def _hashed_rows(linear: Linearization, height: int, seed: int) -> Tensor:
+    """Row i of R goes to row i modulo the height, so no two sums of a launch collide."""
+    linear.store()
+    root = Root.of(linear, may_be_dense=False)
+    assert root is not None
+    sums, signs = _zeros(linear, height, linear.size), linear.signs(1, seed)[0].double()
+    for here, rows in root.chunks():
+        while here:
+            first = here.start % height
+            count = min(len(here), height - first)
+            sums[first : first + count].addcmul_(rows[:count], signs[as_slice(here[:count]), None])
+            here, rows = here[count:], rows[count:]
+    return sums
 
 
 def _sampled_rows(linear: Linearization, count: int, seed: int) -> Tensor:

@@ -1,6 +1,9 @@
 """K-FAC for a PyTorch model, whose layers are found in autograd's graph."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,11 +17,11 @@ from hessianfree.curvature.kfac_inverse import KFACInverse
 from hessianfree.optimizers.preconditioners import Point, Preconditioner
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchMatrices
-from hessianfree.pytorch.flat import joined
+from hessianfree.pytorch.flat import joined, joined_gradients
 from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.layout import Layer, Layout
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.problem import Problem, WholeProblem
 from hessianfree.pytorch.sites import Site, sites_at
 
 
@@ -35,31 +38,38 @@ class TorchKFAC(Preconditioner[Any]):
 
     backend: TorchMatrices
 
-    def __init__(self, problem: Problem, linear: Linearization, seed: int) -> None:
+    def __init__(self, problem: WholeProblem, linear: WholeLinearization, seed: int) -> None:
         super().__init__(TorchMatrices(linear.dtype, linear.device), linear.size)
         layout = Layout(problem.parameters)
-        uses = list(_uses(problem, layout))
-        self._layers = sorted({layer for layer, _, _ in uses})
+        counts = linear.sum(partial(_count_uses, layout)).tolist()
+        self._layers = list(compress(layout.layers, counts))
         self._order = layout.order(linear.device)
         settings = KFACSettings(largest_side=tuning.LAYERS.largest_side)
         self.factors = KFACFactors(self.backend, settings)
         self.factors.allocate([(layer.block,) for layer in self._layers], [])
-        self.factors.weight = samples = tuning.LAYERS.samples
-        self.diagonal = torch.zeros_like(problem.weights, dtype=torch.float64)
+        self.factors.weight = tuning.LAYERS.samples
+        self.diagonal = linear.sum(partial(self._sample, layout, seed))
+        for factor in self.factors.sums:
+            linear.all_reduce(factor)
 
-        graph = problem.graph
+    def _sample(self, layout: Layout, seed: int, part: Linearization) -> Tensor:
+        """Add a part of the batch to the factors, and return its share of the diagonal."""
+        problem, samples = part.problem, tuning.LAYERS.samples
+        graph, uses = problem.graph, list(_uses(problem, layout))
+        diagonal = torch.zeros_like(problem.weights, dtype=torch.float64)
         with torch.enable_grad():
             outputs = joined([*problem.start.outputs, *problem.direct], problem.weights)
         ends = [graph.gradient_edge((site.node, 0)) for _, site, _ in uses]
-        for product in linear.hessian_times(linear.signs(samples, seed)):
+        for product in part.hessian_times(part.signs(samples, seed)):
             cotangent = product.sign() * product.abs().sqrt()  # as for `sampled_diagonal`
             found = torch.autograd.grad(
-                outputs, [*ends, *problem.parameters], cotangent, retain_graph=True
+                outputs, [*ends, *problem.parameters], cotangent, True, allow_unused=True
             )
-            whole = joined([part.to_dense() for part in found[len(ends) :]], self.diagonal)
-            self.diagonal.addcmul_(whole, whole, value=1 / samples)
+            whole = joined_gradients(found[len(ends) :], problem.parameters, diagonal)
+            diagonal.addcmul_(whole, whole, value=1 / samples)
             for (layer, site, is_transposed), gradient in zip(uses, found, strict=False):
                 _add(self.factors.layers[layer.block,], graph, site, is_transposed, gradient)
+        return diagonal
 
     def rescale(self, units: Tensor) -> Tensor:
         """Stand for ``diag(u) G diag(u)``, and return that u. It is called once.
@@ -98,6 +108,11 @@ def has_layers(problem: Problem) -> bool:
     layout = Layout(problem.parameters)
     blocks = {layer.block for layer, _, _ in _uses(problem, layout)}
     return 2 * sum(block.stop - block.start for block in blocks) >= layout.size
+
+
+def _count_uses(layout: Layout, part: Linearization) -> Tensor:
+    used = Counter(layer for layer, _, _ in _uses(part.problem, layout))
+    return torch.tensor([used[layer] for layer in layout.layers], device=part.device)
 
 
 def _uses(problem: Problem, layout: Layout) -> Iterator[tuple[Layer, Site, bool]]:

@@ -8,9 +8,9 @@ from torch import Tensor
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.flat import joined
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.settings import Settings, StepChoice
-from hessianfree.pytorch.whitened import Callables, WhitenedSteps
+from hessianfree.pytorch.whitened import WhitenedSteps
 
 
 class Minibatches:
@@ -24,7 +24,11 @@ class Minibatches:
         self._left: Tensor | None = None
 
     def step(
-        self, optimizer: Any, settings: Settings, candidates: Sequence[Tensor], callables: Callables
+        self,
+        optimizer: Any,
+        settings: Settings,
+        candidates: Sequence[Tensor],
+        parts: Sequence[Callables],
     ) -> Tensor | None:
         """Take a whitened step if one is due, and return the loss before it."""
         is_automatic = settings.preconditioner == "auto"
@@ -34,7 +38,7 @@ class Minibatches:
             return None
         steps = self._steps_for(optimizer, candidates)
         earlier = numbers.get("fingerprint", steps.fingerprint) if is_automatic else None
-        if (loss := steps.step(callables, optimizer.param_groups, earlier)) is None:
+        if (loss := steps.step(parts, optimizer.param_groups, earlier)) is None:
             _note(optimizer, whitens=False, changes=0, fingerprint=float(earlier or 0))
             return None
         if "fingerprint" in numbers:  # the steps have a later one now
@@ -43,7 +47,7 @@ class Minibatches:
         optimizer.last_update = steps.report
         return loss
 
-    def review(self, optimizer: Any, problem: Problem, batch: Batch, is_noisy: bool) -> None:
+    def review(self, optimizer: Any, problem: WholeProblem, batch: Batch, is_noisy: bool) -> None:
         """Take in another kind of step. `is_noisy` says that its loss and its sizes suit whitening.
 
         A loss also differs from the last step's under dropout, or if the user has edited a weight.

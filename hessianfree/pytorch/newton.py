@@ -14,7 +14,8 @@ from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.gram import formed_by_products
+from hessianfree.pytorch.linearization import WholeLinearization
 from hessianfree.pytorch.objective import TorchObjective
 
 
@@ -45,11 +46,10 @@ class Hessian:
         does, for the Hessian's own diagonal may be zero or negative.
     """
 
-    def __init__(self, linear: Linearization, is_dense: bool, seed: int) -> None:
+    def __init__(self, linear: WholeLinearization, is_dense: bool, seed: int) -> None:
         self._linear, self._seed, self._matrix = linear, seed, None
         if is_dense:
-            picks = linear.passes.basis(range(linear.size), linear.size)
-            self._matrix = torch.cat([linear.product(some) for some in picks]).double()
+            self._matrix = linear.sum(formed_by_products)
         self._units = self.diagonal = linear.gradient.new_ones(linear.size, dtype=torch.float64)
 
     def equilibrate(self) -> Tensor:
@@ -58,7 +58,8 @@ class Hessian:
         for _ in range(tuned.sampled_rounds if self._matrix is None else tuned.dense_rounds):
             units = torch.where(self.diagonal > 0, self.diagonal.rsqrt(), 0)
             if self._matrix is None:
-                rows = self._linear.product(units * self._linear.signs(tuned.probes, self._seed))
+                signs = self._linear.signs(tuned.probes, self._seed, len(units))
+                rows = self._linear.product(units * signs)
                 norms = torch.linalg.vector_norm(rows.double(), dim=0) / tuned.probes**0.5
             else:
                 norms = torch.linalg.vector_norm(self._matrix * units, dim=1)

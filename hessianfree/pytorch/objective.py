@@ -12,8 +12,8 @@ from hessianfree.pytorch import scaling, tuning
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.capture import Capture
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.problem import Evaluation, Problem
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.problem import WholeProblem
 
 
 class TorchObjective:
@@ -36,8 +36,8 @@ class TorchObjective:
     def __init__(
         self,
         backend: TorchBackend,
-        problem: Problem,
-        linear: Linearization,
+        problem: WholeProblem,
+        linear: WholeLinearization,
         units: Tensor,
         capture: Capture | None,
         bounds: Box | None,
@@ -83,7 +83,7 @@ class TorchObjective:
         if self._capture:
             value, self.trial_loss_gradient = self._capture.evaluate(parameters)
         else:
-            value = self._problem.evaluate(parameters, self._read)
+            value, self.trial_loss_gradient = self._linear.trial(parameters)
         return value if math.isfinite(value) else math.inf
 
     def write_value(self, out: np.ndarray, weights: Tensor | None = None) -> None:
@@ -101,7 +101,7 @@ class TorchObjective:
         """A gradient by the outputs as one by the step, with all the digits that J has."""
         if loss_gradient is self.loss_gradient:
             return self._gradient
-        return self._units * self._linear.jacobian.vjp(loss_gradient)
+        return self._units * self._linear.vjp(loss_gradient)
 
     def curvature(self, precision: Precision) -> Curvature:
         return Curvature(self._multiply, recordable=False, on_plane=self._on_plane)
@@ -109,18 +109,13 @@ class TorchObjective:
     def replay_key(self) -> None:
         return None
 
-    def _read(self, trial: Evaluation) -> float:
-        # A mask may select other outputs there.
-        if trial.outputs and trial.shapes == self._problem.start.shapes:
-            self.trial_loss_gradient = trial.loss_gradient(
-                self._problem.direct, self.weights, False
-            )
-        return trial.loss.item()
-
     def _multiply(self, v: Tensor, out: Tensor) -> None:
         out.copy_(self._units * self._linear.product(self._units * v))
 
     def _on_plane(self, u: Tensor, v: Tensor, out: np.ndarray) -> None:
-        ju, jv = (self._linear.jacobian.jvp(self._units * x).double() for x in (u, v))
-        hu, hv = self._linear.hessian_times(ju), self._linear.hessian_times(jv)
-        out[:] = torch.stack([ju @ hu, ju @ hv, jv @ hv]).tolist()
+        def along(part: Linearization) -> Tensor:
+            ju, jv = (part.jacobian.jvp(self._units * x).double() for x in (u, v))
+            hu, hv = part.hessian_times(ju), part.hessian_times(jv)
+            return torch.stack([ju @ hu, ju @ hv, jv @ hv])
+
+        out[:] = self._linear.sum(along).tolist()

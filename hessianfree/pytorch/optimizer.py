@@ -1,6 +1,7 @@
 """The Hessian-free optimizer for PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from hessianfree.pytorch.closure import Closure
 from hessianfree.pytorch.covariance import covariance
 from hessianfree.pytorch.linearization import Linearization
 from hessianfree.pytorch.minibatches import Minibatches
+from hessianfree.pytorch.parts import problem_of
 from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.problem import Callables, Problem
+from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Group, Settings, StepChoice, require_known_keys, trainable
 from hessianfree.pytorch.solver import Solver
+from hessianfree.pytorch.split import Verdicts
 from hessianfree.support import validation
 
 _NEEDS_CLOSURE = (
@@ -126,8 +130,8 @@ class HessianFree(torch.optim.Optimizer):
 
     def step(  # type: ignore[override]
         self,
-        closure: Callable[[], Any] | None = None,
-        loss: Callable[..., Tensor] | None = None,
+        closure: Callable[[], Any] | Iterable[Callable[[], Any]] | None = None,
+        loss: Callable[..., Tensor] | Iterable[Callable[..., Tensor]] | None = None,
         *,
         forward: Callable[[], Any] | None = None,
     ) -> Tensor:
@@ -135,11 +139,13 @@ class HessianFree(torch.optim.Optimizer):
 
         Parameters
         ----------
-        closure : callable
+        closure : callable, or list of them
             Computes the loss from the parameters and returns it, as for ``torch.optim.LBFGS``. It
             may call ``zero_grad`` and ``backward``, and is called several times. It may instead
             return residuals, as a tensor with axes or a tuple, for half the sum of their squares.
-        loss : callable, optional
+            A list holds the parts of a batch, whose losses are summed, as are those of the ranks
+            under ``DistributedDataParallel``.
+        loss : callable, or list of them, optional
             If given, `closure` returns a model's outputs, and this a scalar that is convex in them.
         forward : callable
             Another name for `closure`.
@@ -157,32 +163,26 @@ class HessianFree(torch.optim.Optimizer):
         """
         if (closure is None) == (forward is None):
             raise TypeError(_NEEDS_CLOSURE)
-        forward = forward if closure is None else closure
-        if not callable(forward) or not (loss is None or callable(loss)):
-            raise TypeError(
-                "step takes callables, as in step(lambda: F.mse_loss(model(x), y)), not "
-                + type(loss if callable(forward) else forward).__name__
-            )
+        parts = _parts_of(forward if closure is None else closure, loss)
         settings, candidates = Settings.of(self.param_groups), self._candidates()
-        if (
-            found := self._minibatches.step(self, settings, candidates, (forward, loss))
-        ) is not None:
+        if (found := self._minibatches.step(self, settings, candidates, parts)) is not None:
             return found
         if self._solver is None:
             self._solver = Solver()
         solver = self._solver
         trace = solver.captures.trace(candidates, solver.planner) if loss is None else None
-        forward = Closure(forward, candidates, solver.verdicts) if loss is None else forward
-        with Replay(candidates[0].device) as replay:
+        parts = _with_closures(parts, candidates, solver.verdicts)
+        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
             with Batch() as batch:
-                problem = Problem(candidates, forward, loss, replay, trace)
+                problem = problem_of(candidates, parts, replay, ranks, trace)
+            batch.extend(len(parts), ranks)
             with torch.no_grad():
                 solver.step(self, problem, settings, trace)
         self._minibatches.review(self, problem, batch, solver.suits_whitening)
         assert self.last_choice is not None
         curvature = "gauss-newton" if problem.has_split else "hessian"
         self.last_choice = StepChoice(*self.last_choice[:3], curvature)
-        return problem.start.loss.detach()
+        return problem.returned
 
     def covariance(
         self,
@@ -208,10 +208,12 @@ class HessianFree(torch.optim.Optimizer):
             a complex one. It is infinite for those that the data leave open. Bounds do not count.
         """
         candidates = self._candidates()
-        if loss is None:  # a likelihood needs its own curvature
-            forward = Closure(forward, candidates, {}, may_reweight=not absolute_sigma)
-        with Replay(candidates[0].device) as replay:
-            problem = Problem(candidates, forward, loss, replay)
+        # A likelihood needs its own curvature.
+        parts = _with_closures(_parts_of(forward, loss), candidates, {}, not absolute_sigma)
+        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
+            problem = problem_of(candidates, parts, replay, ranks)
+            if not isinstance(problem, Problem):
+                raise ValueError("a covariance needs all the data in one piece, in one process")
             with torch.no_grad():
                 linear = Linearization(problem, Planner())
                 return covariance(problem, linear, candidates, absolute_sigma)
@@ -220,3 +222,31 @@ class HessianFree(torch.optim.Optimizer):
         if not (candidates := trainable(self.param_groups)):
             raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
         return candidates
+
+
+def _parts_of(forward: Any, loss: Any) -> list[Callables]:
+    """The callables of each part of a batch. One loss may serve them all."""
+    forwards, losses = (
+        list(x) if isinstance(x, list | tuple | Iterator) else [x] for x in (forward, loss)
+    )
+    for each in [*forwards, *([] if loss is None else losses)]:
+        if not callable(each):
+            raise TypeError(
+                "step takes callables, as in step(lambda: F.mse_loss(model(x), y)), not "
+                + type(each).__name__
+            )
+    if not forwards or len(losses) not in (1, len(forwards)):
+        raise ValueError(f"a batch has {len(forwards)} parts, and {len(losses)} losses for them")
+    return list(zip(forwards, cycle(losses)))
+
+
+def _with_closures(
+    parts: Sequence[Callables],
+    candidates: Sequence[Tensor],
+    verdicts: Verdicts,
+    may_reweight: bool = True,
+) -> list[Callables]:
+    return [
+        (Closure(forward, candidates, verdicts, may_reweight) if loss is None else forward, loss)
+        for forward, loss in parts
+    ]

@@ -3,7 +3,8 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -21,6 +22,9 @@ from hessianfree.pytorch.trace import Trace
 
 # Sums in another order, even at low precision, differ by less than this share.
 _REPEATABLE = 1e-3
+
+#: What computes a loss, residuals or outputs; and for outputs, what computes their loss.
+Callables = tuple[Callable[[], Any], Callable[..., Tensor] | None]
 
 
 class Evaluation:
@@ -85,30 +89,84 @@ class Evaluation:
         return leaf.clone()  # which the loss may write to
 
 
-class Problem:
+class WholeProblem:
     """One step's function. Between its calls, the parameters have the values that they came with.
 
     Attributes
     ----------
-    start : Evaluation
     parameters : list of Tensor
         Those that the loss depends on.
-    direct : list of Tensor
-        Those that the second callable reads itself, as a penalty does. They count as outputs.
     weights : Tensor
-        The values of `parameters`.
+        Their values.
+    loss : float
+    returned : Tensor
+        That, as a step returns it.
     count : int
         The examples, which are taken to be the rows of the longest output.
-    graph : Graph
-        That of the outputs, and then of `direct`.
-    loss : float
-        That of `start`.
-    is_pure : bool
-        Whether a call draws no random numbers and changes no buffer.
     has_split : bool
-        Whether there are outputs. If not, `direct` is all, so the curvature is the true Hessian.
+        Whether there are outputs. If not, the curvature is the true Hessian.
     has_kinks : bool
         Whether the loss may not be smooth.
+    """
+
+    parameters: list[Tensor]
+    loss: float
+    returned: Tensor
+    count: int
+    has_split: bool
+    has_kinks: bool
+
+    def require_finite(self, vector: Tensor, name: str) -> None:
+        """Refuse a derivative that is not finite, and say at which parameter."""
+        if not math.isfinite(vector.sum()) and not vector.isfinite().all():
+            parts = parted(vector.isfinite().to(vector.dtype), self.parameters)
+            shape = next(tuple(part.shape) for part in parts if not part.all())
+            raise ValueError(
+                f"the {name} is not finite, although the loss is, for a parameter of shape {shape}"
+            )
+
+    def move_to(self, weights: Tensor) -> None:
+        """Change the parameters for good."""
+        try:
+            self._write(parted(weights, self.parameters))
+        except BaseException:
+            self._write(self._values)
+            raise
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def _take_weights(self) -> None:
+        widest = max((p.real for p in self.parameters), key=lambda p: p.element_size())
+        self._storages = [p.data for p in self.parameters]
+        self.weights = joined(self._storages, widest).clone()
+        self._values = parted(self.weights, self.parameters)
+
+    @contextmanager
+    def _at(self, weights: Tensor) -> Iterator[None]:
+        try:
+            self._write(parted(weights, self.parameters))
+            yield
+        finally:
+            self._write(self._values)
+
+    def _write(self, parts: Sequence[Tensor]) -> None:
+        # Autograd does not see this, and so keeps the graph of `start`, which shares the memory.
+        torch._foreach_copy_(self._storages, list(parts))
+        torch.clear_autocast_cache()
+
+
+class Problem(WholeProblem):
+    """That of a batch in one piece, or of one part of a batch.
+
+    Attributes
+    ----------
+    start : Evaluation
+    direct : list of Tensor
+        The parameters that the second callable reads itself, as a penalty does, and without a split
+        all. They count as outputs.
+    graph : Graph
+        That of the outputs, and then of `direct`.
+    is_pure : bool
+        Whether a call draws no random numbers and changes no buffer.
     """
 
     def __init__(
@@ -118,13 +176,14 @@ class Problem:
         loss: Callable[..., Tensor] | None,
         replay: Replay,
         trace: Trace | None = None,
+        keeps_unused: bool = False,
     ) -> None:
         self._callables, self._replay, self._is_fresh = (forward, loss), replay, False
         with replay.first():
             self.start = start = Evaluation(
                 partial(trace.call, forward) if trace else forward, loss
             )
-        self.is_pure = replay.is_pure
+        self.is_pure, self.returned = replay.is_pure, start.loss.detach()
         self.graph, self.loss = Graph(start.outputs), start.loss.item()
         in_loss = Graph([start.loss] if start.loss.requires_grad else [])
         self.has_split = bool(start.outputs)
@@ -153,38 +212,23 @@ class Problem:
                 "operations that have derivatives"
             )
         used = self.graph.leaves | behind_loss
-        self.parameters = [p for p in candidates if id(p) in used]
+        self.parameters = [p for p in candidates if keeps_unused or id(p) in used]
         self.direct = [p for p in candidates if id(p) in behind_loss]
         rows = (shape[0] for shape in start.shapes if shape)
         self.count = max([1, *rows]) if self.has_split else in_loss.rows()
         if self.direct:
             self.graph = Graph([*start.outputs, *self.direct])
-        widest = max((p.real for p in self.parameters), key=lambda p: p.element_size())
-        self._storages = [p.data for p in self.parameters]
-        self.weights = joined(self._storages, widest).clone()
-        self._parts = parted(self.weights, self.parameters)
+        self._take_weights()
 
     def evaluate(self, weights: Tensor, read: Callable[[Evaluation], Any]) -> Any:
         """What `read` makes of an evaluation at other weights."""
-        try:
-            self._write(parted(weights, self.parameters))
+        with self._at(weights):
             with self._replay.again():
                 trial = Evaluation(*self._callables)
             if not self._is_fresh:  # one trial is enough
                 require_fresh(self.start.roots, trial.roots, self.parameters)
                 self._is_fresh = True
             return read(trial)
-        finally:
-            self._write(self._parts)
-
-    def require_finite(self, vector: Tensor, name: str) -> None:
-        """Refuse a derivative that is not finite, and say at which parameter."""
-        if not math.isfinite(vector.sum()) and not vector.isfinite().all():
-            parts = parted(vector.isfinite().to(vector.dtype), self.parameters)
-            shape = next(tuple(part.shape) for part in parts if not part.all())
-            raise ValueError(
-                f"the {name} is not finite, although the loss is, for a parameter of shape {shape}"
-            )
 
     def require_repeatable(self) -> None:
         """Warn of a function that differs from call to call, in spite of the replay."""
@@ -197,20 +241,6 @@ class Problem:
                 RuntimeWarning,
                 stacklevel=6,
             )
-
-    def move_to(self, weights: Tensor) -> None:
-        """Change the parameters for good."""
-        try:
-            self._write(parted(weights, self.parameters))
-        except BaseException:
-            self._write(self._parts)
-            raise
-        torch.autograd.graph.increment_version(self.parameters)
-
-    def _write(self, parts: Sequence[Tensor]) -> None:
-        # Autograd does not see this, and so keeps the graph of `start`, which shares the memory.
-        torch._foreach_copy_(self._storages, list(parts))
-        torch.clear_autocast_cache()
 
 
 def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

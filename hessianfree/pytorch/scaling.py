@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch.flat import length
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.problem import WholeProblem
 
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
 # for good by a start at which the outputs were huge.
@@ -24,12 +24,12 @@ def sensitivities(diagonal: Tensor, earlier: Tensor) -> Tensor:
     return torch.where(now > 0, torch.maximum(now, _MEMORY * earlier), earlier)
 
 
-def has_layers(problem: Problem) -> bool:
+def has_layers(problem: WholeProblem) -> bool:
     """Whether any parameter is taken for a layer's weights."""
     return any(_are_layers(problem))
 
 
-def _are_layers(problem: Problem) -> list[bool]:
+def _are_layers(problem: WholeProblem) -> list[bool]:
     """The large parameters. A net that has none shows by its several matrices."""
     large = [p.numel() >= _ALIKE for p in problem.parameters]
     if any(large) or sum(p.ndim > 1 and p.numel() > 1 for p in problem.parameters) < 2:
@@ -37,7 +37,7 @@ def _are_layers(problem: Problem) -> list[bool]:
     return [p.numel() > 1 for p in problem.parameters]
 
 
-def units_for(sensitivity: Tensor, problem: Problem) -> Tensor:
+def units_for(sensitivity: Tensor, problem: WholeProblem) -> Tensor:
     """Those of Marquardt, in which all weights move the outputs alike, but none too long.
 
     A weight that hardly matters would otherwise be sent far off, where it matters even less: a

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -16,8 +17,8 @@ from hessianfree.optimizers.tuning import CHOICE
 from hessianfree.pytorch import kfac, tuning
 from hessianfree.pytorch.backend import NUMPY_TYPES
 from hessianfree.pytorch.layout import Layout
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.problem import Problem, WholeProblem
 from hessianfree.support import validation
 
 _NAMES = "auto", "exact", "sketch", "kronecker", "diagonal", "whitening", None
@@ -110,9 +111,9 @@ def trainable(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
     return found
 
 
-def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -> Sizes:
+def sizes_of(problem: WholeProblem, linear: WholeLinearization, last_loss: float | None) -> Sizes:
     """A loss that is not the one that the last step left shows that the batch has changed."""
-    loss, tolerance = problem.loss, torch.finfo(problem.start.loss.dtype).eps ** 0.5
+    loss, tolerance = problem.loss, torch.finfo(problem.returned.dtype).eps ** 0.5
     is_same = last_loss is None or math.isclose(loss, last_loss, rel_tol=tolerance)
     return Sizes(
         weights=linear.size,
@@ -127,19 +128,21 @@ def sizes_of(problem: Problem, linear: Linearization, last_loss: float | None) -
     )
 
 
-def choose(settings: Settings, sizes: Sizes, problem: Problem, linear: Linearization) -> Choice:
+def choose(settings: Settings, sizes: Sizes, linear: WholeLinearization) -> Choice:
     """The preconditioner, and how many iterations go with it."""
     name, iterations = settings.preconditioner, settings.CG_iter
     if name == "auto":
-        name = _automatic(problem, linear, sizes.is_full_batch)
+        name = _automatic(linear, sizes.is_full_batch)
     if name == "exact":
-        exact.require_room(linear.size, linear.residuals, np.dtype(np.float64), "batch")
+        exact.require_room(
+            linear.size, max(linear.residuals, linear.side), np.dtype(np.float64), "batch"
+        )
     short = CHOICE.full_batch_iterations if sizes.is_full_batch else CHOICE.minibatch_iterations
     most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations, "kronecker": short}
     return Choice(name, min(iterations, most.get(name or "", iterations)), sizes.batch)
 
 
-def suits_whitening(choice: Choice, sizes: Sizes, problem: Problem) -> bool:
+def suits_whitening(choice: Choice, sizes: Sizes, problem: WholeProblem) -> bool:
     """Whether whitened steps would do better than an automatic choice, if batches keep changing."""
     if sizes.is_full_batch or choice.preconditioner not in ("kronecker", "diagonal"):
         return False
@@ -157,26 +160,27 @@ def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
     return Choice(name and "diagonal", settings.CG_iter, sizes.batch)
 
 
-def _automatic(problem: Problem, linear: Linearization, is_full_batch: bool) -> str:
-    tuned, side = tuning.SOLVES, min(linear.size, linear.residuals)
+def _automatic(linear: WholeLinearization, is_full_batch: bool) -> str:
+    tuned, side = tuning.SOLVES, linear.side
     is_small = linear.residuals * linear.size <= tuning.JACOBIAN.stored_values
-    if _asks_for_precision(problem, linear, is_full_batch):
+    if linear.any(partial(_asks_for_precision, is_full_batch=is_full_batch)):
         if linear.has_factors:
             return "exact" if side <= tuned.precise_side else "sketch"
         if side <= tuned.precise_general_side and is_small:
             return "exact"
     # With fewer residuals than weights an exact step fits them all, so they must be all there are.
-    is_safe = side == linear.size or (is_small and is_full_batch)
+    is_safe = linear.size <= linear.residuals or (is_small and is_full_batch)
     if side <= tuned.exact_side and is_safe:
         return "exact"
-    return "kronecker" if kfac.has_layers(problem) else "diagonal"
+    return "kronecker" if linear.any(lambda part: kfac.has_layers(part.problem)) else "diagonal"
 
 
-def _asks_for_precision(problem: Problem, linear: Linearization, is_full_batch: bool) -> bool:
+def _asks_for_precision(linear: Linearization, is_full_batch: bool) -> bool:
     """Float64 and bare residuals are taken to, but not a ReLU net on changing batches of data.
 
     The squares that have been found in a closure's loss may be those of any regression.
     """
+    problem = linear.problem
     is_bare = linear.is_sum_of_squares and problem.start.whole is None
     if linear.dtype == torch.float64 or is_bare:
         has_relu = any("Relu" in kind.__name__ for kind in set(problem.graph.kinds))

@@ -1,6 +1,7 @@
 """What makes an optimizer's steps, and keeps what is dear to find from one to the next."""
 
 import math
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -19,15 +20,16 @@ from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateRep
 from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.bounds import Box
-from hessianfree.pytorch.capture import Captures
+from hessianfree.pytorch.capture import Capture, Captures
 from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
 from hessianfree.pytorch.kfac import TorchKFAC
 from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
-from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.newton import Hessian, SaddleFreeNewton
 from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.pytorch.parts import SummedLinearization, SummedProblem
 from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.problem import Problem, WholeProblem
 from hessianfree.pytorch.projections import Projections
 from hessianfree.pytorch.settings import (
     Settings,
@@ -49,28 +51,21 @@ class Solver:
 
     def __init__(self) -> None:
         self.planner, self.captures = Planner(), Captures()
+        self._planners = defaultdict(Planner, {0: self.planner})  # one for each part of a batch
         self._projections = Projections()
         self.verdicts: Verdicts = {}
         self.suits_whitening = False  # the last step's problem
         self._has_checked = self._has_noise = False
 
     def step(
-        self, optimizer: Any, problem: Problem, settings: Settings, trace: Trace | None
+        self, optimizer: Any, problem: WholeProblem, settings: Settings, trace: Trace | None
     ) -> None:
         """Move the parameters, and bring the optimizer's state and its readouts up to date."""
-        state, linear = State(optimizer, problem), Linearization(problem, self.planner)
-        if self.planner.is_new or not self._has_checked:
-            linear.require_gradient()
-        if not self._has_checked:  # these take a few passes, so only the first step has them
-            problem.require_repeatable()
-            linear.require_linear()
-            linear.require_adjoint()
-        if state.updates in _PROBED_STEPS:
-            self.planner.reconsider()
-        capture = self.captures.serve(trace, problem, linear, self.planner)
+        state = State(optimizer, problem)
+        linear, capture = self._linearized(problem, trace, state.updates in _PROBED_STEPS)
         sizes = sizes_of(problem, linear, state.loss)
         choice = (
-            choose(settings, sizes, problem, linear)
+            choose(settings, sizes, linear)
             if problem.has_split
             else choose_for_hessian(settings, sizes)
         )
@@ -110,12 +105,31 @@ class Solver:
         state.keep(carried, loss, units, backend)
         self._has_checked = True
 
+    def _linearized(
+        self, problem: WholeProblem, trace: Trace | None, reconsiders: bool
+    ) -> tuple[WholeLinearization, Capture | None]:
+        """With the capture for the step's trials, if there is one."""
+        for planner in self._planners.values() if reconsiders else ():
+            planner.reconsider()
+        if isinstance(problem, SummedProblem):
+            summed = SummedLinearization(problem, self._planners)
+            if not self._has_checked:
+                summed.sum(Linearization.require_sound)
+            return summed, None
+        assert isinstance(problem, Problem)
+        linear = Linearization(problem, self.planner)
+        if not self._has_checked:
+            linear.require_sound()
+        elif linear.is_new:
+            linear.require_gradient()
+        return linear, self.captures.serve(trace, problem, linear, self.planner)
+
     def _method_and_units(
         self,
         choice: Choice,
         is_full_batch: bool,
-        problem: Problem,
-        linear: Linearization,
+        problem: WholeProblem,
+        linear: WholeLinearization,
         state: State,
         is_held: Tensor | None,
     ) -> tuple[Method[TorchObjective], Tensor]:
@@ -156,12 +170,12 @@ class Solver:
         ), units
 
     def _units(
-        self, diagonal: Tensor, problem: Problem, linear: Linearization, state: State
+        self, diagonal: Tensor, problem: WholeProblem, linear: WholeLinearization, state: State
     ) -> Tensor:
         """They are zero for weights that move no output."""
         is_live = (linear.gradient != 0) | (diagonal > 0)
         problem.require_finite(diagonal, "curvature")
-        if self._has_noise or self.planner.is_new or state.updates in _PROBED_STEPS:
+        if self._has_noise or linear.is_new or state.updates in _PROBED_STEPS:
             is_noise = linear.noise(state.updates)
             self._has_noise = bool(is_noise.any())
             is_live &= ~is_noise

@@ -12,7 +12,7 @@ from hessianfree.optimizers.gauss_newton import GaussNewtonState
 from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.safeguards import Safeguards, UnitFreeSafeguards
 from hessianfree.pytorch.flat import joined, parted
-from hessianfree.pytorch.problem import Problem
+from hessianfree.pytorch.problem import WholeProblem
 
 
 class State:
@@ -31,7 +31,7 @@ class State:
         Zero for parameters that have had no step.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, problem: Problem) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, problem: WholeProblem) -> None:
         self._stored, self._problem = optimizer.state, problem
         self._first = next(p for group in optimizer.param_groups for p in group["params"])
         numbers = self._of(self._first)

@@ -1,7 +1,7 @@
 """Whitened steps on a PyTorch model, for many small batches. Each takes one gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,9 @@ from hessianfree.pytorch.flat import joined, parted
 from hessianfree.pytorch.gradients import loss_and_gradients
 from hessianfree.pytorch.iterates import Iterates
 from hessianfree.pytorch.layout import Layout, real
+from hessianfree.pytorch.problem import Callables
+from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.statistics import RunningStatistics
-
-Callables = tuple[Callable[[], Any], Callable[..., Tensor] | None]
 
 
 class WhitenedSteps:
@@ -51,7 +51,10 @@ class WhitenedSteps:
         self._size, self._usual_loss = StepSize(tuning.WHITENED.size), usual_loss
 
     def step(
-        self, callables: Callables, groups: Sequence[dict[str, Any]], earlier: Tensor | float | None
+        self,
+        parts: Sequence[Callables],
+        groups: Sequence[dict[str, Any]],
+        earlier: Tensor | float | None,
     ) -> Tensor | None:
         """Return the loss; or None, with no step, if the batch has the `earlier` fingerprint."""
         updates, size = self._whitening.updates, self._size
@@ -59,8 +62,9 @@ class WhitenedSteps:
         may_wait = not self.backend.runs_ahead
         box = self._box(groups)
         with self._iterates.probed(may_wait), self._statistics.guarded():
-            with Batch() as batch:
-                loss, moved = self._take_gradient(callables)
+            with Batch() as batch, Ranks(self.parameters) as ranks:
+                loss, moved = self._take_gradient(parts, ranks)
+            batch.extend(len(parts), ranks)
             if is_check or may_wait:
                 if batch.repeats(earlier):
                     self._statistics.restore()
@@ -112,18 +116,22 @@ class WhitenedSteps:
         enough = self._size.tuned.enough_rows
         return self._size.at(updates * enough // min(rows or enough, enough), enough)
 
-    def _take_gradient(self, callables: Callables) -> tuple[Tensor, list[int]]:
+    def _take_gradient(self, parts: Sequence[Callables], ranks: Ranks) -> tuple[Tensor, list[int]]:
         """Write it to the whitening's vector. Return the loss, and which parameters it has used."""
         free = [i for i, parameter in enumerate(self.parameters) if parameter.requires_grad]
-        loss, gradients = loss_and_gradients(*callables, [self.parameters[i] for i in free])
-        found = {
-            i: real(x.to_dense()) for i, x in zip(free, gradients, strict=True) if x is not None
-        }
-        if len(found) < len(self.parameters):
-            self._whitening.vector.zero_()
-        with torch.no_grad():
-            torch._foreach_copy_([self._parts[i] for i in found], list(found.values()))
-        return loss, list(found)
+        vector, losses, used = self._whitening.vector.zero_(), [], set[int]()
+        with ranks.together():
+            for callables in parts:
+                loss, gradients = loss_and_gradients(*callables, [self.parameters[i] for i in free])
+                pairs = zip(free, gradients, strict=True)
+                found = {i: real(x.detach().to_dense()) for i, x in pairs if x is not None}
+                torch._foreach_add_([self._parts[i] for i in found], list(found.values()))
+                losses.append(loss)
+                used.update(found)
+        if not ranks.group:
+            return sum(losses[1:], losses[0]), sorted(used)
+        ranks.sum(vector)
+        return ranks.sum(torch.stack(losses).sum().to(vector)), free
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):
