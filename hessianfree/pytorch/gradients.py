@@ -14,28 +14,35 @@ from hessianfree.pytorch.problem import call_loss, half_sum_of_squares
 def loss_and_gradients(
     forward: Callable[[], Any], loss: Callable[..., Tensor] | None, parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
-    """A parameter that the loss does not depend on has None. Each ``grad`` is left as it was."""
-    earlier = [parameter.grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        with torch.enable_grad():
+    """A parameter that the loss does not depend on has None. A closure's own ``grad`` is taken."""
+    earlier = [_stamp(parameter.grad) for parameter in parameters]
+    with torch.enable_grad():
+        try:
             returned = forward()
-            gradients: Sequence[Tensor | None] = [parameter.grad for parameter in parameters]
-            if loss is None and any(gradient is not None for gradient in gradients):
-                return _reported(returned), gradients  # the closure has called backward
-            value = _loss_of(returned) if loss is None else scalar(call_loss(loss, returned))
-        if value.requires_grad:
-            gradients = torch.autograd.grad(value, parameters, allow_unused=True)
-        if all(gradient is None for gradient in gradients):
-            raise ValueError(
-                "the loss does not depend on the optimizer's parameters: compute it from those "
-                "inside the callable, without detach() or no_grad()"
-            )
-        return value.detach(), gradients
-    finally:
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            parameter.grad = gradient
+        finally:
+            left = [parameter.grad for parameter in parameters]
+            has_written = loss is None and any(map(_is_new, left, earlier))
+            for parameter in parameters if has_written else ():
+                parameter.grad = None
+        if has_written:
+            return _reported(returned), left
+        value = _loss_of(returned) if loss is None else scalar(call_loss(loss, returned))
+    if value.requires_grad:
+        gradients = torch.autograd.grad(value, parameters, allow_unused=True)
+        if any(gradient is not None for gradient in gradients):
+            return value.detach(), gradients
+    raise ValueError(
+        "the loss does not depend on the optimizer's parameters: compute it from those inside the "
+        "callable, without detach() or no_grad()"
+    )
+
+
+def _stamp(gradient: Tensor | None) -> tuple[Tensor | None, int]:
+    return gradient, 0 if gradient is None else gradient._version
+
+
+def _is_new(gradient: Tensor | None, stamp: tuple[Tensor | None, int]) -> bool:
+    return gradient is not None and (gradient is not stamp[0] or gradient._version != stamp[1])
 
 
 def _loss_of(returned: Any) -> Tensor:

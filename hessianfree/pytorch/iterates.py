@@ -25,12 +25,13 @@ class Iterates:
         self.latest, self.average = ([x.clone() for x in self._values()] for _ in range(2))
 
     @contextmanager
-    def probed(self, may_wait: bool) -> Iterator[None]:
+    def probed(self, updates: int, may_wait: bool) -> Iterator[None]:
         """Inside, the parameters are where a gradient is due. After, they are the average."""
-        values = self._values()
+        values, tuned = self._values(), tuning.WHITENED
+        surplus = (tuned.first_lead - tuned.last_lead) / (1 + updates / tuned.lead_half_life)
         self._adopt_edits(values, may_wait)
         try:
-            torch._foreach_lerp_(values, self.latest, tuning.WHITENED.lead)
+            torch._foreach_lerp_(values, self.latest, tuned.last_lead + surplus)
             torch.clear_autocast_cache()
             yield
         finally:

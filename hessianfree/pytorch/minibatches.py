@@ -8,6 +8,7 @@ from torch import Tensor
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.flat import joined
+from hessianfree.pytorch.layout import real
 from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.settings import Settings, StepChoice
 from hessianfree.pytorch.whitened import WhitenedSteps
@@ -59,10 +60,13 @@ class Minibatches:
         else:
             is_new = not batch.repeats(numbers.get("fingerprint"))
         changes = numbers.get("changes", 0) + is_noisy if is_new else 0
-        lead_in = min(problem.count // tuned.rows_per_lead_in, tuned.longest_lead_in)
+        rows = batch.rows or problem.count
+        lead_in = min(rows // tuned.rows_per_lead_in, tuned.longest_lead_in)
+        # A whitened step declines a batch that it knows, so it can look for the last change itself.
+        needed = max(tuned.least_changes, lead_in) - (batch.fingerprint is not None)
         _note(
             optimizer,
-            whitens=is_noisy and changes >= max(tuned.least_changes, lead_in),
+            whitens=is_noisy and changes >= needed,
             changes=changes,
             fingerprint=None if batch.fingerprint is None else batch.fingerprint.item(),
         )
@@ -92,8 +96,8 @@ class Minibatches:
         known = set(self._steps.parameters if self._steps else ())
         if self._steps is None or not known.issuperset(candidates):
             known.update(candidates)
-            usual_loss = _numbers(optimizer).get("safeguards", {}).get("first_loss", 0)
-            self._steps = WhitenedSteps([p for p in _all(optimizer) if p in known], usual_loss)
+            parameters = [p for p in _all(optimizer) if p in known]
+            self._steps = WhitenedSteps(parameters, _curvature(optimizer))
         return self._steps
 
 
@@ -107,6 +111,12 @@ def _first(optimizer: Any) -> Tensor:
 
 def _numbers(optimizer: Any) -> dict[str, Any]:
     return optimizer.state.get(_first(optimizer), {})
+
+
+def _curvature(optimizer: Any) -> float:
+    """The trace of G, as other kinds of step have lately found it; 0 if there were none."""
+    parts = (each["sensitivity"] for each in optimizer.state.values() if "sensitivity" in each)
+    return sum(real(part).double().square().sum().item() for part in parts)
 
 
 def _stored(optimizer: Any) -> dict[str, Any] | None:

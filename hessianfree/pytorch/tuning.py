@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hessianfree.backend.whitening import Momentum
+from hessianfree.backend.whitening import Adaptation, Momentum
 from hessianfree.curvature.whitening import WhiteningSettings
 from hessianfree.optimizers.tuning import NoisyTuning
 
@@ -140,21 +140,32 @@ class LayerTuning:
 class WhitenedTuning:
     """When steps are whitened, and how they differ from those of our own nets."""
 
-    # They start once so many batches in a row have been new, so several steps on each are checked.
+    # They start when so many batches in a row have been new, so several steps on each are checked.
     least_changes: int = 2
     # They need hundreds of steps to get ahead, so a large batch first gets more of K-FAC's.
-    rows_per_lead_in: int = 100
+    rows_per_lead_in: int = 200
     longest_lead_in: int = 100
-    # The average reaches back over about 1 / recency of the steps. Gradients are taken this share
-    # of the way from it to the latest weights.
-    recency: float = 6
-    lead: float = 0.125
-    # That lag is a momentum already, and makes a longer one swing. It also damps the steps' noise,
-    # so their size can fall more slowly.
-    whitening: WhiteningSettings = WhiteningSettings(  # noqa: RUF009
-        largest_side=640, momentum=Momentum(rate=0.4, lead=0.4), halvings=(), most_scale=2.5
+    recency: float = 6  # the average reaches back over about 1 / recency of the steps
+    # Gradients are taken this share of the way from it to the latest weights. A short run gains by
+    # a long lead, and a precise fit by a short one; it is halfway there after so many steps.
+    first_lead: float = 0.35
+    last_lead: float = 0.08
+    lead_half_life: int = 300
+    # The average's lag is a momentum already, and makes a longer one swing. PyTorch's batches are
+    # often small, and so the factors are cheaper than those of our own nets.
+    whitening: WhiteningSettings = WhiteningSettings(
+        largest_side=320,
+        adaptation=Adaptation(rate=0.03, reach=0.6, largest=500),
+        ramp=50,
+        period=6,
+        momentum=Momentum(rate=0.4, lead=0.4),
+        halvings=(),
+        most_scale=2.5,
     )
-    size: NoisyTuning = NoisyTuning(first_size=0.018, warm_up=10, half_life=1500)  # noqa: RUF009
+    # If random changes of this size to all weights would more than double the loss, steps shrink.
+    tolerated_noise: float = 0.05
+    # The lag also damps the steps' noise, so their size can fall more slowly.
+    size: NoisyTuning = NoisyTuning(warm_up=10, half_life=1500)  # noqa: RUF009
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ from hessianfree.pytorch.statistics import RunningStatistics
 class WhitenedSteps:
     """Those of a fixed list of parameters. Any that a step does not use stay as they are.
 
+    `curvature` is the trace of G, or 0 if that is not known.
+
     Attributes
     ----------
     rows : int
@@ -37,7 +39,7 @@ class WhitenedSteps:
         That of the last step whose loss the host has read.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], usual_loss: float) -> None:
+    def __init__(self, parameters: Sequence[Tensor], curvature: float) -> None:
         self.parameters, self.rows = parameters, 0
         self.fingerprint: Tensor | float | None = None
         self.report: UpdateReport | None = None
@@ -48,7 +50,9 @@ class WhitenedSteps:
         self._whitening = Whitening(self.backend, layout.size, blocks, tuning.WHITENED.whitening)
         self._parts = layout.views(self._whitening.vector)
         self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
-        self._size, self._usual_loss = StepSize(tuning.WHITENED.size), usual_loss
+        self._size = StepSize(tuning.WHITENED.size, ceiling=0.0 if curvature else 1.0)
+        # A trained net has a lower loss than this, and so gets steps that do not ruin it.
+        self._usual_loss = curvature / 2 * tuning.WHITENED.tolerated_noise**2
 
     def step(
         self,
@@ -61,7 +65,7 @@ class WhitenedSteps:
         is_check = updates % size.tuned.check_period == 0
         may_wait = not self.backend.runs_ahead
         box = self._box(groups)
-        with self._iterates.probed(may_wait), self._statistics.guarded():
+        with self._iterates.probed(updates, may_wait), self._statistics.guarded():
             with Batch() as batch, Ranks(self.parameters) as ranks:
                 loss, moved = self._take_gradient(parts, ranks)
             batch.extend(len(parts), ranks)
@@ -71,7 +75,7 @@ class WhitenedSteps:
                     return None
                 self._require_finite(value := loss.item())
             if is_check:
-                size.observe(value, self._usual_loss, updates)
+                size.observe(value, self._usual_loss, updates + 1)
             self._whitening.apply(Precision.FULL)
             length = self._length(updates + 1, batch.rows)
             latest = [self._iterates.latest[i] for i in moved]
