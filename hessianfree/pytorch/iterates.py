@@ -15,14 +15,24 @@ from hessianfree.pytorch import tuning
 from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.layout import real
 
+_NAMES = "latest", "average", "start"
+
 
 class Iterates:
-    """The `latest` weights and their `average`, each as a real tensor for every parameter."""
+    """The `latest` weights and their `average`, each as a real tensor for every parameter.
+
+    Attributes
+    ----------
+    start : list of Tensor
+        The weights that `restart` goes back to. It may be cleared.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self._edited: dict[int, Tensor] = {}
-        self.latest, self.average = ([x.clone() for x in self._values()] for _ in range(2))
+        self.latest, self.average, self.start = (
+            [x.clone() for x in self._values()] for _ in _NAMES
+        )
 
     @contextmanager
     def probed(self, updates: int, may_wait: bool) -> Iterator[None]:
@@ -52,15 +62,22 @@ class Iterates:
                 each.clamp_(*(side.to(each) for side in boxes[index]))  # type: ignore[index]
         torch.autograd.graph.increment_version([self._parameters[i] for i in moved])
 
+    def restart(self) -> None:
+        """Take back all steps."""
+        torch._foreach_copy_([*self.latest, *self.average], 2 * self.start)
+
     def state_dict(self) -> dict[str, Any]:
-        """Copies of both."""
-        return {name: [x.clone() for x in getattr(self, name)] for name in ("latest", "average")}
+        """Copies of all three."""
+        return {name: [x.clone() for x in getattr(self, name)] for name in _NAMES}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
         if [x.shape for x in state["latest"]] != [x.shape for x in self.latest]:
             raise ValueError("the optimizer's state has other shapes: is it from another model?")
-        torch._foreach_copy_([*self.latest, *self.average], [*state["latest"], *state["average"]])
+        del self.start[len(state["start"]) :]
+        for name in _NAMES:
+            for own, stored in zip(getattr(self, name), state[name], strict=True):
+                own.copy_(stored)
 
     def _values(self) -> list[Tensor]:
         return [real(parameter.data) for parameter in self._parameters]
@@ -72,5 +89,6 @@ class Iterates:
             latest, average = self.latest[index], self.average[index]
             if not (may_wait and torch.equal(value, average)):
                 self._edited[index] = is_edited = value != average
-                torch.where(is_edited, value, latest, out=latest)
+                for hidden in latest, *self.start[index : index + 1]:
+                    torch.where(is_edited, value, hidden, out=hidden)
                 average.copy_(value)

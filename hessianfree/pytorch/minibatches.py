@@ -7,10 +7,12 @@ from torch import Tensor
 
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.batches import Batch
+from hessianfree.pytorch.decay import Decay
 from hessianfree.pytorch.flat import joined
 from hessianfree.pytorch.layout import real
 from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.settings import Settings, StepChoice
+from hessianfree.pytorch.state import note, numbers_of
 from hessianfree.pytorch.whitened import WhitenedSteps
 
 
@@ -30,17 +32,18 @@ class Minibatches:
         settings: Settings,
         candidates: Sequence[Tensor],
         parts: Sequence[Callables],
+        decay: Decay,
     ) -> Tensor | None:
         """Take a whitened step if one is due, and return the loss before it."""
         is_automatic = settings.preconditioner == "auto"
-        numbers = _numbers(optimizer)
+        numbers = numbers_of(optimizer)
         is_due = is_automatic and numbers.get("whitens")
         if not (is_due or settings.preconditioner == "whitening"):
             return None
         steps = self._steps_for(optimizer, candidates)
         earlier = numbers.get("fingerprint", steps.fingerprint) if is_automatic else None
-        if (loss := steps.step(parts, optimizer.param_groups, earlier)) is None:
-            _note(optimizer, whitens=False, changes=0, fingerprint=float(earlier or 0))
+        if (loss := steps.step(parts, optimizer.param_groups, decay, earlier)) is None:
+            note(optimizer, whitens=False, changes=0, fingerprint=float(earlier or 0))
             return None
         if "fingerprint" in numbers:  # the steps have a later one now
             _forget(optimizer, "fingerprint")
@@ -53,7 +56,7 @@ class Minibatches:
 
         A loss also differs from the last step's under dropout, or if the user has edited a weight.
         """
-        numbers, tuned = _numbers(optimizer), tuning.WHITENED
+        numbers, tuned = numbers_of(optimizer), tuning.WHITENED
         if batch.fingerprint is None:
             is_new = is_noisy and (self._left is None or self._left.equal(problem.weights))
             self._left = joined([p.data for p in problem.parameters], problem.weights).clone()
@@ -64,7 +67,7 @@ class Minibatches:
         lead_in = min(rows // tuned.rows_per_lead_in, tuned.longest_lead_in)
         # A whitened step declines a batch that it knows, so it can look for the last change itself.
         needed = max(tuned.least_changes, lead_in) - (batch.fingerprint is not None)
-        _note(
+        note(
             optimizer,
             whitens=is_noisy and changes >= needed,
             changes=changes,
@@ -105,14 +108,6 @@ def _all(optimizer: Any) -> list[Tensor]:
     return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
 
 
-def _first(optimizer: Any) -> Tensor:
-    return next(p for group in optimizer.param_groups for p in group["params"])
-
-
-def _numbers(optimizer: Any) -> dict[str, Any]:
-    return optimizer.state.get(_first(optimizer), {})
-
-
 def _curvature(optimizer: Any) -> float:
     """The trace of G, as other kinds of step have lately found it; 0 if there were none."""
     parts = (each["sensitivity"] for each in optimizer.state.values() if "sensitivity" in each)
@@ -123,11 +118,7 @@ def _stored(optimizer: Any) -> dict[str, Any] | None:
     return next((each["whitened"] for each in optimizer.state.values() if "whitened" in each), None)
 
 
-def _note(optimizer: Any, **numbers: Any) -> None:
-    """An earlier ``state_dict`` may share an entry, which is therefore replaced, not edited."""
-    optimizer.state[_first(optimizer)] = _numbers(optimizer) | numbers
-
-
 def _forget(optimizer: Any, name: str) -> None:
+    """An earlier ``state_dict`` may share an entry, which is therefore replaced, not edited."""
     for parameter, entry in optimizer.state.items():
         optimizer.state[parameter] = {key: x for key, x in entry.items() if key != name}

@@ -1,6 +1,9 @@
 """The Hessian-free optimizer for PyTorch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -13,11 +16,13 @@ from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import checked_bounds
 from hessianfree.pytorch.closure import Closure
 from hessianfree.pytorch.covariance import covariance
-from hessianfree.pytorch.linearization import Linearization
+from hessianfree.pytorch.decay import Decay, checked_decay
+from hessianfree.pytorch.evidence import Trainee
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.minibatches import Minibatches
-from hessianfree.pytorch.parts import problem_of
+from hessianfree.pytorch.parts import SummedLinearization, SummedProblem, problem_of
 from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Callables, Problem
+from hessianfree.pytorch.problem import Callables, Problem, WholeProblem
 from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Group, Settings, StepChoice, require_known_keys, trainable
@@ -39,7 +44,7 @@ class HessianFree(torch.optim.Optimizer):
     ----------
     params : iterable of Tensor or of dict
         In float32 or float64, real or complex, on one device. One step moves all groups, so they
-        share the settings, except for "bounds".
+        share the settings, except for the last two.
     CG_iter : int
         The most CG iterations per step.
     init_damping : float
@@ -53,6 +58,8 @@ class HessianFree(torch.optim.Optimizer):
     bounds : (low, high), optional
         Each is a number, an array that broadcasts to every parameter, or None. A group may have its
         own. The parameters must start within them.
+    weight_decay : float or "auto"
+        Steps lower the loss plus ``weight_decay / 2 * |parameter|²``. A group may have its own.
 
     Attributes
     ----------
@@ -77,11 +84,14 @@ class HessianFree(torch.optim.Optimizer):
         preconditioner: str | None = "auto",
         CG_tol: float = 5e-6,
         bounds: tuple[Any, Any] | None = None,
+        weight_decay: float | str = 0,
     ) -> None:
         validation.non_negative("init_damping", init_damping)
         settings = Settings(CG_iter, init_damping, preconditioner, CG_tol).checked()
         self._minibatches = Minibatches()
-        super().__init__(params, settings._asdict() | {"bounds": bounds})
+        super().__init__(
+            params, settings._asdict() | {"bounds": bounds, "weight_decay": weight_decay}
+        )
 
     @property
     def damping(self) -> float:
@@ -93,6 +103,11 @@ class HessianFree(torch.optim.Optimizer):
         for group in self.param_groups:
             group["damping"] = validation.non_negative("damping", value)
 
+    @property
+    def automatic_decay(self) -> float:
+        """The strength that ``weight_decay="auto"`` has chosen for the present parameters."""
+        return Decay(self).state.shown
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, which take the current settings of the others."""
         if self.param_groups and isinstance(param_group, dict):
@@ -100,6 +115,7 @@ class HessianFree(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             param_group["bounds"] = checked_bounds(param_group)
+            param_group["weight_decay"] = checked_decay(param_group)
             require_known_keys(param_group)
             Settings.of(self.param_groups)
             trainable(self.param_groups)
@@ -165,24 +181,16 @@ class HessianFree(torch.optim.Optimizer):
             raise TypeError(_NEEDS_CLOSURE)
         parts = _parts_of(forward if closure is None else closure, loss)
         settings, candidates = Settings.of(self.param_groups), self._candidates()
-        if (found := self._minibatches.step(self, settings, candidates, parts)) is not None:
+        decay = Decay(self)
+        if (found := self._minibatches.step(self, settings, candidates, parts, decay)) is not None:
             return found
-        if self._solver is None:
-            self._solver = Solver()
-        solver = self._solver
-        trace = solver.captures.trace(candidates, solver.planner) if loss is None else None
-        parts = _with_closures(parts, candidates, solver.verdicts)
-        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
-            with Batch() as batch:
-                problem = problem_of(candidates, parts, replay, ranks, trace)
-            batch.extend(len(parts), ranks)
-            with torch.no_grad():
-                solver.step(self, problem, settings, trace)
-        self._minibatches.review(self, problem, batch, solver.suits_whitening)
-        assert self.last_choice is not None
-        curvature = "gauss-newton" if problem.has_split else "hessian"
-        self.last_choice = StepChoice(*self.last_choice[:3], curvature)
-        return problem.returned
+        if not decay.automatic:
+            return self._solve(settings, candidates, parts, decay)[0]
+        trainee = Trainee(self, decay, partial(_linearized, candidates, parts))
+        with trainee.on_trial():
+            before, after = self._solve(settings, candidates, parts, decay)
+            trainee.advance(after, self._solver is not None and self._solver.is_full_batch)
+        return before
 
     def covariance(
         self,
@@ -218,6 +226,28 @@ class HessianFree(torch.optim.Optimizer):
                 linear = Linearization(problem, Planner())
                 return covariance(problem, linear, candidates, absolute_sigma)
 
+    def _solve(
+        self, settings: Settings, candidates: list[Tensor], parts: list[Callables], decay: Decay
+    ) -> tuple[Tensor, float]:
+        """Take a step that is not whitened. Return the loss before and after, without any decay."""
+        solver = self._solver = self._solver or Solver()
+        may_trace = parts[0][1] is None and not decay.strengths()
+        trace = solver.captures.trace(candidates, solver.planner) if may_trace else None
+        parts = decay.added_to(_with_closures(parts, candidates, solver.verdicts))
+        penalty = decay.penalty()
+        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
+            with Batch() as batch:
+                problem = problem_of(candidates, parts, replay, ranks, trace)
+            batch.extend(len(parts), ranks)
+            with torch.no_grad():
+                solver.step(self, problem, settings, trace)
+        self._minibatches.review(self, problem, batch, solver.suits_whitening)
+        assert self.last_choice is not None and self.last_update is not None
+        curvature = "gauss-newton" if problem.has_split else "hessian"
+        self.last_choice = StepChoice(*self.last_choice[:3], curvature)
+        copies = ranks.group.size() if ranks.group else 1  # each rank has added the penalty
+        return problem.returned - copies * penalty, self.last_update.loss - copies * decay.penalty()
+
     def _candidates(self) -> list[Tensor]:
         if not (candidates := trainable(self.param_groups)):
             raise ValueError("all the optimizer's parameters are frozen: none requires_grad")
@@ -238,6 +268,21 @@ def _parts_of(forward: Any, loss: Any) -> list[Callables]:
     if not forwards or len(losses) not in (1, len(forwards)):
         raise ValueError(f"a batch has {len(forwards)} parts, and {len(losses)} losses for them")
     return list(zip(forwards, cycle(losses)))
+
+
+@contextmanager
+def _linearized(
+    candidates: Sequence[Tensor], parts: Sequence[Callables]
+) -> Iterator[tuple[WholeProblem, WholeLinearization]]:
+    """The user's own problem, outside a step."""
+    with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
+        problem = problem_of(candidates, _with_closures(parts, candidates, {}), replay, ranks)
+        with torch.no_grad():
+            if isinstance(problem, SummedProblem):
+                yield problem, SummedLinearization(problem, defaultdict(Planner))
+            else:
+                assert isinstance(problem, Problem)
+                yield problem, Linearization(problem, Planner())
 
 
 def _with_closures(

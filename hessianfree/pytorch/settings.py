@@ -90,9 +90,12 @@ def require_known_keys(group: dict[str, Any]) -> None:
     """Refuse another optimizer's numbers, such as "lr", which would do nothing. Labels may stay."""
     for key, value in group.items():
         # PyTorch adds the first itself, once an optimizer has been loaded or copied.
-        if key not in ("differentiable", *Settings._fields) and isinstance(value, Number):
+        if key not in ("differentiable", "weight_decay", *Settings._fields) and isinstance(
+            value, Number
+        ):
             raise ValueError(
-                f"HessianFree has no setting {key!r}, only {', '.join(Settings._fields)}"
+                f"HessianFree has no setting {key!r}, only {', '.join(Settings._fields)}, "
+                "bounds and weight_decay"
             )
 
 

@@ -54,7 +54,7 @@ class Solver:
         self._planners = defaultdict(Planner, {0: self.planner})  # one for each part of a batch
         self._projections = Projections()
         self.verdicts: Verdicts = {}
-        self.suits_whitening = False  # the last step's problem
+        self.is_full_batch = self.suits_whitening = False  # of the last step
         self._has_checked = self._has_noise = False
 
     def step(
@@ -69,6 +69,7 @@ class Solver:
             if problem.has_split
             else choose_for_hessian(settings, sizes)
         )
+        self.is_full_batch = sizes.is_full_batch
         self.suits_whitening = suits_whitening(choice, sizes, problem)
         box = Box.of(optimizer.param_groups, problem.parameters, problem.weights)
         if clamps := self._projections.clamps(problem.weights):

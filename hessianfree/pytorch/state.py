@@ -33,7 +33,7 @@ class State:
 
     def __init__(self, optimizer: torch.optim.Optimizer, problem: WholeProblem) -> None:
         self._stored, self._problem = optimizer.state, problem
-        self._first = next(p for group in optimizer.param_groups for p in group["params"])
+        self._first = _first(optimizer)
         numbers = self._of(self._first)
         self.updates: int = numbers.get("updates", 0)
         self.loss: float | None = numbers.get("loss")
@@ -93,6 +93,20 @@ class State:
                 )
             parts.append(torch.zeros_like(parameter) if part is None else part)
         return joined(parts, self._problem.weights)
+
+
+def numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What is stored of no parameter in particular, for reading only."""
+    return optimizer.state.get(_first(optimizer), {})
+
+
+def note(optimizer: torch.optim.Optimizer, **numbers: Any) -> None:
+    """Store some more of that."""
+    optimizer.state[_first(optimizer)] = numbers_of(optimizer) | numbers
+
+
+def _first(optimizer: torch.optim.Optimizer) -> Tensor:
+    return next(p for group in optimizer.param_groups for p in group["params"])
 
 
 def _divided(vectors: Tensor, units: Tensor) -> Tensor:

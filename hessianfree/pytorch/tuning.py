@@ -153,7 +153,7 @@ class WhitenedTuning:
     lead_half_life: int = 300
     # The average's lag is a momentum already, and makes a longer one swing. PyTorch's batches are
     # often small, and so the factors are cheaper than those of our own nets.
-    whitening: WhiteningSettings = WhiteningSettings(
+    whitening: WhiteningSettings = WhiteningSettings(  # noqa: RUF009
         largest_side=320,
         adaptation=Adaptation(rate=0.03, reach=0.6, largest=500),
         ramp=50,
@@ -164,6 +164,16 @@ class WhitenedTuning:
     )
     # If random changes of this size to all weights would more than double the loss, steps shrink.
     tolerated_noise: float = 0.05
+    # If the first 32 steps raise the loss by this share, they are made again, so much shorter.
+    most_rise: float = 0.5
+    restart_factor: float = 4
+    most_restarts: int = 4
+    # A step lowers its own batch's loss, to first order, by up to about this multiple of that loss
+    # even if all rows are new. Before so many steps, that is progress and no sign of overfitting.
+    usual_gain: float = 1
+    decay_delay: int = 128
+    # Once a classifier has separated its rows, no step gains anything, but the gap is still there.
+    gap_memory: float = 0.97
     # The lag also damps the steps' noise, so their size can fall more slowly.
     size: NoisyTuning = NoisyTuning(warm_up=10, half_life=1500)  # noqa: RUF009
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from torch import Tensor
 from hessianfree.backend import Precision
 from hessianfree.curvature.whitening import Whitening
 from hessianfree.optimizers.strategies import UpdateReport
-from hessianfree.optimizers.strategies.noisy_steps import StepSize
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
 from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import Box
+from hessianfree.pytorch.decay import Decay
 from hessianfree.pytorch.flat import joined, parted
 from hessianfree.pytorch.gradients import loss_and_gradients
 from hessianfree.pytorch.iterates import Iterates
@@ -23,6 +24,7 @@ from hessianfree.pytorch.layout import Layout, real
 from hessianfree.pytorch.problem import Callables
 from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.statistics import RunningStatistics
+from hessianfree.pytorch.step_sizes import StepSizes
 
 
 class WhitenedSteps:
@@ -46,44 +48,39 @@ class WhitenedSteps:
         widest = max((real(p.data) for p in parameters), key=Tensor.element_size)
         kind = TorchMatrices if widest.device.type == "cpu" else QueuedMatrices
         self.backend, layout = kind(widest.dtype, widest.device), Layout(parameters)
-        blocks = [layer.block for layer in layout.layers]
-        self._whitening = Whitening(self.backend, layout.size, blocks, tuning.WHITENED.whitening)
-        self._parts = layout.views(self._whitening.vector)
+        self._layout, self._sizes = layout, StepSizes.of(curvature)
         self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
-        self._size = StepSize(tuning.WHITENED.size, ceiling=0.0 if curvature else 1.0)
-        # A trained net has a lower loss than this, and so gets steps that do not ruin it.
-        self._usual_loss = curvature / 2 * tuning.WHITENED.tolerated_noise**2
+        self._start_whitening()
 
     def step(
         self,
         parts: Sequence[Callables],
         groups: Sequence[dict[str, Any]],
+        decay: Decay,
         earlier: Tensor | float | None,
     ) -> Tensor | None:
         """Return the loss; or None, with no step, if the batch has the `earlier` fingerprint."""
-        updates, size = self._whitening.updates, self._size
-        is_check = updates % size.tuned.check_period == 0
-        may_wait = not self.backend.runs_ahead
-        box = self._box(groups)
+        updates, box = self._whitening.updates, self._box(groups)
+        is_check = updates < 2 or updates % tuning.WHITENED.size.check_period == 0
+        may_wait = is_check or not self.backend.runs_ahead
         with self._iterates.probed(updates, may_wait), self._statistics.guarded():
             with Batch() as batch, Ranks(self.parameters) as ranks:
                 loss, moved = self._take_gradient(parts, ranks)
             batch.extend(len(parts), ranks)
-            if is_check or may_wait:
-                if batch.repeats(earlier):
-                    self._statistics.restore()
-                    return None
-                self._require_finite(value := loss.item())
-            if is_check:
-                size.observe(value, self._usual_loss, updates + 1)
-            self._whitening.apply(Precision.FULL)
-            length = self._length(updates + 1, batch.rows)
-            latest = [self._iterates.latest[i] for i in moved]
-            torch._foreach_add_(latest, [self._parts[i] for i in moved], alpha=-length)
+            if may_wait and batch.repeats(earlier):
+                self._statistics.restore()
+                return None
+            if may_wait:
+                self._require_finite(loss)
+            self.rows, self.fingerprint = batch.rows or 0, batch.fingerprint
+            self._losses.append(loss)
+            if is_check and not self._passes_check(decay):
+                return loss
+            size = self._sizes.at(updates + 1, batch.rows)
+            self._move(moved, size, decay, ranks.group.size() if ranks.group else 1)
             self._iterates.follow(moved, updates + 1, box)
-        self.rows, self.fingerprint = batch.rows or 0, batch.fingerprint
-        if is_check or may_wait:
-            self.report = UpdateReport(value, length, 0, 0, Precision.FULL)
+        if may_wait:
+            self.report = UpdateReport(loss.item(), size, 0, 0, Precision.FULL)
         return loss
 
     def suits_types(self) -> bool:
@@ -101,8 +98,9 @@ class WhitenedSteps:
         ]
         return self._iterates.state_dict() | {
             "whitening": whitening | {"arrays": arrays},
-            "ceiling": self._size.ceiling,
-            "usual_loss": self._usual_loss,
+            "sizes": asdict(self._sizes),
+            "losses": list(map(float, self._losses)),
+            "own_gains": list(map(float, self._own_gains)),
             "fingerprint": None if self.fingerprint is None else float(self.fingerprint),
         }
 
@@ -112,13 +110,17 @@ class WhitenedSteps:
         arrays = state["whitening"]["arrays"]
         arrays = [x.cpu().numpy() if isinstance(x, Tensor) else np.array(x) for x in arrays]
         self._whitening.load_state_dict(state["whitening"] | {"arrays": arrays})
-        self._size.ceiling, self._usual_loss = state["ceiling"], state["usual_loss"]
-        self.fingerprint = state["fingerprint"]
+        self._sizes, self.fingerprint = StepSizes(**state["sizes"]), state["fingerprint"]
+        self._losses, self._own_gains = list(state["losses"]), list(state["own_gains"])
 
-    def _length(self, updates: int, rows: int | None) -> float:
-        """A small batch's noise matters only later, so its steps start as long, but age sooner."""
-        enough = self._size.tuned.enough_rows
-        return self._size.at(updates * enough // min(rows or enough, enough), enough)
+    def _start_whitening(self) -> None:
+        layout, settings = self._layout, tuning.WHITENED.whitening
+        blocks = [layer.block for layer in layout.layers]
+        self._whitening = Whitening(self.backend, layout.size, blocks, settings)
+        self._parts = layout.views(self._whitening.vector)
+        # Those since the last check, which stay on the device until the next.
+        self._losses: list[Tensor | float] = []
+        self._own_gains: list[Tensor | float] = []
 
     def _take_gradient(self, parts: Sequence[Callables], ranks: Ranks) -> tuple[Tensor, list[int]]:
         """Write it to the whitening's vector. Return the loss, and which parameters it has used."""
@@ -137,9 +139,44 @@ class WhitenedSteps:
         ranks.sum(vector)
         return ranks.sum(torch.stack(losses).sum().to(vector)), free
 
-    def _require_finite(self, loss: float) -> None:
+    def _move(self, moved: list[int], size: float, decay: Decay, ranks: int) -> None:
+        """Turn the gradient into a step of the latest weights."""
+        vector, latest = self._whitening.vector, self._iterates.latest
+        gradient = vector.clone() if decay.automatic else None
+        strengths, shrunk = decay.strengths(), set(decay.automatic)
+        for index in moved if strengths else ():
+            if strength := strengths.get(parameter := self.parameters[index]):
+                self._parts[index].add_(real(parameter.data), alpha=ranks * strength)
+            if decay.state.shrinkage and parameter in shrunk:
+                latest[index].mul_(1 - size * decay.state.shrinkage)
+        self._whitening.apply(Precision.FULL)
+        if gradient is not None:
+            self._own_gains.append(size * gradient.dot(vector))
+        torch._foreach_add_(
+            [latest[i] for i in moved], [self._parts[i] for i in moved], alpha=-size
+        )
+
+    def _passes_check(self, decay: Decay) -> bool:
+        """Take in the recent losses. If the first steps have done harm, start again instead."""
+        updates, loss, gains = self._whitening.updates, _mean(self._losses), self._own_gains
+        self._losses, self._own_gains = [], []
         if not math.isfinite(loss):
-            raise ValueError(f"the loss is not finite at the current parameters: it is {loss}")
+            raise ValueError("the loss of a recent batch was not finite, so that has been left out")
+        if updates == tuning.WHITENED.size.check_period:
+            if self._sizes.demands_restart(loss):
+                self._iterates.restart()
+                self._start_whitening()
+                return False
+            self._iterates.start.clear()
+        self._sizes.observe(loss, updates)
+        if gains and updates > tuning.WHITENED.decay_delay:
+            rows = self.rows or tuning.WHITENED.size.enough_rows
+            decay.follow_steps(loss, _mean(gains), updates * rows)
+        return True
+
+    def _require_finite(self, loss: Tensor) -> None:
+        if not math.isfinite(value := loss.item()):
+            raise ValueError(f"the loss is not finite at the current parameters: it is {value}")
         if not math.isfinite(self.backend.inner(self._whitening.vector, self._whitening.vector)):
             raise ValueError("the gradient is not finite, although the loss is")
 
@@ -151,3 +188,7 @@ class WhitenedSteps:
         box = Box.of(groups, self.parameters, joined(values, self._whitening.vector))
         assert box is not None
         return list(map(Box, *(parted(side, values) for side in box)))
+
+
+def _mean(numbers: Sequence[Tensor | float]) -> float:
+    return sum(map(float, numbers)) / len(numbers)

@@ -1,0 +1,152 @@
+"""The automatic decay on a batch that stays the same: our own nets' `Search`, by the evidence."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hessianfree.curvature.spectrum import Spectrum
+from hessianfree.pytorch.backend import TorchMatrices
+from hessianfree.pytorch.decay import Decay
+from hessianfree.pytorch.flat import joined, parted
+from hessianfree.pytorch.gram import TorchGram
+from hessianfree.pytorch.graph import Graph
+from hessianfree.pytorch.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.pytorch.problem import WholeProblem
+from hessianfree.pytorch.settings import trainable
+from hessianfree.pytorch.state import note, numbers_of
+from hessianfree.training.evidence import Evidence, Observations
+from hessianfree.training.search import Fit, Search
+from hessianfree.training.tuning import SEARCH
+
+#: Gives the user's problem, without any decay, at the current weights.
+Linearizer = Callable[[], AbstractContextManager[tuple[WholeProblem, WholeLinearization]]]
+# PyTorch cannot load a string into an optimizer's state.
+_PHASES = "watch", "climb", "settle", "retry", "done"
+_SUM = 2  # as autograd stores a reduction
+
+
+class Trainee:
+    """A model as a `Search` sees it, for which a step is an epoch."""
+
+    data: Observations
+    loss: float
+
+    def __init__(self, optimizer: Any, decay: Decay, linearize: Linearizer) -> None:
+        self._optimizer, self._decay, self._linearize = optimizer, decay, linearize
+        self._parameters = trainable(optimizer.param_groups)
+        self.size = sum(parameter.numel() for parameter in self._parameters)
+        if stored := decay.state.search:
+            decay.state.search = stored | {"phase": _PHASES[stored["phase"]]}
+
+    @property
+    def strength(self) -> float:
+        return self._decay.state.strength
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        self._decay.state.strength = float(value)
+        note(self._optimizer, loss=None, rest=None)  # another loss is no sign of another batch
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Inside, the model has the weights that are being tried, and not the best so far."""
+        state, shown = self._decay.state, self._weights()
+        search = Search.of(state)
+        fits, stand_in = (fit.weights for fit in (search.best, search.free) if fit), search.stand_in
+        is_edited = stand_in is not None and not shown.equal(stand_in.weights)  # type: ignore[arg-type]
+        if is_edited or any(len(weights) != len(shown) for weights in fits):
+            state.search, state.trial, state.strength = None, None, state.shown
+        if state.trial is not None:
+            self._assign(state.trial)
+        try:
+            yield
+        except BaseException:
+            self._assign(shown)
+            raise
+
+    def advance(self, loss: float, is_full_batch: bool) -> None:
+        """Take in a step that has ended at this loss, without the penalty."""
+        state, self.loss = self._decay.state, loss
+        search = self._advanced() if is_full_batch else None
+        state.search, state.trial, state.shown = None, None, state.strength
+        if search:
+            state.search = search.state() | {"phase": _PHASES.index(search.phase)}
+            if stand_in := search.stand_in:
+                state.trial, state.shown = self._weights(), stand_in.evidence.strength  # type: ignore[assignment]
+                self._assign(stand_in.weights)
+        self._decay.keep()
+
+    def underfits(self) -> bool:
+        return False  # only the data could tell
+
+    def objective(self) -> float:
+        return self.loss + self.strength / 2 * self._decay.squared_norm()
+
+    def evidence(self) -> Evidence:
+        with self._linearize() as (problem, linear):
+            automatic = set(self._decay.automatic)
+            masks = [torch.full_like(p, p in automatic) for p in problem.parameters]
+            spectrum = _spectrum(problem, linear, joined(masks, problem.weights))
+        squared_norm = self._decay.squared_norm()
+        return Evidence.of(self.data, spectrum, self.loss, self.loss, squared_norm, self.strength)
+
+    def keep(self, evidence: Evidence) -> Fit:
+        return Fit(self._weights(), self._optimizer.damping, evidence)  # type: ignore[arg-type]
+
+    def go_back(self, fit: Fit) -> None:
+        self._assign(fit.weights)
+        self._optimizer.damping = fit.damping
+        note(self._optimizer, loss=None, rest=None)
+
+    def _advanced(self) -> Search:
+        state = self._decay.state
+        if state.search is None:
+            with self._linearize() as (problem, linear):
+                note(self._optimizer, observations=list(_observations(problem, linear)))
+        self.data = Observations(*numbers_of(self._optimizer)["observations"])
+        if state.search is None and state.strength:
+            return Search.afresh(self)
+        (search := Search.of(state)).advance(self)
+        return search
+
+    def _weights(self) -> Tensor:
+        widest = max((p.real for p in self._parameters), key=Tensor.element_size)
+        return joined([parameter.data for parameter in self._parameters], widest).clone()
+
+    def _assign(self, weights: Any) -> None:
+        with torch.no_grad():
+            torch._foreach_copy_(self._parameters, parted(weights, self._parameters))
+
+
+def _cross_entropies(part: Linearization) -> list[Any]:
+    graph, names = Graph(part.problem.start.roots), ("NllLoss", "BinaryCrossEntropy", "LogSoftmax")
+    return [node for n, node in enumerate(graph.nodes) if graph.operation(n).startswith(names)]
+
+
+def _observations(problem: WholeProblem, linear: WholeLinearization) -> Observations:
+    """Only the loss of labels has a unit, so there it matters whether it is a sum or a mean."""
+    if not linear.any(lambda part: bool(_cross_entropies(part))):
+        return Observations(problem.count, linear.residuals * problem.has_split, False)
+
+    def share(part: Linearization) -> Tensor:
+        is_sum = any(getattr(x, "_saved_reduction", 0) == _SUM for x in _cross_entropies(part))
+        return part.gradient.new_tensor(part.problem.count if is_sum else 1)
+
+    return Observations(problem.count / linear.sum(share).item(), problem.count, True)
+
+
+def _spectrum(problem: WholeProblem, linear: WholeLinearization, free: Tensor) -> Spectrum:
+    """That of G, for the weights where `free` is 1."""
+    backend = TorchMatrices(linear.dtype, linear.device)
+    if linear.side > SEARCH.exact_side:
+        objective: Any = TorchObjective(backend, problem, linear, free, None, None)
+        return Spectrum.estimated(objective, free, SEARCH.products)
+    (gram := TorchGram(linear)).rescale(free)
+    values = torch.linalg.eigvalsh(gram.matrix).cpu().numpy()
+    is_resolved = values > np.finfo(backend.dtype).eps * values.max()
+    return Spectrum(values * is_resolved, np.ones(len(values)))
