@@ -1,5 +1,6 @@
 """Telling one batch from the next, by what the first module that is called is given."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from hessianfree.pytorch.ranks import Ranks
 
@@ -17,24 +19,33 @@ _SAMPLED = 2**14
 class Batch:
     """Watches the code inside for as long as it takes to see a batch.
 
+    It watches all modules, which makes compiled code compile anew, unless it is given some.
+
     Attributes
     ----------
+    modules : list of Module
+        Afterwards, those to watch from then on: the one that got the batch, if any did.
     rows : int or None
         The length of the first input. It is None, like the next, if no module was given data.
     fingerprint : Tensor or None
         A number that other inputs all but surely change. It is on their device.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Sequence[torch.nn.Module] | None = None) -> None:
         self.rows: int | None = None
         self.fingerprint: Tensor | None = None
+        self.modules, self._hooks = modules, list[RemovableHandle]()
 
     def __enter__(self) -> Self:
-        self._hook = register_module_forward_pre_hook(self._see)
+        if self.modules is None or any(isinstance(x, torch.jit.ScriptModule) for x in self.modules):
+            self.modules, self._hooks = [], [register_module_forward_pre_hook(self._see)]
+        else:
+            self._hooks = [module.register_forward_pre_hook(self._see) for module in self.modules]
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
 
     def extend(self, parts: int, ranks: Ranks) -> None:
         """Stand for a whole batch, of which it has seen this rank's first part."""
@@ -49,14 +60,14 @@ class Batch:
         """Whether it is known to be the batch that had this fingerprint."""
         return not (self.fingerprint is None or earlier is None or self.fingerprint != earlier)
 
-    def _see(self, _: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    def _see(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
         with torch._C.DisableTorchFunction():  # it is no part of the user's computation
             inputs = [x for x in tree_leaves(arguments) if _is_data(x)]
             if inputs:
-                self._hook.remove()
-                self.rows = len(inputs[0])
+                self.__exit__()
+                self.modules, self.rows = [module], len(inputs[0])
                 self.fingerprint = sum(_mixed(x).to(inputs[0].device) for x in inputs)  # type: ignore[assignment]
 
 

@@ -50,6 +50,7 @@ class WhitenedSteps:
         self.backend, layout = kind(widest.dtype, widest.device), Layout(parameters)
         self._layout, self._sizes = layout, StepSizes.of(curvature)
         self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
+        self._watched: Sequence[torch.nn.Module] | None = None
         self._start_whitening()
 
     def step(
@@ -64,9 +65,10 @@ class WhitenedSteps:
         is_check = updates < 2 or updates % tuning.WHITENED.size.check_period == 0
         may_wait = is_check or not self.backend.runs_ahead
         with self._iterates.probed(updates, may_wait), self._statistics.guarded():
-            with Batch() as batch, Ranks(self.parameters) as ranks:
+            with Batch(self._watched) as batch, Ranks(self.parameters) as ranks:
                 loss, moved = self._take_gradient(parts, ranks)
             batch.extend(len(parts), ranks)
+            self._watched = batch.modules
             if may_wait and batch.repeats(earlier):
                 self._statistics.restore()
                 return None
