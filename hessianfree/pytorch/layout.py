@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.nn.parameters import Block
+from hessianfree.pytorch import tuning
 
 
 class Layer(NamedTuple):
@@ -39,6 +40,8 @@ class Layout:
                 continue
             bias = index + 1 if _has_bias(weight, parameters[index + 1 :]) else None
             units = len(weight) if bias or weight.ndim == 2 else len(weight.squeeze())
+            if units > tuning.LAYERS.most_units:
+                continue
             block = Block(self.covered, weight.numel() // units, units, int(bias is not None))
             self.layers.append(Layer(block, index, bias))
             self.covered = block.stop

@@ -53,8 +53,9 @@ class Passes:
 
     def basis(self, rows: range, side: int) -> Iterator[Tensor]:
         """Some rows of the identity, as many at a time as share a pass."""
-        for start in range(0, len(rows), self.together):
-            some = rows[start : start + self.together]
+        together = self.together  # which a pass that cannot be batched lowers
+        for start in range(0, len(rows), together):
+            some = rows[start : start + together]
             chunk = self._like.new_zeros(len(some), side)
             chunk[:, as_slice(some)].diagonal().fill_(1)
             yield chunk

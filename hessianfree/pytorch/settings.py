@@ -16,7 +16,6 @@ from hessianfree.optimizers.preconditioners import exact
 from hessianfree.optimizers.tuning import CHOICE
 from hessianfree.pytorch import kfac, tuning
 from hessianfree.pytorch.backend import NUMPY_TYPES
-from hessianfree.pytorch.layout import Layout
 from hessianfree.pytorch.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.problem import Problem, WholeProblem
 from hessianfree.support import validation
@@ -149,8 +148,7 @@ def suits_whitening(choice: Choice, sizes: Sizes, problem: WholeProblem) -> bool
     """Whether whitened steps would do better than an automatic choice, if batches keep changing."""
     if sizes.is_full_batch or choice.preconditioner not in ("kronecker", "diagonal"):
         return False
-    layout = Layout(problem.parameters)
-    return 2 * layout.covered >= layout.size
+    return 2 * sum(p.numel() for p in problem.parameters if p.ndim > 1) >= sizes.weights
 
 
 def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:

@@ -133,6 +133,7 @@ class LayerTuning:
 
     samples: int = 2  # backward passes; one would too often miss a small parameter's curvature
     most_patches: int = 8192  # of a convolution, which then shows only its first examples
+    most_units: int = 4096  # factors of a larger vocabulary would cost far more than its passes
     largest_side: int = 640  # a wider factor keeps only blocks along its diagonal
 
 

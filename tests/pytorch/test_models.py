@@ -210,6 +210,22 @@ def test_a_loss_may_change_although_the_batch_does_not(device, how):
             model[3].weight.data.mul_(0.9)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_a_large_table_with_sparse_gradients(device):
+    model = nn.Sequential(nn.Embedding(5000, 16, sparse=True), nn.Linear(16, 1)).to(device)
+    optimizer, rows = HessianFree(model.parameters()), torch.randint(50, (60, 64)).to(device)
+    history = train(model, optimizer, [(each, each[:, None] % 2.0) for each in rows])
+    assert history[-1] < history[0] / 5 and optimizer.last_choice.preconditioner == "whitening"
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_compiled_code_is_not_compiled_again_and_again():
+    model, graphs = net("cpu"), []
+    compiled = torch.compile(lambda x: model(x), backend=lambda g, _: graphs.append(g) or g)
+    train(compiled, HessianFree(model.parameters()), batches("cpu", 10))
+    assert 1 <= len(graphs) <= 2
+
+
 def test_a_relu_net_on_changing_batches_is_no_precise_fit(device):
     for activation, expected in [(nn.ReLU(), "whitening"), (nn.Tanh(), "exact")]:
         model = net(device, activation).double()
