@@ -106,7 +106,7 @@ class StepPlant:
         widths = [size, len(self.signals)] if self.signals else [size]
         self._observe = self._of_state("observe", observe) or side_by_side(*widths)
         self._output = self._of_state("output", output) or side_by_side(size)
-        self._targets(len(self._inputs(np.random.default_rng(0))))  # refuses bad ones now
+        self._targets(*self._inputs(np.random.default_rng(0)).shape[:2])  # refuses bad ones now
         self._effort()
 
     def simulate(
@@ -183,19 +183,25 @@ class StepPlant:
             inputs[..., column] = _broadcast(label, values, "starts, steps", (count, steps))
         return inputs
 
-    def _targets(self, count: int) -> np.ndarray:
+    def _targets(self, count: int, steps: int) -> np.ndarray:
+        """Those of the first steps. If these are not all, it has that much less time to settle."""
         goal = validation.real_array("goal", self.goal, np.float64)
         validation.require_finite("goal", goal, allow_nan=True)
         shape = count, int(self.steps), self._output.size
         goal = goal[..., None] if shape[2] == 1 and goal.shape[-1:] == (self.steps,) else goal
         targets = _broadcast("goal", goal, "starts, steps, outputs", shape).copy()
-        targets[:, : validation.whole_number("settle", self.settle, 0)] = np.nan
-        if np.isnan(targets).all():
+        is_free = np.isnan(targets)
+        is_free[:, : validation.whole_number("settle", self.settle, 0)] = True
+        if is_free.all():
             raise ValueError(
                 "nothing is wanted of the plant: the goal must not be all NaN, and settle, "
                 f"{self.settle}, must be less than steps, {self.steps}"
             )
-        return targets
+        if steps < shape[1]:
+            is_free = is_free[:, np.arange(1, steps + 1) * shape[1] // steps - 1]
+            for step in reversed(range(shape[1] - 1)):  # where there is no goal, aim at the next
+                np.copyto(targets[:, step], targets[:, step + 1], where=np.isnan(targets[:, step]))
+        return np.where(is_free, np.nan, targets[:, :steps])
 
     def _effort(self) -> Any:
         return validation.non_negative_each("effort", self.effort)

@@ -1,5 +1,7 @@
 """The examples of a closed loop. They are plain data, of a model that holds the plant."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -27,11 +29,12 @@ class Episodes(Dataset):
         dynamics: Dynamics,
         dtype: np.dtype,
         seed: tuple[int, ...] = (0,),
+        steps: int | None = None,
         has_targets: bool = True,
     ) -> Self:
-        """Those of a plant as it is set now. `seed` draws whatever it leaves to chance."""
-        inputs = plant._inputs(np.random.default_rng(seed)).astype(dtype)
-        targets = plant._targets(len(inputs)).astype(dtype) if has_targets else None
+        """Those of a plant as it is set now, or their first `steps`. `seed` is for any draws."""
+        inputs = plant._inputs(np.random.default_rng(seed))[:, :steps].astype(dtype)
+        targets = plant._targets(*inputs.shape[:2]).astype(dtype) if has_targets else None
         return cls(inputs, targets, dynamics, plant._effort())
 
     def rows(self, indices: np.ndarray | None = None) -> Rows:
@@ -47,6 +50,7 @@ class StepSource(PlantSource):
     """The episodes of a `StepPlant`, which a callback may change."""
 
     plant: Any
+    _horizon: int | None = None
 
     def __init__(self, plant: Any, dynamics: Dynamics, dtype: np.dtype) -> None:
         super().__init__(plant, sequential=True, check=None)
@@ -56,9 +60,9 @@ class StepSource(PlantSource):
     @property
     def scored(self) -> Episodes:
         """Those that errors are measured on. If they are drawn, no update sees them."""
-        settings = [*vars(self.plant).values(), *self.plant.signals.values()]
+        settings = [*vars(self.plant).values(), *self.plant.signals.values(), self._horizon]
         if list(map(id, settings)) != list(map(id, self._settings)):
-            self._scored = Episodes.of(self.plant, self.dynamics, self._dtype)
+            self._scored = self._episodes((0,))
             self._settings = settings
         return self._scored
 
@@ -78,12 +82,24 @@ class StepSource(PlantSource):
         """Some of the episodes. Their order is fixed, so that rounding cannot raise a loss."""
         if not self.is_drawn:
             return self.scored.rows(np.sort(indices))
-        drawn = Episodes.of(self.plant, self.dynamics, self._dtype, seed)
+        drawn = self._episodes(seed)
         if len(drawn) != len(self):
             raise ValueError(
                 f"starts must draw as many rows each time, not {len(self)} and then {len(drawn)}"
             )
         return drawn.rows(np.sort(indices))
+
+    @contextmanager
+    def shortened(self, steps: int) -> Iterator[None]:
+        """Have only the first steps inside."""
+        try:
+            self._horizon = steps
+            yield
+        finally:
+            self._horizon = None
+
+    def _episodes(self, seed: tuple[int, ...]) -> Episodes:
+        return Episodes.of(self.plant, self.dynamics, self._dtype, seed, self._horizon)
 
 
 def at_hand(data: Source) -> Source:

@@ -15,6 +15,7 @@ from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.state import OptimizerMemory
 from hessianfree.support import old_pickles, validation
 from hessianfree.support.interrupts import deferred_interrupt
+from hessianfree.training import horizons
 from hessianfree.training.averaging import WeightAverage
 from hessianfree.training.best import BestWeights
 from hessianfree.training.convergence import Convergence
@@ -128,7 +129,10 @@ class Run:
         will_train = self.limits.max_epochs > 0
         self._best.start(will_train)
         if will_train:
-            if not self.data.gather(self.learner.has_drawn_weights())[0]:
+            if self.data.gather(self.learner.has_drawn_weights())[0]:
+                parts = self.learner, self.data, self.optimizer, self.minibatch_size
+                horizons.warm_up(*parts, self._is_out_of_time)
+            else:
                 self._updater.suit_to_loss(lambda: self.data.scores([None])[0])
             self._updater.scaling.adapt_start(self.optimizer)
             self._regulariser.start()

@@ -190,5 +190,17 @@ class SearchTuning:
     most_activations: int = 2**25
 
 
+@dataclass(frozen=True)
+class HorizonTuning:
+    """The shorter horizons on which a new controller starts."""
+
+    # Each is twice the last, so together they cost about as much as `updates` on the whole.
+    updates: int = 5
+    # On too short a one, the plant hardly answers, and the net learns gains that are far too high.
+    most_halvings: int = 4
+    least_steps: int = 5
+
+
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()
 HELD_OUT, CONVERGENCE = HeldOutTuning(), ConvergenceTuning()
+HORIZONS = HorizonTuning()

@@ -1,0 +1,51 @@
+"""A controller's start: a few updates on each of some ever longer horizons.
+
+A net that has just been drawn lets an unstable plant fall, and the derivatives of a whole fall lead
+to poor minima. Over a few steps nothing has fallen yet, and each horizon steadies the next.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+
+from hessianfree.objective.episodes import StepSource
+from hessianfree.optimizers import HessianFree, Optimizer
+from hessianfree.optimizers.base import stepper_of
+from hessianfree.training import tuning
+from hessianfree.training.feed import Feed
+from hessianfree.training.learner import Learner
+from hessianfree.training.updates import Updater
+
+
+def warm_up(
+    learner: Learner,
+    data: Feed,
+    optimizer: Optimizer,
+    minibatch_size: int | str | None,
+    is_over: Callable[[], bool],
+) -> None:
+    """Change weights that were just drawn, if that lowers the loss of a `StepPlant`'s own steps.
+
+    It leaves `optimizer` as it is, and does nothing for one that makes no Gauss-Newton steps.
+    """
+    source, tuned = data.own, tuning.HORIZONS
+    is_plain = stepper_of(optimizer).traits().is_damped and not learner.calls_user_code(optimizer)
+    if not isinstance(source, StepSource) or not is_plain:
+        return
+    whole, drawn, (before,) = source.steps or 1, learner.weights.copy(), data.scores([None])
+    for halvings in range(tuned.most_halvings, 0, -1):
+        if (steps := whole >> halvings) < tuned.least_steps:
+            continue
+        updates = _updates(Updater(learner, data, minibatch_size))
+        with source.shortened(steps), closing(updates), suppress(OverflowError):
+            for _ in range(tuned.updates):
+                if not is_over():
+                    next(updates)
+    if not data.scores([None])[0] < before:
+        learner.weights.host()[...] = drawn
+
+
+def _updates(updater: Updater) -> Generator[float, None, None]:
+    """Those of a new optimizer, without end."""
+    optimizer = HessianFree()
+    while True:
+        yield from updater.epoch(optimizer, printing=False)
