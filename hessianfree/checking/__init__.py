@@ -8,6 +8,8 @@ from hessianfree.checking.losses import check_loss
 from hessianfree.checking.nonlinearities import check_nonlinearity
 from hessianfree.checking.plants import check_plant
 from hessianfree.checking.report import Finding, Report
+from hessianfree.checking.step_plants import check_step_plant
+from hessianfree.control import StepPlant
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.loss_funcs.base import as_loss, members
 from hessianfree.nonlinearities import Nonlinearity, Plant, as_nonlinearity
@@ -25,12 +27,13 @@ def check_derivatives(
 
     Parameters
     ----------
-    obj : Nonlinearity, Plant, LossFunction or list of LossFunction
+    obj : Nonlinearity, StepPlant, Plant, LossFunction or list of LossFunction
         Or a class of these that needs no arguments, or a nonlinearity's name.
     inputs : array_like or list of them, optional
         Where to check: by default at random points, of a size and in a range that `obj` accepts.
         For a nonlinearity or a plant as a layer, (batch, n) or (batch, steps, n). For a loss, the
-        output layer's values as an array, or a list with an array for each layer.
+        output layer's values as an array, or a list with an array for each layer. For a
+        `StepPlant`, the commands at its starts, as (starts, commands).
     targets : array_like, optional
         For a loss, beside `inputs`.
     seed : int
@@ -52,13 +55,15 @@ def check_derivatives(
                 found = check_loss(loss, inputs, targets, rng)
             findings += [each._replace(subject=prefix + each.subject) for each in found]
         return Report(" + ".join(type(loss).__name__ for loss in losses), findings)
-    if not issubclass(kind, Nonlinearity | str):
+    if not issubclass(kind, Nonlinearity | str) and not isinstance(obj, StepPlant):
         raise TypeError(
             f"obj must be a nonlinearity, a loss or a plant, not {kind.__name__}; "
             "a whole net is checked by debug=True"
         )
     if targets is not None:
         raise TypeError("targets must be None, except for a loss")
+    if isinstance(obj, StepPlant):
+        return Report("StepPlant", check_step_plant(obj, inputs, rng))
     function = as_nonlinearity(obj)
     with borrowed(function):
         if isinstance(function, Plant):

@@ -1,13 +1,16 @@
-"""Checks of a plant: its rollouts, and its derivatives if it is a layer too."""
+"""Checks of a subclass of `Plant`: its rollouts and its loop, and its derivatives as a layer."""
 
 from typing import Any
 
 import numpy as np
 
+from hessianfree import nn
 from hessianfree.checking.nonlinearities import STEPS, check_at, choose_points
 from hessianfree.checking.report import Finding
 from hessianfree.checking.trials import WIDTHS, Fault, call, first_accepted, numbers
+from hessianfree.nn.model import Model
 from hessianfree.nonlinearities import Plant
+from hessianfree.objective.plant_classes import feedback_of
 from hessianfree.support.overrides import is_overridden
 
 
@@ -44,7 +47,21 @@ def check_plant(plant: Plant, inputs: Any, rng: np.random.Generator) -> list[Fin
         return [*findings, fault.finding]
     kind = "one call, as from an FFNet" if width is None else f"{steps} steps"
     detail = f"get_vecs returns the inputs that were given, for {rows} examples and {kind}"
-    return [*findings, Finding("ok", "rollout", detail)]
+    loop = [] if width is None else [_loop(plant, given.shape[-1], width, is_layer)]
+    return [*findings, Finding("ok", "rollout", detail), *loop]
+
+
+def _loop(plant: Plant, inputs: int, outputs: int, is_layer: bool) -> Finding:
+    """What training will make of it."""
+    if plant.open_loop:
+        return Finding("note", "loop", "is open, so derivatives treat the recorded inputs as fixed")
+    layers = [nn.Input(inputs), nn.Dense(outputs, plant if is_layer else "linear")]
+    try:
+        feedback = feedback_of(plant, Model(layers, {0: [1]}, sequential=True))
+    except ValueError as error:
+        return Finding("note", "loop", f"training will refuse it: {error}")
+    detail = "derivatives go round it" if feedback else "the inputs do not depend on the net"
+    return Finding("ok", "loop", detail)
 
 
 def _roll_out(

@@ -1,64 +1,24 @@
-"""Controlling a simulated pendulum, which is a plant."""
-
-from typing import Any
+"""Controlling a simulated pendulum, round the closed loop."""
 
 import numpy as np
 
 from hessianfree import nn
-from hessianfree.nonlinearities import Plant
-from hessianfree.optimizers import HessianFree
-from hessianfree.rnnet import RNNet
+from hessianfree.control import StepPlant
+from hessianfree.demos.stored_pendulum import Pendulum as Pendulum  # where pickles look for it
+from hessianfree.ffnet import FFNet
 from hessianfree.support import pictures
-from hessianfree.training import History
+
+INTERVAL, UPRIGHT = 0.1, np.pi
 
 
-class Pendulum(Plant):
-    """A damped pendulum that is to be held level, at a quarter turn.
-
-    Its state, the angle and its rate, is both the net's input and the last layer's output. The
-    first of that layer's two inputs is the torque; the second does nothing.
-    """
-
-    DT, FRICTION, GOAL, SETTLED = 0.1, 0.2, np.pi / 2, 25
-
-    def __init__(self, starts: np.ndarray, steps: int) -> None:
-        super().__init__()
-        self.shape = [len(starts), steps, 2]
-        self._starts = starts
-        self.reset()
-
-    def reset(self, init: Any = None) -> None:
-        self.state = np.array(self._starts[: self.shape[0]] if init is None else init)
-        self._seen: list[np.ndarray] = []
-
-    def __call__(self, x: np.ndarray | None) -> np.ndarray:
-        self._seen.append(self.state)
-        return self.state
-
-    def get_vecs(self) -> tuple[np.ndarray, np.ndarray]:
-        inputs = np.stack(self._seen, axis=1)
-        targets = np.full_like(inputs, np.nan)
-        targets[:, self.SETTLED :] = self.GOAL, 0
-        return inputs, targets
-
-    def activation(self, x: np.ndarray) -> np.ndarray:
-        self._angle, rate = self.state.T
-        acceleration = x[:, 0] - np.sin(self._angle) - self.FRICTION * rate
-        self.state = self.state + self.DT * np.stack([rate, acceleration], axis=1)
-        return self.state
-
-    def d_activation(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
-        derivatives = np.zeros((len(x), 2, 2, 3))
-        by_input, by_state, output_by_state = np.moveaxis(derivatives, -1, 0)
-        by_input[:, 1, 0] = self.DT
-        by_state[:] = [[1, self.DT], [0, 1 - self.DT * self.FRICTION]]
-        by_state[:, 1, 0] = -self.DT * np.cos(self._angle)
-        output_by_state[:] = np.eye(2)
-        return derivatives
+def swing(state: np.ndarray, torque: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One step of a damped pendulum, which hangs at an angle of 0."""
+    angle, rate = state.T
+    return angle + INTERVAL * rate, rate + INTERVAL * (torque[:, 0] - np.sin(angle) - 0.2 * rate)
 
 
-def plant(plots: pictures.Destination = True, max_epochs: int = 150) -> RNNet:
-    """Train a controller through a plant: swing a pendulum up to level, and hold it there.
+def plant(plots: pictures.Destination = True, max_epochs: int = 60) -> FFNet:
+    """Train a controller through a plant: swing a pendulum up, and hold it upright.
 
     Parameters
     ----------
@@ -68,37 +28,34 @@ def plant(plots: pictures.Destination = True, max_epochs: int = 150) -> RNNet:
 
     Returns
     -------
-    RNNet
+    FFNet
+        From the angle and its rate to the torque.
     """
     pictures.require(plots)
-    rng, steps = np.random.default_rng(0), 40
-    train, test = (Pendulum(rng.uniform(-1, 1, (count, 2)), steps) for count in (64, 12))
-    net = RNNet([nn.Input(2), nn.Recurrent(16), nn.Dense(2, train)], rng=rng)
-    optimizer = HessianFree(CG_iter=20, init_damping=10)
+    starts, new_starts = np.split(np.random.default_rng(0).uniform(-1, 1, (76, 2)), [64])
+    pendulum = StepPlant(swing, starts, steps=40, goal=[UPRIGHT, 0], settle=25)
+    net = FFNet([nn.Input(2), nn.Dense(16, "tanh"), nn.Dense(1)], rng=0, dtype=np.float64)
+    history = net.run_epochs(pendulum, None, max_epochs=max_epochs)
 
-    def keep_steps_short(net: RNNet, history: History) -> None:
-        # An update is judged on the recorded inputs, and a long one changes them too much.
-        optimizer.damping = max(optimizer.damping, 0.3)
-
-    history = net.run_epochs(
-        train, None, optimizer, max_epochs, print_period=25, callback=keep_steps_short
-    )
-
-    net.layers[-1] = test
-    angles = net.predict(test)[..., 0]
-    print(
-        f"from new starts, the last angle is within {abs(angles[:, -1] - test.GOAL).max():.3f} rad"
-    )
+    angles = pendulum.simulate(net, new_starts, steps=60).states[..., 0]
+    misses = abs(angles - UPRIGHT)
+    worst = misses[:, pendulum.settle :].max()
+    print(f"from new starts, it settles within {worst:.1e} rad of upright")
     if plots:
-        figure = pictures.new_figure(9, 4)
-        curve, paths = figure.subplots(1, 2)
+        figure = pictures.new_figure(12, 4)
+        curve, paths, distances = figure.subplots(1, 3)
         curve.semilogy(history.train_error)
-        curve.set(xlabel="epoch", ylabel="loss in the closed loop")
-        seconds = test.DT * np.arange(1, steps + 1)
+        curve.set(xlabel="epoch", title="Loss, in the closed loop")
+        seconds = INTERVAL * np.arange(1, 1 + angles.shape[1])
         paths.plot(seconds, angles.T, color="C0", alpha=0.6)
-        paths.hlines(test.GOAL, seconds[test.SETTLED], seconds[-1], "black", "--", label="target")
-        paths.set(xlabel="seconds", ylabel="angle (rad), from new starts")
-        paths.legend()
-        figure.suptitle("Holding a pendulum level")
+        paths.axhline(UPRIGHT, color="black", linestyle="--", label="upright")
+        paths.set(xlabel="seconds", title="Angle (rad), from new starts")
+        distances.semilogy(seconds, misses.T, color="C0", alpha=0.6)
+        counted = seconds[[pendulum.settle, pendulum.steps - 1]]
+        distances.axvspan(*counted, color="0.9", label="in the loss")
+        distances.set(xlabel="seconds", title="Distance from upright (rad)")
+        for axes in paths, distances:
+            axes.legend()
+        figure.suptitle("Swinging a pendulum up", fontweight="bold")
         pictures.present(figure, plots, "plant")
     return net

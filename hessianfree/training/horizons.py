@@ -4,6 +4,7 @@ A net that has just been drawn lets an unstable plant fall, and the derivatives 
 to poor minima. Over a few steps nothing has fallen yet, and each horizon steadies the next.
 """
 
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
@@ -32,14 +33,20 @@ def warm_up(
     if not isinstance(source, StepSource) or not is_plain:
         return
     whole, drawn, (before,) = source.steps or 1, learner.weights.copy(), data.scores([None])
-    for halvings in range(tuned.most_halvings, 0, -1):
-        if (steps := whole >> halvings) < tuned.least_steps:
-            continue
-        updates = _updates(Updater(learner, data, minibatch_size))
-        with source.shortened(steps), closing(updates), suppress(OverflowError):
-            for _ in range(tuned.updates):
-                if not is_over():
-                    next(updates)
+    halvings = min(max((whole // tuned.least_steps).bit_length() - 1, 0), tuned.most_halvings)
+    for _ in range(tuned.most_rounds):
+        with source.shortened(max(whole >> halvings, 1)):
+            if not math.isfinite(data.scores([None])[0]):
+                halvings += 1
+                continue
+            if not halvings:
+                break
+            halvings -= 1
+            updates = _updates(Updater(learner, data, minibatch_size))
+            with closing(updates), suppress(OverflowError):
+                for _ in range(tuned.updates):
+                    if not is_over():
+                        next(updates)
     if not data.scores([None])[0] < before:
         learner.weights.host()[...] = drawn
 

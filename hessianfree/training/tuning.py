@@ -199,6 +199,7 @@ class HorizonTuning:
     # On too short a one, the plant hardly answers, and the net learns gains that are far too high.
     most_halvings: int = 4
     least_steps: int = 5
+    most_rounds: int = 24  # a horizon that overflows leads back to the one before
 
 
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()

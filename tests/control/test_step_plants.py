@@ -29,6 +29,16 @@ def test_a_pendulum_is_held_upright_from_new_starts():
     assert abs(states[:, 20:] - [np.pi, 0]).max() < 1e-4
 
 
+def test_a_new_net_starts_on_shorter_horizons_even_if_the_whole_one_overflows():
+    goal = np.full((60, 1), np.nan)
+    goal[-1] = 0.5
+    plant = hf.StepPlant({"x": "x + 0.1 * (x**3 + x + u)"}, [-1, -0.3, 0.4, 1], 60, goal=goal)
+    net = plants.controller(inputs=1, outputs=1)
+    assert net.error(inputs=plant) == np.inf
+    assert net.run_epochs(plant, None, max_epochs=3, **QUIET).train_error[-1] < 1e-4
+    assert plant.steps == 60 and net.inputs.shape == (4, 60, 1)
+
+
 def test_a_linear_net_finds_the_gain_of_riccati():
     from scipy.linalg import solve_discrete_are
 
@@ -45,7 +55,7 @@ def test_a_linear_net_finds_the_gain_of_riccati():
 @pytest.mark.parametrize("kind", [nn.Dense, nn.Recurrent])
 @pytest.mark.parametrize("name", [None, "diagonal", "kronecker", "exact"])
 def test_the_loss_never_rises(kind, name):
-    net, plant = controller(kind), pendulum(4)
+    net, plant = controller(kind, load_weights=controller(kind).W), pendulum(4)
     before = net.error(inputs=plant)
     history = net.run_epochs(plant, None, hf.opt.HessianFree(5, preconditioner=name), 5, **QUIET)
     assert (np.diff([before, *history.train_error]) <= 0).all()
@@ -184,3 +194,17 @@ def test_nets_that_cannot_be_in_a_loop():
         controller(partial(nn.Recurrent, bidirectional=True)).predict(pendulum())
     with pytest.raises(ValueError, match="first layer must pass its inputs on"):
         hf.FFNet([nn.Input(2, "tanh"), nn.Dense(1)]).predict(pendulum())
+
+
+def test_checks_of_derivatives():
+    for plant in plants.in_formulas(), plants.in_numpy():
+        findings = hf.check_derivatives(plant).findings
+        assert [each[:2] for each in findings] == [("ok", x) for x in ("step", "observe", "output")]
+    assert "a kink or a jump" in str(hf.check_derivatives(plant_of(lambda x, u: x % 1 + u)))
+    for step, words in [
+        (lambda x, u: np.cumsum(x, axis=0) + u, "other results"),
+        (lambda x, u: x + u[:, 100:], "must return shape"),
+        ({"x": "sqrt(x - 0.5) + u"}, "not finite"),
+    ]:
+        (problem,) = hf.check_derivatives(plant_of(step), seed=1).problems
+        assert problem.subject == "step" and words in problem.detail

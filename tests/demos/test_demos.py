@@ -74,13 +74,10 @@ def test_adding_is_solved_without_a_gpu():
     assert np.mean(abs(net.predict(inputs) - targets)[:, -1] > 0.04) < 0.05
 
 
-def test_the_pendulum_has_the_right_derivatives_and_is_controlled():
-    pendulum = dynamics.Pendulum(np.array([[0.3, -0.5], [1.0, 0.2]]), steps=27)
-    net = hf.RNNet([2, 2], layers=["linear", pendulum], dtype=np.float64, rng=0)
-    net.cache_minibatch(pendulum, None)
-    net.check_grad(net.calc_grad())
-    net = hf.demos.plant(max_epochs=15)
-    assert net.error(inputs=net.layers[-1]) < 1 and is_picture("plant.png")
+def test_the_pendulum_is_swung_up():
+    net = hf.demos.plant(max_epochs=6)
+    plant = hf.StepPlant(dynamics.swing, [[0.5, 0.5]], 60)
+    assert abs(plant.simulate(net).states[0, -1, 0] - np.pi) < 0.05 and is_picture("plant.png")
 
 
 def test_tanks():

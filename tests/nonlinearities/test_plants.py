@@ -1,10 +1,14 @@
 """Subclasses of `Plant`, as the source of inputs and as a layer."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import hessianfree as hf
+from hessianfree.demos.dynamics import Pendulum
 from tests.cases import cart, smoother
+from tests.oracles.record_released import FOLDER
 
 QUIET = {"print_period": None}
 
@@ -211,3 +215,18 @@ def test_running_a_plant_needs_no_record():
     plant = cart(hf)
     plant.get_vecs = None
     assert controller(plant).predict(plant).shape == (3, 5, 2)
+
+
+def test_released_files_with_a_plant_open_and_go_on_round_the_loop():
+    pickled, outputs = pickle.loads((FOLDER / "pendulum.pkl").read_bytes())
+    for net in pickled, hf.load(FOLDER / "pendulum.npz", classes=[Pendulum]):
+        plant = net.layers[-1]
+        np.testing.assert_allclose(net.predict(plant), outputs, atol=1e-4)
+        before = net.error(inputs=plant)
+        errors = net.run_epochs(plant, None, max_epochs=3, **QUIET).train_error
+        assert (np.diff([before, *errors]) < 0).all()
+
+
+def test_a_check_says_what_becomes_of_the_loop():
+    assert "derivatives go round it" in str(hf.check_derivatives(cart(hf)))
+    assert "will refuse it" in str(hf.check_derivatives(observing(lambda x, t: np.sin(x))))

@@ -404,6 +404,14 @@ def users_code_works():
     end = WORLD.allreduce(net.error(inputs=plant) * plant.shape[0]) / 9
     assert history.train_error[-1] == pytest.approx(end, rel=1e-5) and end < start
 
+    starts, weights = np.random.default_rng(0).uniform(-1, 1, (3 * WORLD.size, 2)), []
+    for comm, own in (None, starts), (WORLD, starts[3 * RANK :][:3]):
+        net = hf.FFNet([2, 3, 1], ["linear", "tanh", "linear"], rng=0, dtype=np.float64)
+        plant = hf.StepPlant(lambda x, u: x + 0.2 * np.hstack([x[:, 1:], u]), own, 10, effort=0.1)
+        net.run_epochs(plant, None, max_epochs=2, print_period=None, comm=comm)
+        weights.append(net.W)
+    np.testing.assert_allclose(*weights, atol=1e-6)
+
 
 @check("training")
 def one_rank_decides_for_all():
