@@ -106,6 +106,7 @@ class StepPlant:
         widths = [size, len(self.signals)] if self.signals else [size]
         self._observe = self._of_state("observe", observe) or side_by_side(*widths)
         self._output = self._of_state("output", output) or side_by_side(size)
+        self._scores_state = output is None
         self._targets(*self._inputs(np.random.default_rng(0)).shape[:2])  # refuses bad ones now
         self._effort()
 
@@ -203,6 +204,22 @@ class StepPlant:
                 np.copyto(targets[:, step], targets[:, step + 1], where=np.isnan(targets[:, step]))
         return np.where(is_free, np.nan, targets[:, :steps])
 
+    def _likely_observations(self, most_starts: int) -> np.ndarray:
+        """Those of starts that stand still, or go straight to any goal of the state."""
+        inputs, size = self._inputs(np.random.default_rng(0)), self._step.size
+        targets = self._targets(*inputs.shape[:2])[:most_starts, -1:]
+        inputs = inputs[:most_starts]
+        starts = inputs[:, :1, :size]
+        way = np.nan_to_num(targets - starts) if self._scores_state else 0
+        inputs[..., :size] = starts + np.linspace(0, 1, inputs.shape[1])[:, None] * way
+        with np.errstate(all="ignore"):
+            seen = self._observe(*self._split(inputs.reshape(-1, inputs.shape[-1])))
+        return np.where(np.isfinite(seen), seen, np.nan)
+
+    def _split(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The states, and the signals if there are any."""
+        return [part for part in np.split(rows, [self._step.size], axis=1) if part.size]
+
     def _effort(self) -> Any:
         return validation.non_negative_each("effort", self.effort)
 
@@ -218,8 +235,7 @@ class StepPlant:
 
     def _trial_arguments(self) -> list[np.ndarray]:
         first = self._inputs(np.random.default_rng(0))[:, 0]
-        rows = first[np.arange(_TRIAL_ROWS) % len(first)]
-        return [part for part in np.split(rows, [self._step.size], axis=1) if part.size]
+        return self._split(first[np.arange(_TRIAL_ROWS) % len(first)])
 
     def _of_state(self, name: str, given: Any) -> Map | None:
         if callable(given):

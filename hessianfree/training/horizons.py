@@ -8,12 +8,16 @@ import math
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
+import numpy as np
+
+from hessianfree.nn.coordinates import output_blocks
 from hessianfree.objective.episodes import StepSource
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner
+from hessianfree.training.mask import free_of
 from hessianfree.training.updates import Updater
 
 
@@ -34,6 +38,8 @@ def warm_up(
         return
     whole, drawn, (before,) = source.steps or 1, learner.weights.copy(), data.scores([None])
     halvings = min(max((whole // tuned.least_steps).bit_length() - 1, 0), tuned.most_halvings)
+    with source.shortened(whole >> halvings):
+        _calm(learner, data)
     for _ in range(tuned.most_rounds):
         with source.shortened(max(whole >> halvings, 1)):
             if not math.isfinite(data.scores([None])[0]):
@@ -49,6 +55,22 @@ def warm_up(
                         next(updates)
     if not data.scores([None])[0] < before:
         learner.weights.host()[...] = drawn
+
+
+def _calm(learner: Learner, data: Feed) -> None:
+    """Shrink the commands while that lowers the loss much: their units are the plant's."""
+    is_last = np.zeros(learner.model.size, bool)
+    for block in output_blocks(learner.model):
+        is_last[block.start : block.stop] = True
+    shrinks, tuned = is_last & free_of(learner.mask, is_last.size), tuning.HORIZONS
+    (loss,) = data.scores([None])
+    for _ in range(tuned.most_shrinkings):
+        weights = learner.weights.copy()
+        learner.weights.host()[shrinks] *= tuned.shrink
+        before, (loss,) = loss, data.scores([None])
+        if loss > tuned.calmer * before:
+            learner.weights.host()[...] = weights
+            return
 
 
 def _updates(updater: Updater) -> Generator[float, None, None]:

@@ -129,12 +129,12 @@ class Run:
         will_train = self.limits.max_epochs > 0
         self._best.start(will_train)
         if will_train:
-            if self.data.gather(self.learner.has_drawn_weights())[0]:
-                parts = self.learner, self.data, self.optimizer, self.minibatch_size
-                horizons.warm_up(*parts, self._is_out_of_time)
-            else:
+            if not (is_drawn := self.data.gather(self.learner.has_drawn_weights())[0]):
                 self._updater.suit_to_loss(lambda: self.data.scores([None])[0])
             self._updater.scaling.adapt_start(self.optimizer)
+            if is_drawn:
+                parts = self.learner, self.data, self.optimizer, self.minibatch_size
+                horizons.warm_up(*parts, self._is_out_of_time)
             self._regulariser.start()
 
     def _interrupts(self) -> AbstractContextManager[Callable[[], bool]]:

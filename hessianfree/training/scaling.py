@@ -19,7 +19,7 @@ from hessianfree.training.survey import Survey
 
 
 class Scaling:
-    """The units that a run works in. Columns of an ordinary size, and a plant's, are left alone."""
+    """The units that a run works in. Columns of an ordinary size are left alone."""
 
     def __init__(self, learner: Learner, data: Feed, survey: Survey) -> None:
         self._learner, self._data, self._survey = learner, data, survey
@@ -44,18 +44,22 @@ class Scaling:
         return scaled._replace(is_standard=self.knows_units(optimizer))
 
     def knows_units(self, optimizer: Optimizer) -> bool:
-        """Whether the data could be measured, and the optimizer can make use of that."""
+        """Whether those of inputs and targets are known, and the optimizer can make use of that."""
+        return self._can_scale(optimizer) and not self._survey.is_of_plant
+
+    def _can_scale(self, optimizer: Optimizer) -> bool:
         is_known = self._survey.inputs is not None and self._learner.sees_data_as_given()
         return is_known and stepper_of(optimizer).traits().takes_coordinates
 
     def _unusual_units(self, optimizer: Optimizer) -> tuple[Units, Units, float] | None:
         """Those of the inputs and the outputs, and the size of the loss in them."""
         learner, traits = self._learner, stepper_of(optimizer).traits()
-        if not self.knows_units(optimizer):
+        if not self._can_scale(optimizer):
             return None
         # A start, a given decay or plain CG is meant for ``W`` itself, as far as that can serve.
         is_plain = not traits.is_preconditioned or learner.has_replaced_methods()
         is_narrow = learner.has_default_start and not (traits.weight_decay or is_plain)
+        is_narrow = is_narrow and not self._survey.is_of_plant  # whose inputs are only guessed
         key = is_narrow, learner.current_model(), id(learner.loss)  # a callback may change them
         inputs, targets, cost = self._units.get(key, lambda: self._measured(is_narrow))
         return None if inputs.are_standard and targets.are_standard else (inputs, targets, cost)

@@ -7,6 +7,7 @@ import numpy as np
 
 from hessianfree.loss_funcs import LossFunction, penalties
 from hessianfree.objective.criterion import Criterion
+from hessianfree.objective.data import PlantSource
 from hessianfree.objective.episodes import Episodes, StepSource
 from hessianfree.objective.host_loss import summed_loss
 from hessianfree.objective.terms import LikelihoodTerm, SoftmaxCrossEntropyTerm
@@ -30,7 +31,8 @@ class Survey:
     Attributes
     ----------
     inputs, targets : Moments or None
-        None for a plant's, and for targets in a form that only a user's loss knows.
+        None for a plant's, but for a `StepPlant`'s inputs; and for targets in a form that only a
+        user's loss knows.
     """
 
     def __init__(self, learner: Learner, data: Feed) -> None:
@@ -39,6 +41,12 @@ class Survey:
         self.targets: Moments | None = None
         self._are_binary = False
         self._source = data.own
+        #: Whether the examples come from a plant.
+        self.is_of_plant = isinstance(data.own, PlantSource)
+        if isinstance(data.own, StepSource):
+            seen = Moments.of(data.own.plant._likely_observations(tuning.DATA.least_excerpt_rows))
+            # What is small at the start may grow on the way, so nothing is magnified.
+            self.inputs = data.gather(seen._replace(spread=np.maximum(seen.spread, 1)))[0]
         if (excerpt := data.excerpt) is None:
             return
         self._excerpt, last, targets = excerpt, learner.model.shapes[-1], excerpt.targets

@@ -200,6 +200,10 @@ class HorizonTuning:
     most_halvings: int = 4
     least_steps: int = 5
     most_rounds: int = 24  # a horizon that overflows leads back to the one before
+    # The first commands shrink by a factor, while that leaves at most this share of the loss.
+    shrink: float = 0.1
+    calmer: float = 0.5
+    most_shrinkings: int = 8
 
 
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()

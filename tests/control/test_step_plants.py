@@ -39,6 +39,15 @@ def test_a_new_net_starts_on_shorter_horizons_even_if_the_whole_one_overflows():
     assert plant.steps == 60 and net.inputs.shape == (4, 60, 1)
 
 
+def test_a_plant_in_physical_units():
+    starts = np.linspace(280, 320, 8)
+    heater = hf.StepPlant({"T": "T + (290 - T) / 20 + u / 2"}, starts, 20, goal=340, settle=12)
+    net = plants.controller(nn.Dense(4, "tanh"), inputs=1, outputs=1)
+    history = net.run_epochs(heater, None, max_epochs=10, **QUIET)
+    assert abs(heater.simulate(net, [[305]]).states[0, -1, 0] - 340) < 0.01
+    assert (np.diff(history.train_error) <= 0).all() and not any(history.weight_decay)
+
+
 def test_a_linear_net_finds_the_gain_of_riccati():
     from scipy.linalg import solve_discrete_are
 
