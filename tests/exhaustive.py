@@ -31,6 +31,10 @@ WHOLE = (
     # The toolbox's further types and streams
     "gpu/test_toolbox_ops.py::test_types_promote_as_in_numpy",
     "gpu/test_toolbox_ops.py::test_operations_on_a_stream",
+    # Plants combined with what is also tested alone
+    "control/test_loop_derivatives.py::test_products_are_never_rounded",
+    "control/test_step_plants.py::test_many_starts_are_worked_in_chunks",
+    "control/test_step_plants.py::test_minibatches_a_test_plant_a_curriculum_and_debugging",
     # Second checks of derivatives that are compared with PyTorch's
     "curvature/test_random_architectures.py::test_the_matrix_is_symmetric",
     "curvature/test_derivatives.py::test_against_finite_differences",
@@ -77,6 +81,14 @@ SOME_CASES = {
     "optimizers/test_preconditioners.py": {
         "test_exact_is_a_multiple_of_the_inverse": "cpu|defaults|rnn$",
         "test_the_devices_train_alike": "defaults|rnn$|kronecker.*softmax",
+    },
+    "control/test_loop_derivatives.py": {
+        "test_against_pytorch": "cpu.*None|gpu-Dense-None-in_formulas",
+        "test_any_layers_and_losses_on_them_against_finite_differences": "cpu-(lstm|dropout)",
+    },
+    "control/test_step_plants.py": {
+        "test_formulas_stay_on_the_gpu": "Dense",
+        "test_the_loss_never_rises": "exact|kronecker",
     },
     # Optimizers and preconditioners that no default chooses
     "demos/test_demos.py": {"test_xor_is_learnt": "xor|crossentropy|connections"},

@@ -23,6 +23,7 @@ from tests.emulator import compiler
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "profiling"
 ON_THE_CPU = [
+    "control/race_plants --problems pendulum --seconds 0 --seeds 1 --contestants numpy pytorch",
     "curvature/cg_iteration --cpu --workloads tiny --peers torch",
     "curvature/cg_iteration --cpu --workloads lenet lstm mixed-scale --tiny-layers --peers",
     "curvature/predecessor --repeats 1",
