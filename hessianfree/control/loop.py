@@ -52,7 +52,7 @@ class ClosedLoop(Model):
         super().__init__([*net.layers, *outputs], net.conns, sequential=True)
         self.controller, self.dynamics = Model(net.layers, net.conns, sequential=True), dynamics
         self.given = Shape(dynamics.step.size + dynamics.signals)
-        self.remembers = True
+        self.remembers, self.drops = True, net.drops
 
     @property
     def recordable(self) -> bool:
