@@ -402,7 +402,7 @@ CASES |= {
     "state space": state_space(("StateSpace", 2, 3, 4)),
     "linear state space": state_space(("StateSpace", 1, 2, 0)),
     "state space between layers, in windows": state_space(
-        *[("Dense", 3, "tanh"), ("StateSpace", 2, 1, 3), ("Dense", 2, "tanh")],
+        *[("Dense", 3, "tanh"), ("StateSpace", 2, 1, 3, "abs"), ("Dense", 2, "tanh")],
         conns={0: [1, 2], 1: [2, 3], 2: [3]},
         truncation=(2, 3),
     ),

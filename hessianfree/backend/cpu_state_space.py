@@ -6,19 +6,18 @@ import numpy as np
 
 from hessianfree.backend.compiled import compiled, helper
 from hessianfree.backend.contract import Activation, Array, Backend
-from hessianfree.backend.state_space import System
+from hessianfree.backend.state_space import ROUNDNESS, System
 
 _EXPM1 = tuple(1 / math.factorial(power) for power in range(14, 0, -1))
 
 
 class NumpyStateSpace(Backend):
-    """`rows` must be contiguous."""
+    """But for the system's matrices, the arrays must be contiguous."""
 
-    def scan_state_space(self, tanh: Activation, system: System, first: Array, rows: Array) -> None:
-        _forward(*_contiguous(system.from_state, system.from_hidden, first), rows)
-        if system.slopes is not None:
-            hidden = system.parts(rows)[2]
-            np.subtract(1, np.square(hidden, out=system.slopes), out=system.slopes)
+    def scan_state_space(
+        self, tanh: Activation | None, system: System, first: Array, rows: Array
+    ) -> None:
+        _forward(tanh is not None, ROUNDNESS, *_contiguous(*system), first, rows)
 
     def scan_state_space_jvp(self, system: System, first: Array, rows: Array) -> None:
         _jvp(*_contiguous(*system), first, rows)
@@ -62,13 +61,27 @@ def _add_hidden(to_results: Array, hidden: Array, rows: Array, row: int) -> None
 
 
 @compiled
-def _forward(from_state: Array, from_hidden: Array, first: Array, rows: Array) -> None:
+def _forward(
+    is_tanh: bool,
+    roundness: float,
+    from_state: Array,
+    from_hidden: Array,
+    slopes: Array,
+    first: Array,
+    rows: Array,
+) -> None:
     to_results = from_hidden.T.copy()
     for row in range(len(rows)):
         _add_state(from_state, first, rows, row)
         hidden = rows[row, len(to_results) :]
-        for k in range(len(hidden)):
-            hidden[k] = _tanh(hidden[k])
+        if is_tanh:
+            for k in range(len(hidden)):
+                hidden[k] = value = _tanh(hidden[k])
+                slopes[row, k] = 1 - value * value
+        else:
+            for k in range(len(hidden)):
+                value = math.sqrt(hidden[k] * hidden[k] + roundness)
+                slopes[row, k], hidden[k] = hidden[k] / value, value
         _add_hidden(to_results, hidden, rows, row)
 
 

@@ -7,6 +7,9 @@ bodies here take a step at a time in plain primitives, and are the oracle of com
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+#: A smooth absolute value is the root of this plus the square.
+ROUNDNESS = 0.1
+
 
 class System(NamedTuple):
     """The matrices within a step, and what a forward pass leaves for the derivative passes."""
@@ -15,7 +18,7 @@ class System(NamedTuple):
     from_state: Any
     #: From the hidden units to the columns before them.
     from_hidden: Any
-    #: The hidden units' derivatives at every step; None where they are not wanted.
+    #: The hidden units' derivatives at every step.
     slopes: Any
 
     def parts(self, rows: Any) -> tuple[Any, Any, Any]:
@@ -30,16 +33,20 @@ class StateSpacePrimitives:
     matmul: Callable[..., None]
     multiply: Callable[..., None]
     activate: Callable[..., None]
+    copy: Callable[..., None]
+    power: Callable[..., None]
 
     def scan_state_space(self, tanh: Any, system: System, first: Any, rows: Any) -> None:
-        """Finish rows that hold all that comes from the inputs and the biases."""
+        """Finish rows that hold all that comes from the inputs and the biases.
+
+        The hidden units are the activation `tanh`, or for None a smooth absolute value.
+        """
         state = first
         for step in _steps(rows, first):
             self.matmul(state, system.from_state, rows[step], True)
             state, results, hidden = system.parts(rows[step])
             if hidden.shape[1]:
-                slopes = None if system.slopes is None else system.slopes[step]
-                self.activate(tanh, hidden, None, hidden, slopes)
+                self._activate_hidden(tanh, hidden, system.slopes[step])
                 self.matmul(hidden, system.from_hidden, results, True)
 
     def scan_state_space_jvp(self, system: System, first: Any, rows: Any) -> None:
@@ -63,6 +70,16 @@ class StateSpacePrimitives:
                 self.matmul(results, system.from_hidden.T, hidden)
                 self.multiply(hidden, system.slopes[step], hidden)
         self.matmul(rows[: first.shape[0]], system.from_state.T, first)
+
+    def _activate_hidden(self, tanh: Any, hidden: Any, slopes: Any) -> None:
+        if tanh is not None:
+            self.activate(tanh, hidden, None, hidden, slopes)
+            return
+        self.copy(hidden, slopes)
+        self.multiply(hidden, hidden, hidden)
+        self.power(hidden, ROUNDNESS, -0.5, hidden)
+        self.multiply(slopes, hidden, slopes)
+        self.power(hidden, 0, -1, hidden)
 
 
 def _steps(rows: Any, first: Any) -> Iterator[slice]:

@@ -19,7 +19,7 @@ from hessianfree.nonlinearities import Tanh
 from hessianfree.nonlinearities.base import formula_of
 from hessianfree.support import validation
 
-_TANH = formula_of(Tanh())
+_HIDDEN = {"tanh": formula_of(Tanh()), "abs": None}
 # At the start the state fades by the first factor in a step, and the net has the second.
 _RADIUS, _NET_SHARE = 0.9, 0.1
 
@@ -29,7 +29,7 @@ class _Work(NamedTuple):
 
     #: The next state, the output and the hidden units.
     values: Array
-    slopes: Array | None
+    slopes: Array
     #: The state before each step, and after it. They overlap.
     before: Array
     memory: Array
@@ -40,7 +40,7 @@ class StateSpace(Layer):
 
     With input `u` and state `x`, a step computes::
 
-        h = tanh(u @ E + x @ F + c)
+        h = hidden_activation(u @ E + x @ F + c)
         next x = x @ A + u @ B + h @ V + a
         output = x @ C + u @ D + h @ U + b
 
@@ -52,15 +52,24 @@ class StateSpace(Layer):
         The number of states. Unless sequences are given theirs, they start in a learnt one.
     hidden : int
         The units of the net. With 0, the system is linear.
+    hidden_activation : {"tanh", "abs"}
+        "abs" is ``sqrt(z² + 0.1)``. It suits corners, such as an overflow or a dead zone.
     """
 
     recurs = keeps_work = keeps_memory = True
-    _arguments = ("size", "order", "hidden")
+    _arguments = ("size", "order", "hidden", "hidden_activation")
 
-    def __init__(self, size: int, order: int, hidden: int = 16) -> None:
+    def __init__(
+        self, size: int, order: int, hidden: int = 16, hidden_activation: str = "tanh"
+    ) -> None:
         super().__init__(size)
         self.order = validation.whole_number("order", order, 1)
         self.hidden = validation.whole_number("hidden", hidden, 0)
+        if hidden_activation not in tuple(_HIDDEN):
+            raise ValueError(
+                f"hidden_activation must be 'tanh' or 'abs', not {hidden_activation!r}"
+            )
+        self.hidden_activation = hidden_activation
         self.bulk = 2 + 2 * (self.order + self.hidden) // self.size
 
     def fit(self, sources: Sequence[Shape]) -> Fit:
@@ -93,7 +102,7 @@ class StateSpace(Layer):
         states = backend.matrix(rows + state.count, self.order)
         state.work = _Work(
             values=backend.matrix(rows, wiring.loops[0].cols),
-            slopes=backend.matrix(rows, self.hidden) if state.differentiate else None,
+            slopes=backend.matrix(rows, self.hidden),
             before=states[:rows],
             memory=states[state.count :],
         )
@@ -101,7 +110,7 @@ class StateSpace(Layer):
     def forward(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
         work, rows, weights = state.work, state.rows(steps), wiring.weights
         values, first = work.values[rows], work.before[state.rows_at(steps.start)]
-        system = _system(wiring, None if work.slopes is None else work.slopes[rows])
+        system = _system(wiring, work.slopes[rows])
         next_states, results, _ = system.parts(values)
         if steps.start == 0 and state.initial_memory is not None:
             backend.copy(state.initial_memory, first)
@@ -111,7 +120,7 @@ class StateSpace(Layer):
         backend.iadd(values, sum_of_links(backend, wiring, rows, values))
         for block, out in zip(wiring.loops, (values, results), strict=False):
             backend.iadd(out, block.bias(weights))
-        backend.scan_state_space(_TANH, system, first, values)
+        backend.scan_state_space(_HIDDEN[self.hidden_activation], system, first, values)
         backend.copy(next_states, work.memory[rows])
         backend.copy(results[:, self.order :], state.output[rows])
 
@@ -121,10 +130,11 @@ class StateSpace(Layer):
         return StateSpacePasses(scratch, wiring, state, signals)
 
     def __repr__(self) -> str:
-        return f"StateSpace({self.size}, order={self.order}, hidden={self.hidden})"
+        kind = "" if self.hidden_activation == "tanh" else ", hidden_activation='abs'"
+        return f"StateSpace({self.size}, order={self.order}, hidden={self.hidden}{kind})"
 
 
-def _system(wiring: Wiring, slopes: Array | None) -> System:
+def _system(wiring: Wiring, slopes: Array) -> System:
     from_state, from_hidden, _ = (block.matrix(wiring.weights) for block in wiring.loops)
     return System(from_state, from_hidden, slopes)
 

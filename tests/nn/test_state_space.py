@@ -10,6 +10,7 @@ from hessianfree.backend import NumpyBackend
 from hessianfree.backend.state_space import StateSpacePrimitives, System
 from hessianfree.nonlinearities.base import formula_of
 
+TANH = formula_of(hf.nl.Tanh())
 U = np.random.default_rng(0).standard_normal((3, 9, 2))
 
 
@@ -35,16 +36,17 @@ def test_sequences_go_on_from_their_state(use_gpu):
     np.testing.assert_allclose(output, net.predict(U)[[0, 1], [4, 2]])
 
 
-@pytest.mark.parametrize("scan", ["", "_jvp", "_vjp"])
+@pytest.mark.parametrize(
+    ("scan", "units"), [("", [TANH]), ("", [None]), ("_jvp", []), ("_vjp", [])]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-4)])
-def test_the_compiled_loops_equal_the_plain_ones(scan, dtype, tolerance):
+def test_the_compiled_loops_equal_the_plain_ones(scan, units, dtype, tolerance):
     def results(kind):
         rng, shapes = np.random.default_rng(0), [(2, 22), (19, 3), (12, 19), (3, 2), (12, 22)]
         *system, first, rows = (rng.normal(0, 0.4, shape).astype(dtype) for shape in shapes)
-        rows[-1, 3:9] = [0, 1e-9, -7, 19, -25, 1e30 * (not scan)]
-        tanh = [] if scan else [formula_of(hf.nl.Tanh())]
+        rows[-1, 3:9] = [0, 1e-9, -7, 19, -25, 1e30 * (TANH in units)]
         method = getattr(kind, f"scan_state_space{scan}")
-        method(NumpyBackend(dtype), *tanh, System(*system), first, rows)
+        method(NumpyBackend(dtype), *units, System(*system), first, rows)
         return system[2], first, rows
 
     for found, expected in zip(results(NumpyBackend), results(StateSpacePrimitives), strict=True):
@@ -74,6 +76,8 @@ def test_it_trains_at_reduced_precision(precision, gpu):
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="order must be"):
         nn.StateSpace(1, 0)
+    with pytest.raises(ValueError, match="'tanh' or 'abs'"):
+        nn.StateSpace(1, 2, 3, "relu")
     with pytest.raises(ValueError, match="use an RNNet"):
         hf.FFNet([nn.Input(1), nn.StateSpace(1, 2)])
     with pytest.raises(ValueError, match=r"initial state of layer 1 must have shape \(3, 3\)"):

@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional
 
+from tests.internals import model_of
+
 
 def soft_lif(f, z):
     current = f.sigma * functional.softplus(z / f.sigma, threshold=50)
@@ -50,7 +52,8 @@ def state_space(net, weights, layer, drive, state):
         net.get_weights(weights, (layer, layer, *k)) for k in [(), (1,), (2,)]
     )
     total = drive + (first if state is None else state) @ by_state + a
-    results = total[:, : len(b)] + total[:, len(b) :].tanh() @ by_hidden + b
+    z, is_tanh = total[:, len(b) :], model_of(net).layers[layer].hidden_activation == "tanh"
+    results = total[:, : len(b)] + (z.tanh() if is_tanh else (z * z + 0.1).sqrt()) @ by_hidden + b
     return results[:, len(first) :], results[:, : len(first)]
 
 
