@@ -36,6 +36,7 @@ setup(
         "demos": DEMOS,
         "formula": FORMULA,
         "mpi": MPI,
+        "silverbox": ["nonlinear-benchmarks>=1"],
         "sklearn": ["scikit-learn>=1.6"],
         "torch": ["torch>=2.10"],
         "test": [

@@ -10,6 +10,7 @@ from hessianfree.checking import check_derivatives
 from hessianfree.control import StepPlant
 from hessianfree.cuda.driver import device as _device
 from hessianfree.ffnet import FFNet
+from hessianfree.identification import StateSpaceModel
 from hessianfree.loading import load
 from hessianfree.rnnet import RNNet
 from hessianfree.support import old_pickles as _old_pickles
@@ -20,6 +21,7 @@ __all__ = [
     "FFNet",
     "History",
     "RNNet",
+    "StateSpaceModel",
     "StepPlant",
     "__version__",
     "check_derivatives",

@@ -5,8 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from hessianfree.ffnet import FFNet
+from hessianfree.identification import StateSpaceModel
 from hessianfree.rnnet import RNNet
-from hessianfree.saving import nets
+from hessianfree.saving import estimators, nets
+
+# Each gives its class, which may need an optional library.
+_ESTIMATORS = {"StateSpaceModel": lambda: StateSpaceModel}
 
 
 def load(
@@ -16,7 +20,7 @@ def load(
     classes: Iterable[Any] = (),
     memory_limit: int | None = None,
 ) -> Any:
-    """Open what ``net.save`` or ``run_epochs(checkpoint=...)`` wrote. No code in it is run.
+    """Open what ``save`` or ``run_epochs(checkpoint=...)`` wrote. No code in it is run.
 
     Parameters
     ----------
@@ -32,7 +36,7 @@ def load(
 
     Returns
     -------
-    FFNet or RNNet
+    FFNet, RNNet, or the estimator that was saved
 
     Raises
     ------
@@ -47,4 +51,7 @@ def load(
         net = nets.rebuild(content, {"FFNet": FFNet, "RNNet": RNNet}, given)
     net.use_gpu, net.memory_limit = bool(use_gpu), memory_limit
     net._learner.place_weights()
-    return net
+    if "estimator" not in content:
+        return net
+    with nets.refusing_damage(path):
+        return estimators.rebuild(content["estimator"], net, _ESTIMATORS)

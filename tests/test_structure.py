@@ -28,8 +28,9 @@ LEVELS = [
     ["processes"],
     ["ffnet"],
     ["rnnet"],
-    ["loading", "checking", "pytorch"],
+    ["identification", "checking", "pytorch"],
     ["demos", "dataplotter", "gpu", "estimators"],
+    ["loading"],
     ["__init__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(LEVELS) for name in names}

@@ -14,6 +14,7 @@ from hessianfree.demos.physics import poisson
 from hessianfree.demos.profiles import profile
 from hessianfree.demos.sequences import adding, integrator
 from hessianfree.demos.shock import burgers
+from hessianfree.demos.state_space import identify
 
 __all__ = [
     "adding",
@@ -25,6 +26,7 @@ __all__ = [
     "crossentropy",
     "denoise",
     "formula",
+    "identify",
     "integrator",
     "lstm",
     "mnist",

@@ -6,6 +6,7 @@ from typing import Any
 _LIBRARIES = {
     "matplotlib": ("matplotlib", "demos"),
     "mpi4py": ("mpi4py and an MPI library", "mpi"),
+    "nonlinear_benchmarks": ("nonlinear-benchmarks", "silverbox"),
     "sklearn": ("scikit-learn 1.6 or later", "sklearn"),
     "sympy": ("SymPy", "formula"),
     "torch": ("PyTorch", "torch"),

@@ -10,6 +10,7 @@ import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -222,3 +223,17 @@ def test_other_tables_are_not_taken_for_the_tanks(text, tmp_path, monkeypatch):
     Path("cascaded_tanks.csv").write_text(text)
     with pytest.raises(ValueError, match=r"cascaded_tanks\.csv must be as published"):
         datasets.cascaded_tanks()
+
+
+def test_the_silverbox_comes_from_a_file_or_from_its_package(monkeypatch):
+    whole = SimpleNamespace(u=np.arange(2.0**17), y=-np.arange(2.0**17))
+    package = SimpleNamespace(Silverbox=lambda train_test_split: whole)
+    monkeypatch.setitem(sys.modules, "nonlinear_benchmarks", package)
+    monkeypatch.setattr(datasets, "find", lambda name: Path(name).is_file() and name)
+    ends = [[40_650, -105_711], [105_712, -127_399], [100, -40_574]]
+    for _ in "package", "file":
+        assert [[part[0, 0], part[-1, 1]] for part in datasets.silverbox()] == ends
+        np.savez("silverbox.npz", **vars(whole))
+    np.savez("silverbox.npz", u=whole.u)
+    with pytest.raises(ValueError, match="must hold the 131,072 samples"):
+        datasets.silverbox()

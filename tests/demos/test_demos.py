@@ -86,6 +86,13 @@ def test_tanks():
     assert hf.demos.tanks(max_epochs=12, starts=2) < 1 and is_picture("tanks.png")
 
 
+def test_identify():
+    if not datasets.find("cascaded_tanks.csv"):
+        pytest.skip("the Cascaded Tanks are neither under HESSIANFREE_DATA nor in the cache")
+    (rmse,) = hf.demos.identify(max_time=0)  # which leaves a linear model
+    assert rmse < 1.5 and is_picture("tanks.png")
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("demos/*.py")), ids=lambda p: p.stem)
 def test_scripts_explain_themselves(script):
     assert python(script, "--help").stdout.startswith("usage:")

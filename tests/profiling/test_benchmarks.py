@@ -42,6 +42,7 @@ ON_THE_CPU = [
     "pytorch/race_curve_fits --problems Misra1a --random 1",
     "pytorch/race_physics --seconds 0.1 --tuning 0.01 --seeds 1 --points 40 --width 3",
     "training/estimators --tables iris friedman2 --rows 40 --alphas 1",
+    "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
 ]
 ON_THE_GPU = [
     "curvature/cg_iteration --workloads tiny --precisions tf32 --peers --floor-side 16",
@@ -97,6 +98,12 @@ def _made_up_mnist(tmp_path, monkeypatch):
             header = struct.pack(f">xxBB{array.ndim}I", 8, array.ndim, *array.shape)
             path = Path(f"mnist/{part}-{kind}-idx{array.ndim}-ubyte.gz")
             path.write_bytes(gzip.compress(header + array.tobytes()))
+
+
+@pytest.fixture(autouse=True)
+def _made_up_tanks():
+    columns = np.random.default_rng(0).random((80, 4))
+    np.savetxt("cascaded_tanks.csv", columns, "%g", ",", header="uEst,yEst,uVal,yVal", comments="")
 
 
 def test_every_script_has_a_run():

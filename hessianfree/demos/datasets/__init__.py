@@ -12,7 +12,7 @@ from hessianfree.demos.datasets.downloads import fetch, find
 from hessianfree.demos.datasets.idx_files import read_idx, unpacked
 from hessianfree.support import extras
 
-__all__ = ["Images", "cascaded_tanks", "digits", "fetch", "find", "mnist", "read_idx"]
+__all__ = ["Images", "cascaded_tanks", "digits", "fetch", "find", "mnist", "read_idx", "silverbox"]
 
 MNIST_MIRRORS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -84,6 +84,24 @@ def cascaded_tanks() -> tuple[np.ndarray, np.ndarray]:
             f"{path} must be as published, with commas between its columns of finite numbers "
             f"uEst, yEst, uVal and yVal ({error!r}). Delete it to have it downloaded"
         ) from None
+
+
+def silverbox() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The official training record, and the multisine and the arrow to test on: rows (u, y).
+
+    An electronic Duffing oscillator, in volts, by Wigren and Schoukens (ECC 2013).
+    """
+    if path := find("silverbox.npz"):
+        with np.load(path) as file:
+            columns = [file.get(name, ()) for name in "uy"]
+    else:
+        package = extras.require("nonlinear_benchmarks", "downloading the Silverbox")
+        whole = package.Silverbox(train_test_split=False)
+        columns = [whole.u, whole.y]
+    if any(np.shape(column) != (2**17,) for column in columns):
+        raise ValueError(f"{path or 'the download'} must hold the 131,072 samples of u and of y")
+    record = np.column_stack(columns).astype(float)
+    return record[40_650:105_712], record[105_712:127_400], record[100:40_575]
 
 
 def _tanks_from_zip(download: bytes) -> bytes:
