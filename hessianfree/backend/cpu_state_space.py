@@ -17,17 +17,18 @@ class NumpyStateSpace(Backend):
     def scan_state_space(
         self, tanh: Activation | None, system: System, first: Array, rows: Array
     ) -> None:
-        _forward(tanh is not None, ROUNDNESS, *_contiguous(*system), first, rows)
+        _forward(tanh is not None, ROUNDNESS, *_contiguous(system), first, rows)
 
     def scan_state_space_jvp(self, system: System, first: Array, rows: Array) -> None:
-        _jvp(*_contiguous(*system), first, rows)
+        _jvp(*_contiguous(system), first, rows)
 
     def scan_state_space_vjp(self, system: System, first: Array, rows: Array) -> None:
-        _vjp(*_contiguous(*system), first, rows)
+        _vjp(*_contiguous(system), first, rows)
 
 
-def _contiguous(*arrays: Array) -> list[np.ndarray]:
-    return [np.require(array, requirements="CW") for array in arrays]
+def _contiguous(system: System) -> tuple[Array, Array, Array]:
+    from_state, from_hidden, slopes = (np.require(x, requirements=["C", "W"]) for x in system)
+    return from_state, from_hidden, slopes
 
 
 @helper

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -267,8 +267,8 @@ class StateSpaceModel(SavedEstimator):
         )
 
     def _net(self, inputs: int, layer: nn.StateSpace, weights: np.ndarray | None) -> RNNet:
-        options = {"load_weights": weights, "dtype": np.float64, "use_gpu": self.use_gpu, "rng": 0}
-        return RNNet([nn.Input(inputs), layer], **options)
+        layers = [nn.Input(inputs), layer]
+        return RNNet(layers, load_weights=weights, dtype=np.float64, use_gpu=self.use_gpu, rng=0)
 
     def _fitted_net(self) -> RNNet:
         net = super()._fitted_net()
@@ -281,7 +281,7 @@ class StateSpaceModel(SavedEstimator):
 
     def _system(self) -> System:
         net = self._fitted_net()
-        return System.of(net._learner.model.layers[1], net.W)
+        return System.of(cast(nn.StateSpace, net._learner.model.layers[1]), net.W)
 
     def _runs(self, u: Any, y_init: Any) -> Iterator[tuple[np.ndarray, ModelState]]:
         """For each record, the outputs in the net's units and the final state."""

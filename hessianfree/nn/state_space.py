@@ -156,7 +156,7 @@ class StateSpacePasses:
         work, count = state.work, state.count
         values, before = state.part_of(work.values), state.part_of(work.before)
         self._system = system = _system(wiring, state.part_of(work.slopes))
-        self._rows = scratch.matrix(*values.shape, Precision.FULL)
+        self._rows = scratch.matrix(values.shape[0], values.shape[1], Precision.FULL)
         self.first = scratch.matrix(count, before.shape[1], Precision.FULL)
         # Products with other layers read rounded copies of those two.
         self._drive, self._rounded_first, self._identity = self._rows, self.first, None
