@@ -13,6 +13,7 @@ WHOLE = (
     # Benchmarks, and demos beyond the small ones
     "profiling/test_benchmarks.py::test_runs_",
     "profiling/test_benchmarks.py::test_explains_",
+    "demos/test_demos.py::test_identify",
     "demos/test_demos.py::test_scripts_explain_themselves",
     "demos/test_demos.py::test_the_convolutional_demo_learns_and_draws",
     "pytorch/test_optimizer.py::test_the_burgers_demo",

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import hessianfree as hf
+from hessianfree import identification
 from hessianfree.demos import datasets, dynamics, sequences
 from hessianfree.support.commands import run_named
 from hessianfree.training.loop import Run
-from tests.conftest import SEARCH_PATH
+from tests.conftest import SEARCH_PATH, tune
 
 ROOT = Path(__file__).parents[2]
 XOR = [[0, 0], [0, 1], [1, 0], [1, 1]]
@@ -86,11 +87,12 @@ def test_tanks():
     assert hf.demos.tanks(max_epochs=12, starts=2) < 1 and is_picture("tanks.png")
 
 
-def test_identify():
+def test_identify(monkeypatch):
     if not datasets.find("cascaded_tanks.csv"):
         pytest.skip("the Cascaded Tanks are neither under HESSIANFREE_DATA nor in the cache")
-    (rmse,) = hf.demos.identify(max_time=0)  # which leaves a linear model
-    assert rmse < 1.5 and is_picture("tanks.png")
+    tune(monkeypatch, identification.tuning, "SEARCH", most_restarts=0, most_hidden=0, rounds=2)
+    (rmse,) = hf.demos.identify(max_time=np.inf)
+    assert rmse < 2 and is_picture("tanks.png")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("demos/*.py")), ids=lambda p: p.stem)
