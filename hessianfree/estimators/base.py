@@ -2,25 +2,25 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree import nn
+from hessianfree.estimators import arguments, increments
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
 from hessianfree.optimizers.decay import DecayState
-from hessianfree.support import old_pickles, validation
+from hessianfree.support import old_pickles
 from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
@@ -53,7 +53,8 @@ SHARED_DOC = """
     n_iter_no_change : int, default=10
         How many passes `early_stopping` waits for a lower validation loss.
     warm_start : bool, default=False
-        Whether `fit` goes on from the last fit, with its weights, scaling and classes.
+        Whether `fit` goes on from the last fit, with its weights, scaling and classes. A few new
+        rows then add to the earlier ones, as in `partial_fit`.
     random_state : int, RandomState or None, default=None
         The source of initial weights, batches and the validation rows.
     use_gpu : bool, default=False
@@ -82,20 +83,11 @@ SHARED_DOC = """
 class HFEstimator(BaseEstimator, ABC):
     """A chain of dense layers on standardised inputs."""
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "hidden_layer_sizes": ["array-like", Interval(Integral, 1, None, closed="left")],
-        "activation": [StrOptions({"tanh", "relu", "logistic", "identity"})],
-        "alpha": [StrOptions({"auto"}), Interval(Real, 0, None, closed="left")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "tol": [Interval(Real, 0, None, closed="left")],
-        "early_stopping": ["boolean"],
-        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
-        "n_iter_no_change": [Interval(Integral, 1, None, closed="left")],
-        "warm_start": ["boolean"],
-        "random_state": ["random_state"],
-        "use_gpu": ["boolean"],
-        "dtype": [StrOptions({"float64", "float32"})],
-    }
+    # Of the rows so far: how many, a checksum of the last whole fit's, and the state of the
+    # optimizer that has added later ones. Released pickles have none of these.
+    _observations: float = increments.ENOUGH_ROWS
+    _checksum: int | None = None
+    _stream: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -131,7 +123,7 @@ class HFEstimator(BaseEstimator, ABC):
 
         Parameters
         ----------
-        X : array_like of shape (rows, features)
+        X : array_like or sparse matrix of shape (rows, features)
         y : array_like of shape (rows,) or (rows, outputs)
         sample_weight : array_like of shape (rows,), optional
             How many observations each row stands for. Weights with a mean below 1 are scaled up
@@ -141,14 +133,38 @@ class HFEstimator(BaseEstimator, ABC):
         -------
         self
         """
-        self._validate_params()
-        before = dict(vars(self))
-        try:
-            self._fit(X, y, sample_weight, self.warm_start and hasattr(self, "net_"))
-        except BaseException:
-            self.__dict__ = before
-            raise
+        with self._undone_on_failure():
+            is_warm = self.warm_start and hasattr(self, "net_")
+            table, output = self._table(X, y, sample_weight, is_warm)
+            is_few = table.total < increments.ENOUGH_ROWS and table.total <= self._observations
+            if is_warm and is_few and table.checksum != self._checksum:
+                self._add(table, output, self.max_iter)
+            else:
+                self._fit(table, output, is_warm)
         return self
+
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Make one pass over rows that add to all earlier ones, be they of a `fit` or not.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        self
+        """
+        with self._undone_on_failure():
+            self._partial_fit(X, y, sample_weight)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # so that a pickle names no private class
@@ -162,43 +178,109 @@ class HFEstimator(BaseEstimator, ABC):
     def _encode(self, y: np.ndarray, is_warm: bool) -> tuple[np.ndarray, str]:
         """Targets with a column for each output, and the nonlinearity of the output layer."""
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> None:
-        X, y = validate_data(self, X, y, reset=not is_warm, dtype=np.float64, multi_output=True)
-        targets, output = self._encode(y, is_warm)
-        table = Table.merged(X, targets, _checked_weights(sample_weight, len(X)))
+    def _weights(self, targets: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
+        """How many observations each row stands for."""
+        return sample_weight
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        arguments.require_valid(self.get_params(deep=False))
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _table(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str]:
+        """The rows in the user's units, and the nonlinearity of the output layer."""
+        X, y = validate_data(
+            self, X, y, reset=not is_warm, accept_sparse="csr", dtype=np.float64, multi_output=True
+        )
+        X = arguments.dense(X)
+        targets, output = self._encode(arguments.dense(y), is_warm)
+        weights = self._weights(targets, arguments.checked_weights(sample_weight, len(X)))
+        return Table.merged(X, targets, weights), output
+
+    def _start(self, table: Table, output: str) -> FFNet:
+        """Forget any earlier fit, and return a new net for these rows."""
+        self._seed = check_random_state(self.random_state).randint(2**31 - 1)
+        self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
+        self._inputs = Scaling.of(table.inputs, table.counts, _INPUT_REACH)
+        self._targets = Scaling.identity(table.targets.shape[1])
+        if output == "linear":
+            self._targets = Scaling.of(table.targets, table.counts)
+        return self._new_net(table.targets.shape[1], output)
+
+    def _successor(self, table: Table, output: str) -> FFNet:
+        """A new net with the weights of the last."""
+        net = self._new_net(table.targets.shape[1], output)
+        self._require_same_layers(net)
+        net.W = self.net_.W.copy()
+        return net
+
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        if self.early_stopping:
+            raise ValueError("partial_fit holds no rows out, so it needs early_stopping=False")
+        is_warm = hasattr(self, "net_")
+        table, output = self._table(X, y, sample_weight, is_warm)
         if not is_warm:
-            self._seed = check_random_state(self.random_state).randint(2**31 - 1)
-            self._damping, self._epochs = 1.0, 0
-            self._inputs = Scaling.of(table.inputs, table.counts, _INPUT_REACH)
-            self._targets = Scaling.identity(targets.shape[1])
+            self.net_: FFNet = self._start(table, output)
+            self.alpha_: float = increments.STREAM_ALPHA
+            self.loss_curve_: list[float] = []
+        elif self._observations < increments.ENOUGH_ROWS and self._checksum is None:
+            # A stream's first rows tell its units poorly, and the net has yet to rely on them.
+            columns = table.inputs, table.counts, self._observations
+            self._inputs = self._inputs.extended(*columns, _INPUT_REACH)
             if output == "linear":
-                self._targets = Scaling.of(table.targets, table.counts)
-        net = self._new_net(targets.shape[1], output)
+                self._targets = self._targets.extended(table.targets, *columns[1:])
+        earlier = self.loss_curve_
+        self._add(table, output, 1)
+        self.loss_curve_ = earlier + self.loss_curve_
+
+    def _add(self, table: Table, output: str, passes: int) -> None:
+        """Train on rows that add to the earlier ones. `alpha` is shared among them all."""
+        net = self._successor(table, output)
+        self._observations += table.total
+        self.alpha_ = self.alpha_ if self.alpha == "auto" else float(self.alpha)
+        decay = self.alpha_ / max(self._observations, increments.ENOUGH_ROWS)
+        self.loss_curve_, self._stream = increments.train_further(
+            net, self._scaled(table), decay, passes, self._stream
+        )
+        self.validation_loss_curve_: list[float] | None = None
+        self._keep(net, output, passes)
+
+    def _keep(self, net: FFNet, output: str, passes: int) -> None:
+        # The net that trained holds on to its last batch and to the optimizer's matrices.
+        self.net_ = self._new_net(net.shape[-1], output)
+        self.net_.W = net.W.copy()
+        self.n_iter_, self._epochs = passes, self._epochs + passes
+
+    def _fit(self, table: Table, output: str, is_warm: bool) -> None:
         if is_warm:
-            self._require_same_layers(net)
-        net.W = self.net_.W.copy() if is_warm else self._fresh_weights(net)
+            net = self._successor(table, output)
+        else:
+            net = self._start(table, output)
+            net.W = self._fresh_weights(net)
 
         trainer = self._trainer(net, table, output != "linear", is_warm)
         history, alpha = trainer.train(self.alpha, self.max_iter)
         if is_warm and trainer.is_worse_than(self.net_.W):
             net.W = self.net_.W
         else:
-            self.alpha_: float = alpha if self.alpha == "auto" else float(self.alpha)
+            self.alpha_ = alpha if self.alpha == "auto" else float(self.alpha)
 
-        # The net that trained holds on to its last batch and to the optimizer's matrices.
-        self.net_: FFNet = self._new_net(targets.shape[1], output)
-        self.net_.W = net.W.copy()
-        self.n_iter_ = len(history.train_error)
+        self._keep(net, output, len(history.train_error))
         self.loss_curve_ = history.train_error
         self.validation_loss_curve_ = history.test_error if self.early_stopping else None
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
-        self._damping, self._epochs = trainer.damping, self._epochs + self.n_iter_
+        self._damping, self._stream = trainer.damping, None
+        self._observations, self._checksum = table.total, table.checksum
 
     def _new_net(self, outputs: int, output: str) -> FFNet:
         activation = "linear" if self.activation == "identity" else self.activation
         hidden = [
-            nn.Dense(validation.whole_number("each of hidden_layer_sizes", size, 1), activation)
-            for size in np.atleast_1d(self.hidden_layer_sizes).tolist()
+            nn.Dense(int(size), activation) for size in np.atleast_1d(self.hidden_layer_sizes)
         ]
         return FFNet(
             [nn.Input(self.n_features_in_), *hidden, nn.Dense(outputs, output)],
@@ -231,11 +313,12 @@ class HFEstimator(BaseEstimator, ABC):
         layers[-1][0][:, self._targets.is_constant] = 0
         return weights
 
+    def _scaled(self, table: Table) -> Table:
+        inputs, targets = self._inputs.apply(table.inputs), self._targets.apply(table.targets)
+        return table._replace(inputs=inputs, targets=targets)
+
     def _trainer(self, net: FFNet, table: Table, stratify: bool, is_warm: bool) -> Trainer:
-        table = Table(
-            self._inputs.apply(table.inputs), self._targets.apply(table.targets), table.counts
-        )
-        held_out = None
+        table, held_out = self._scaled(table), None
         if self.early_stopping:
             rng = np.random.default_rng(self._seed)  # a warm start holds out the same rows
             table, held_out = table.split(self.validation_fraction, stratify, rng)
@@ -248,25 +331,9 @@ class HFEstimator(BaseEstimator, ABC):
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "net_")
-        inputs = self._inputs.apply(validate_data(self, X, reset=False, dtype=np.float64))
+        X = validate_data(self, X, reset=False, accept_sparse="csr", dtype=np.float64)
         net = copy.copy(self.net_)
         net._learner.lock = NetLock()  # it has buffers of its own, so threads may predict at once
         net.use_gpu = self.use_gpu
-        return self._targets.undo(net.predict(inputs))
-
-
-def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(rows)
-    if isinstance(sample_weight, Real):
-        sample_weight = np.full(rows, sample_weight)
-    weights = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight must have shape ({rows},), not {weights.shape}")
-    if weights.min() < 0:
-        raise ValueError(f"sample_weight must be at least 0, not {weights.min()}")
-    if not weights.any():
-        raise ValueError("sample_weight must not be zero for every row")
-    return weights
+        chunks = map(self._inputs.apply, arguments.dense_chunks(X))
+        return self._targets.undo(np.concatenate([net.predict(inputs) for inputs in chunks]))

@@ -1,15 +1,22 @@
 """The classifier."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
+from hessianfree.estimators.arguments import checked_weights
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
+from hessianfree.support import validation
 
+_OWN_PARAMETERS = """\
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weights of each class's rows. "balanced" gives all classes the same sum.
+"""
 _OWN_ATTRIBUTES = """\
     classes_ : ndarray
         The labels in sorted order; or for several labels per row, the numbers of their columns.
@@ -24,6 +31,76 @@ class HFClassifier(ClassifierMixin, HFEstimator):
     """
 
     __doc__ = (__doc__ or "").rstrip(" ") + SHARED_DOC + _OWN_ATTRIBUTES
+    __doc__ = __doc__.replace("\n    Attributes", _OWN_PARAMETERS + "\n    Attributes")
+
+    class_weight: Mapping[Any, float] | str | None = None  # which released pickles lack
+    _given_classes: np.ndarray | None = None
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (32,),
+        activation: str = "tanh",
+        *,
+        alpha: float | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-3,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        warm_start: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+        use_gpu: bool = False,
+        dtype: str = "float64",
+        class_weight: Mapping[Any, float] | str | None = None,
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes,
+            activation,
+            alpha=alpha,
+            max_iter=max_iter,
+            tol=tol,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            n_iter_no_change=n_iter_no_change,
+            warm_start=warm_start,
+            random_state=random_state,
+            use_gpu=use_gpu,
+            dtype=dtype,
+        )
+        self.class_weight = class_weight
+
+    def partial_fit(  # type: ignore[override]
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Make one pass over rows that add to all earlier ones, be they of a `fit` or not.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+        classes : array_like, optional
+            All labels that will ever come. The first call needs them.
+
+        Returns
+        -------
+        self
+        """
+        with self._undone_on_failure():
+            if isinstance(self.class_weight, str):
+                raise ValueError("partial_fit cannot count the classes: give class_weight a dict")
+            if not hasattr(self, "net_"):
+                if classes is None:
+                    raise ValueError("classes must be passed on the first call to partial_fit")
+                self._given_classes = unique_labels(classes)
+            elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
+                raise ValueError(f"classes must stay {self.classes_.tolist()}, not be {classes}")
+            self._partial_fit(X, y, sample_weight)
+            vars(self).pop("_given_classes", None)
+        return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predict the most probable class, or whether each label applies.
@@ -70,13 +147,33 @@ class HFClassifier(ClassifierMixin, HFEstimator):
         y = column_or_1d(y, warn=True)
         labels, codes = np.unique(y, return_inverse=True)
         if not is_warm:
-            self.classes_ = labels
+            self.classes_ = labels if self._given_classes is None else self._given_classes
         if len(self.classes_) == 1:
             raise ValueError(f"y must have at least two classes, but has one class: {labels[0]}")
         if unknown := set(labels.tolist()) - set(self.classes_.tolist()):
-            raise ValueError(f"warm_start cannot add classes to the last fit's: {sorted(unknown)}")
+            raise ValueError(
+                f"further rows cannot add classes to the first ones: {sorted(unknown)}"
+            )
         one_hot = (labels[:, None] == self.classes_)[codes]
         return (one_hot[:, 1:], "logistic") if len(self.classes_) == 2 else (one_hot, "softmax")
+
+    def _weights(self, targets: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
+        if (asked := self.class_weight) is None:
+            return sample_weight
+        if self._indicator_dtype is not None:
+            raise ValueError("class_weight needs one label per row: use sample_weight")
+        labels = self.classes_.tolist()
+        codes = targets[:, 0].astype(int) if len(labels) == 2 else targets.argmax(axis=1)
+        if isinstance(asked, str) and asked == "balanced":
+            factors = [1 / (total or 1) for total in np.bincount(codes, sample_weight)]
+        elif isinstance(asked, Mapping) and asked.keys() <= set(labels):
+            factors = [validation.non_negative("class_weight", asked.get(x, 1)) for x in labels]
+        else:
+            raise ValueError(
+                f'class_weight must be "balanced" or a dict with keys of {labels}, not {asked!r}'
+            )
+        weights = checked_weights(sample_weight * np.take(factors, codes), len(codes))
+        return weights * (sample_weight.sum() / weights.sum())  # importance is no more evidence
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

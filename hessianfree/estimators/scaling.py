@@ -33,6 +33,14 @@ class Scaling(NamedTuple):
         """The scaling that changes nothing."""
         return cls(np.zeros(columns), np.ones(columns), np.zeros(columns, bool))
 
+    def extended(
+        self, values: np.ndarray, counts: np.ndarray, earlier: float, reach: float = np.inf
+    ) -> Self:
+        """That of these rows together with the `earlier` observations that it is of."""
+        spread = np.where(self.is_constant, 0, self.scale)
+        rows = np.vstack([self.mean - spread, self.mean + spread, values])
+        return self.of(rows, np.r_[earlier / 2, earlier / 2, counts], reach)
+
     def apply(self, values: np.ndarray) -> np.ndarray:
         """From the user's units to the net's."""
         return (values - self.mean) / self.scale

@@ -1,6 +1,7 @@
 """Weighted rows: merging and splitting them."""
 
 import math
+import zlib
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -42,6 +43,11 @@ class Table(NamedTuple):
     def total(self) -> float:
         """The number of observations."""
         return float(self.counts.sum())
+
+    @property
+    def checksum(self) -> int:
+        """A number that other inputs all but surely change."""
+        return zlib.crc32(np.ascontiguousarray(self.inputs).data)
 
     def for_net(self) -> tuple[np.ndarray, Any]:
         """Inputs and targets on which a net's loss is the mean over the observations."""

@@ -1,0 +1,80 @@
+"""Checking an estimator's parameters, and the arguments of its methods."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array, gen_batches
+
+from hessianfree.support import validation
+
+_CHOICES = {
+    "activation": ("tanh", "relu", "logistic", "identity"),
+    "dtype": ("float64", "float32"),
+    **dict.fromkeys(["early_stopping", "warm_start", "use_gpu"], (False, True)),
+}
+# The entries of a sparse matrix that are filled in at once: for a fit, and for a prediction.
+_MOST_VALUES, _CHUNK_VALUES = 2**28, 2**22
+
+
+def require_valid(parameters: dict[str, Any]) -> None:
+    """Refuse a bad parameter by its name, and as scikit-learn does, with a `ValueError`."""
+    try:
+        _require_valid(parameters)
+    except TypeError as error:
+        raise ValueError(*error.args) from None
+
+
+def _require_valid(parameters: dict[str, Any]) -> None:
+    for size in np.atleast_1d(parameters["hidden_layer_sizes"]).tolist():
+        validation.whole_number("each of hidden_layer_sizes", size, 1)
+    for name, choices in _CHOICES.items():
+        if not np.isscalar(value := parameters[name]) or value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+    for name in "max_iter", "n_iter_no_change":
+        validation.whole_number(name, parameters[name], 1)
+    validation.non_negative("tol", parameters["tol"])
+    if not isinstance(alpha := parameters["alpha"], str):
+        validation.non_negative("alpha", alpha)
+    elif alpha != "auto":
+        raise ValueError(f'alpha must be "auto" or a number, not {alpha!r}')
+    if validation.positive("validation_fraction", parameters["validation_fraction"]) >= 1:
+        raise ValueError("validation_fraction must be below 1")
+
+
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    """A weight for each row."""
+    if sample_weight is None:
+        return np.ones(rows)
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(rows, sample_weight)
+    weights = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape ({rows},), not {weights.shape}")
+    if weights.min() < 0:
+        raise ValueError(f"sample_weight must be at least 0, not {weights.min()}")
+    if not weights.any():
+        raise ValueError("sample_weight must not be zero for every row")
+    return weights
+
+
+def dense(X: Any) -> np.ndarray:
+    """All rows of a matrix that may be sparse."""
+    if not sparse.issparse(X):
+        return X
+    if (values := X.shape[0] * X.shape[1]) > _MOST_VALUES:
+        raise ValueError(
+            f"a fit fills in the zeros of a sparse X, and {X.shape[0]:,} by {X.shape[1]:,} would "
+            f"take {values * 8 / 2**30:,.1f} GiB: give partial_fit up to "
+            f"{_MOST_VALUES // X.shape[1]:,} rows at a time, or reduce the columns first"
+        )
+    return X.toarray()
+
+
+def dense_chunks(X: Any) -> Iterator[np.ndarray]:
+    """The rows of a matrix that may be sparse, a few at a time."""
+    return (dense(X[rows]) for rows in gen_batches(X.shape[0], _CHUNK_VALUES // X.shape[1] or 1))
