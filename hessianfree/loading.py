@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 from hessianfree.ffnet import FFNet
@@ -10,7 +11,11 @@ from hessianfree.rnnet import RNNet
 from hessianfree.saving import estimators, nets
 
 # Each gives its class, which may need an optional library.
-_ESTIMATORS = {"StateSpaceModel": lambda: StateSpaceModel}
+_ESTIMATORS = {
+    "StateSpaceModel": lambda: StateSpaceModel,
+    "HFRegressor": lambda: import_module("hessianfree.estimators").HFRegressor,
+    "HFClassifier": lambda: import_module("hessianfree.estimators").HFClassifier,
+}
 
 
 def load(

@@ -20,13 +20,14 @@ from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
 from hessianfree.optimizers.decay import DecayState
+from hessianfree.saving.estimators import SavedEstimator
 from hessianfree.support import old_pickles
 from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
 # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
 _INPUT_REACH = 4.0
-_SCALINGS = {"_inputs", "_targets"}
+_SCALINGS, _LABELS = {"_inputs", "_targets"}, {"classes_", "feature_names_in_"}
 
 old_pickles.provide_names(of_estimators=True)
 
@@ -80,7 +81,7 @@ SHARED_DOC = """
 """
 
 
-class HFEstimator(BaseEstimator, ABC):
+class HFEstimator(SavedEstimator, BaseEstimator, ABC):
     """A chain of dense layers on standardised inputs."""
 
     # Of the rows so far: how many, a checksum of the last whole fit's, and the state of the
@@ -167,12 +168,19 @@ class HFEstimator(BaseEstimator, ABC):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # so that a pickle names no private class
-        return state | {name: tuple(state[name]) for name in _SCALINGS & state.keys()}
+        return _plain(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        scalings = {name: Scaling(*state[name]) for name in _SCALINGS & state.keys()}
-        super().__setstate__(state | scalings)
+        super().__setstate__(_from_plain(state))
+
+    def _fitted_state(self) -> dict[str, Any]:
+        state = _plain(super()._fitted_state())  # a file's arrays hold only numbers
+        labels = {name: state[name] for name in _LABELS & state.keys()}
+        return state | {name: (x.tolist(), x.dtype.str) for name, x in labels.items()}
+
+    def _restore_fitted(self, state: dict[str, Any]) -> None:
+        labels = {name: np.array(*state[name]) for name in _LABELS & state.keys()}
+        super()._restore_fitted(_from_plain(state) | labels)
 
     @abstractmethod
     def _encode(self, y: np.ndarray, is_warm: bool) -> tuple[np.ndarray, str]:
@@ -337,3 +345,12 @@ class HFEstimator(BaseEstimator, ABC):
         net.use_gpu = self.use_gpu
         chunks = map(self._inputs.apply, arguments.dense_chunks(X))
         return self._targets.undo(np.concatenate([net.predict(inputs) for inputs in chunks]))
+
+
+def _plain(state: dict[str, Any]) -> dict[str, Any]:
+    """An estimator's attributes in a form that names no private class."""
+    return state | {name: tuple(state[name]) for name in _SCALINGS & state.keys()}
+
+
+def _from_plain(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {name: Scaling(*state[name]) for name in _SCALINGS & state.keys()}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
@@ -137,7 +137,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
         is_multilabel = type_of_target(y) == "multilabel-indicator"
         if is_warm and is_multilabel != (self._indicator_dtype is not None):
             raise ValueError("warm_start cannot change between one label per row and several")
-        self._indicator_dtype: np.dtype | None = y.dtype if is_multilabel else None
+        self._indicator_dtype: DTypeLike | None = y.dtype if is_multilabel else None
         if is_multilabel:
             if not np.isin(y := check_array(y, input_name="y"), (0, 1)).all():
                 raise ValueError("with several labels per row, y must hold only 0 and 1")

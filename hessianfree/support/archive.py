@@ -116,6 +116,10 @@ def _encoded(value: Any, place: str, arrays: dict[str, Any]) -> Any:
     match value:
         case None | bool() | int() | float() | str() if not isinstance(value, np.generic):
             return value
+        case np.str_():
+            return str(value)
+        case np.dtype():
+            return value.str
         case np.generic():
             return {"$scalar": [value.dtype.name, str(value.item())]}
         case np.ndarray():

@@ -303,6 +303,22 @@ class TestCompany:
         assert np.array_equal(loaded.predict(x), predicted)
         assert np.array_equal(loaded.fit(x, y).predict(x), model.fit(x, y).predict(x))
 
+    @pytest.mark.parametrize("labels", ["names", "texts", "numbers", "several", None])
+    def test_a_file_keeps_the_model_and_goes_on(self, labels, tmp_path):
+        x, y = named_iris()
+        forms = {"names": y, "texts": y.to_numpy(str), "numbers": np.arange(150) // 50 - 7}
+        y = (forms | {"several": (x > x.mean()).to_numpy(np.int8)}).get(labels, x.sum(axis=1))
+        model = (hf.HFClassifier if labels else hf.HFRegressor)(**QUICK)
+        if labels in forms:
+            model.set_params(class_weight={np.unique(y)[1]: 2})
+        model.set_params(random_state=np.random.RandomState(0), hidden_layer_sizes=(3, 2))
+        for train in "fit", "partial_fit":
+            getattr(model, train)(x, y).save(tmp_path / "model.npz")
+            loaded = hf.load(tmp_path / "model.npz")
+            assert type(loaded) is type(model) and vars(loaded).keys() == vars(model).keys()
+            np.testing.assert_array_equal(loaded.predict(x), model.predict(x), strict=True)
+        assert np.array_equal(loaded.partial_fit(x, y).net_.W, model.partial_fit(x, y).net_.W)
+
     def test_threads_predict_at_once(self):
         model = hf.HFRegressor(**QUICK).fit(*wave())
         parts = [wave(5000, seed=seed)[0] for seed in range(16)]
