@@ -1,0 +1,306 @@
+"""Building the Laplace approximation to a net's posterior.
+
+The weight decay is the prior, and the Gauss-Newton matrix the curvature of the likelihood. That is
+the cross-entropy of a classifier, and otherwise Gaussian, with a noise level for each target.
+"""
+
+import copy
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hessianfree import loss_funcs
+from hessianfree.backend import NumpyBackend, Precision
+from hessianfree.curvature.covariance import (
+    RESOLUTION,
+    Covariance,
+    DenseCovariance,
+    KroneckerCovariance,
+)
+from hessianfree.curvature.gram import SQUARES, Gram
+from hessianfree.curvature.posterior import Posterior
+from hessianfree.curvature.spectrum import Spectrum
+from hessianfree.loss_funcs import LossFunction, SquaredError
+from hessianfree.loss_funcs.pairing import member, wants_targets_as_outputs
+from hessianfree.nn.coordinates import Coordinates, Units
+from hessianfree.nonlinearities import Logistic, LogSoftmax, Softmax
+from hessianfree.nonlinearities.base import is_plain
+from hessianfree.objective import Objective
+from hessianfree.objective.batch import BatchObjective, Lent, Moment
+from hessianfree.objective.chunked import Chunked, Layout
+from hessianfree.objective.criterion import Criterion, ScaledLoss
+from hessianfree.objective.data import Dataset, Extent, Rows
+from hessianfree.objective.standardized import Standardized
+from hessianfree.objective.transform import Transform
+from hessianfree.optimizers import HessianFree
+from hessianfree.optimizers.base import stepper_of
+from hessianfree.training.evidence import Evidence, Observations
+from hessianfree.training.feed import Feed
+from hessianfree.training.fingerprints import checksum
+from hessianfree.training.learner import Learner
+from hessianfree.training.mask import free_of
+from hessianfree.training.moments import as_rows
+from hessianfree.training.scaling import Scaling
+from hessianfree.training.survey import Survey
+from hessianfree.training.tuning import POSTERIOR
+from hessianfree.training.uncertainty import Workspace, plain_examples
+
+METHODS = "auto", "exact", "kfac"
+_CROSS_ENTROPIES = (
+    loss_funcs.CrossEntropy,
+    loss_funcs.BinaryCrossEntropy,
+    loss_funcs.NegativeLogLikelihood,
+)
+
+
+class Prior(NamedTuple):
+    """A weight decay, beside the mean loss. A `strength` of 0 leaves it to the evidence."""
+
+    strength: float
+    #: Whether it acts on the standard weights, as the automatic decay does, or on ``W``.
+    is_standard: bool = False
+    #: For each input, a factor on the decay of the weights that read it.
+    input_factors: np.ndarray | None = None
+
+    @classmethod
+    def of_training(cls, learner: Learner) -> "Prior":
+        """That of the net's optimizer. A decay beside another loss says nothing of this one's."""
+        stepper = stepper_of(learner.optimizer())
+        if learner.optimizer() is None or not member(learner.loss, SquaredError, *_CROSS_ENTROPIES):
+            return cls(0.0)
+        if automatic := stepper.automatic_decay():
+            return cls(automatic.state.shown, is_standard=True)
+        return cls(stepper.traits().weight_decay)
+
+
+def fit_posterior(
+    learner: Learner, x: Any, y: Any, prior: Prior, method: str = "auto", is_quick: bool = False
+) -> Posterior:
+    """That of the present weights. If it `is_quick`, many rows leave the curvature to a sample."""
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {METHODS}, not {method!r}")
+    return _Laplace(learner, x, y, prior, method, is_quick).posterior()
+
+
+class _Laplace:
+    """The steps of `fit_posterior`. Losses and curvatures are means, in standard scale."""
+
+    def __init__(
+        self, learner: Learner, x: Any, y: Any, prior: Prior, method: str, is_quick: bool
+    ) -> None:
+        self._learner, self._prior, self._space = learner, prior, Workspace(learner)
+        self._model = model = self._space.model
+        self._labels_loss = _cross_entropy_of(learner)
+        loss = self._labels_loss or SquaredError()
+        self._data = data = plain_examples(learner.format.for_training(x, y, loss))
+        self._free = free_of(learner.mask, model.size)
+        self._coordinates = _coordinates(learner, data, prior, self._free)
+        self._scales = next(iter(self._coordinates.outputs.values()), np.ones(model.shapes[-1].width))
+        self._loss = self._labels_loss or ScaledLoss(loss, 1, tuple(self._scales))
+
+        fits = model.size <= POSTERIOR.exact_weights and SQUARES * model.size**2 <= self._space.room
+        self._is_exact = method == "exact" or (method == "auto" and fits)
+        self._sample = plain_examples(self._space.format.for_training(x, y, loss))
+        if is_quick:
+            self._sample = _some(self._sample, self._enough_rows())
+
+        #: The observations of each target, and the sum of their squared standard errors.
+        self._counts, self._squares = self._residuals()
+        if not self._counts.any():
+            raise ValueError("a posterior needs targets, but all are NaN or have no weight")
+        #: What makes a sum of a mean. Weights with a mean below 1 are scaled up to that.
+        self._examples = len(data) * _boost(data)
+
+    def posterior(self) -> Posterior:
+        with np.errstate(all="ignore"):
+            covariance, decay, determined = self._exact() if self._is_exact else self._kronecker()
+        covariance = covariance.scaled(1 / self._examples)
+        dispersion, noise = np.ones(len(self._scales)), None
+        if not self._labels_loss:
+            dispersion = self._dispersion(covariance, determined)
+            noise = self._scales * np.sqrt(dispersion)
+        weights = checksum(self._learner.weights.copy())
+        return Posterior(noise, determined, decay, covariance, dispersion, weights)
+
+    def _exact(self) -> tuple[Covariance, float, float]:
+        backend = self._space.backend
+        gram = Gram(backend, self._model.size)
+        gram.form(self._objective(may_be_whole=False))
+        matrix = backend.download(gram.matrix) * np.outer(self._free, self._free)
+        if not np.isfinite(matrix).all():
+            raise OverflowError("the curvature is not finite; the weights are too large")
+        decay = self._prior.strength or self._likeliest(Spectrum.of(matrix))
+        covariance, determined = DenseCovariance.of(matrix, decay, self._free, self._coordinates)
+        return covariance, decay, determined
+
+    def _kronecker(self) -> tuple[Covariance, float, float]:
+        """K-FAC gives the covariance its shape, and the true curvature its size.
+
+        Layers that K-FAC takes as independent would each count what they learn together.
+        """
+        objective, backend = self._objective(may_be_whole=True), self._space.backend
+        free = None if self._free.all() else backend.to_device(self._free.astype(float))
+        outputs = self._model.shapes[-1].units * (self._sample.steps or 1)
+        is_plain = free is None and not (self._model.sequential or self._model.shapes[0].image)
+        if is_plain and not objective.is_split and outputs * objective.count <= POSTERIOR.exact_side:
+            spectrum = Spectrum.exact(objective, free)
+        else:
+            spectrum = Spectrum.estimated(objective, free, POSTERIOR.products)
+        decay = self._prior.strength or self._likeliest(spectrum)
+        determined = spectrum.effective_parameters(decay)
+        samples = POSTERIOR.factor_samples if outputs > 1 else 1
+        found = KroneckerCovariance.of(objective, decay, self._free, self._coordinates, samples)
+
+        multiply = self._plain_objective.curvature(Precision.FULL).apply
+        v, product, counted = backend.vector(found.size), backend.vector(found.size), 0.0
+        for direction in found.directions(POSTERIOR.trace_samples):
+            backend.upload(direction, v)
+            multiply(v, product)
+            counted += backend.inner(v, product)
+        # The rows' leverages add up to the effective parameters. Those of new rows are larger.
+        values = self._observations().values
+        wanted = determined * values / max(values - determined, 1)
+        return found.scaled(wanted / counted if counted > 0 else 1), decay, determined
+
+    def _objective(self, may_be_whole: bool) -> Objective:
+        """That of the sample, in standard coordinates. The Gram matrix of chunks is of weights."""
+        space, rows = self._space, self._sample.rows()
+        criterion, size = Criterion.of(self._loss, self._model), space.chunk_size(self._sample)
+        options = criterion.reads_logits, None, Precision.FULL, None
+
+        def new(extent: Extent, lent: Lent | None = None) -> BatchObjective:
+            return BatchObjective(space.backend, self._model, space.weights, extent, *options, lent)
+
+        is_one = size == rows.extent.count
+        self._sample.streams = not is_one
+        self._plain_objective: BatchObjective | Chunked = (
+            new(rows.extent)
+            if is_one and may_be_whole
+            else Chunked(space.backend, space.weights, rows.extent, Layout(size, 1), new)
+        )
+        self._plain_objective.move_to(rows, criterion, Moment(0, 0))
+        if self._coordinates.are_plain:
+            return self._plain_objective
+        return Standardized(self._plain_objective, Transform(space.backend, self._coordinates), 0)
+
+    def _enough_rows(self) -> int:
+        if not self._is_exact:
+            return POSTERIOR.quick_rows
+        size = self._model.size
+        residuals = max(POSTERIOR.quick_flops / size**2, POSTERIOR.residuals_per_weight * size)
+        return math.ceil(residuals / self._model.shapes[-1].units)
+
+    def _observations(self) -> Observations:
+        is_joint = self._labels_loss and not is_plain(self._model.activations[-1], Logistic)
+        values = self._counts.mean() if is_joint else self._counts.sum()
+        return Observations(self._examples, float(values), are_labels=bool(self._labels_loss))
+
+    def _likeliest(self, spectrum: Spectrum) -> float:
+        """The decay with the highest evidence, among those that rounding does not hide."""
+        self._least_decay = RESOLUTION * spectrum.trace
+        loss, data = self._squares.sum() / 2 / self._examples, self._observations()
+        found = Evidence.of(data, spectrum, loss, loss, self._squared_norm, 0)
+        return max(found.suggestion, self._least_decay)
+
+    _least_decay = 0.0
+
+    @cached_property
+    def _squared_norm(self) -> float:
+        """That of the standard weights which are free to move."""
+        weights = self._learner.weights.copy().astype(float)
+        transform = Transform(NumpyBackend(np.float64), self._coordinates)
+        return float(np.sum(transform.standardize(weights, transform.spare)[self._free] ** 2))
+
+    def _residuals(self) -> tuple[np.ndarray, np.ndarray]:
+        evaluator, data = self._learner.evaluator(), self._data
+        counts, squares, boost = np.zeros(len(self._scales)), np.zeros(len(self._scales)), _boost(data)
+        passes = evaluator.forward_passes(data, self._learner.device_weights())
+        for rows, forward in zip(evaluator.chunks(data), passes, strict=True):
+            assert isinstance(rows, Rows)
+            weights = boost * _weights_of_targets(rows.examples)
+            errors = as_rows(forward.output(-1).astype(float) - rows.examples.targets)
+            counts += weights.sum(axis=0)
+            squares += np.sum(weights * np.where(weights, errors / self._scales, 0) ** 2, axis=0)
+        if not np.isfinite(squares).all():
+            raise OverflowError("the net's outputs are not finite; the weights are too large")
+        return counts, squares
+
+    def _dispersion(self, covariance: Covariance, determined: float) -> np.ndarray:
+        """The variance of each target's noise, in standard scale.
+
+        A fit takes one degree of freedom from the residuals for each effective parameter. Targets
+        share those as they do the leverages.
+        """
+        counts, shares = self._counts, np.ones(1)
+        if len(counts) > 1:
+            shares = counts * self._mean_variances(covariance) / self._scales**2
+        variances = self._squares / np.maximum(counts - determined * shares / (shares.sum() or 1), 1)
+        variances[counts == 0] = variances.max()
+        # Where the net passes through every point, this keeps the prior's variance between them.
+        hidden = self._least_decay and self._least_decay * self._squared_norm
+        return variances + hidden * self._examples / counts.sum()
+
+    def _mean_variances(self, covariance: Covariance) -> np.ndarray:
+        """For each target, over some of the places where it is observed."""
+        sums, counts, shape = 0.0, 0.0, self._model.shapes[-1]
+        data = _some(self._sample, math.ceil(POSTERIOR.leverage_rows / (self._sample.steps or 1)))
+        for rows, _, variances in self._space.moments(data, covariance):
+            weights = _weights_of_targets(rows.data)
+            by_row = np.where(weights, as_rows(rows.extent.by_example(variances, shape)), 0)
+            sums, counts = sums + (weights * by_row).sum(axis=0), counts + weights.sum(axis=0)
+        return sums / np.where(counts, counts, 1)
+
+
+def _cross_entropy_of(learner: Learner) -> LossFunction | None:
+    """That of a classifier, or None for a regression. Any other net is refused."""
+    loss, last = member(learner.loss, *_CROSS_ENTROPIES), learner.current_model().activations[-1]
+    if loss and any(is_plain(last, kind) for kind in (Logistic, Softmax, LogSoftmax)):
+        return loss
+    if loss or not wants_targets_as_outputs(learner.loss):
+        raise ValueError(
+            f"{learner.loss!r} after {last!r} has no known likelihood. A posterior needs a built-in "
+            'cross-entropy after "logistic", "softmax" or "log_softmax", or outputs that estimate '
+            "the targets: if they do, set net.loss = hf.loss_funcs.SquaredError() for this call"
+        )
+    return None
+
+
+def _coordinates(learner: Learner, data: Dataset, prior: Prior, free: np.ndarray) -> Coordinates:
+    """Those in which the prior is the same for all weights."""
+    model, (first, *_, last) = learner.model, learner.model.shapes
+    factors = np.ones(first.width) if prior.input_factors is None else prior.input_factors
+    by_input = Units(np.zeros(first.width), np.sqrt(factors))
+    coordinates = Coordinates(model, by_input, np.ones(last.width), 1, True, free)
+    if prior.strength and not prior.is_standard:
+        return coordinates
+    feed = Feed(learner, data)
+    optimizer = learner.optimizer() if prior.is_standard else None
+    scaled = Scaling(learner, feed, Survey(learner, feed)).of_epoch(optimizer or HessianFree())
+    if scaled.coordinates is None:
+        return coordinates
+    standard = copy.copy(scaled.coordinates)
+    standard.is_loss_scaled, standard.sources = True, dict(standard.sources)
+    for block, (shift, scale) in coordinates.sources.items():
+        units = standard.sources.get(block, Units(shift, np.ones_like(scale)))
+        standard.sources[block] = units._replace(scale=units.scale * scale)
+    return standard
+
+
+def _some(data: Dataset, count: int) -> Dataset:
+    """At most so many of the examples, and always the same ones."""
+    return data if len(data) <= count else data.rows().sample(count, 0).subset()
+
+
+def _boost(data: Dataset) -> float:
+    """The factor that gives the weights which are not 0 a mean of at least 1."""
+    if data.weights is None or not data.weights.any():
+        return 1.0
+    return max(1.0, np.count_nonzero(data.weights) / float(data.weights.sum(dtype=float)))
+
+
+def _weights_of_targets(examples: Dataset) -> np.ndarray:
+    """With a row for each example, step or pixel; 0 where there is no target."""
+    weights = (~np.isnan(examples.targets)).astype(float)
+    return as_rows(weights if examples.weights is None else weights * examples.weights)
