@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from hessianfree.backend import Array, Mirror
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.control import StepPlant
+from hessianfree.curvature.posterior import Posterior
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.base import as_loss, as_measure
 from hessianfree.loss_funcs.hidden import untied
@@ -34,7 +35,7 @@ from hessianfree.saving import nets, pickles
 from hessianfree.saving.weight_files import read_weights
 from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
-from hessianfree.training import History, by_hand, finite_differences, locks
+from hessianfree.training import History, by_hand, finite_differences, laplace, locks, uncertainty
 from hessianfree.training.access import changing, from_learner, locked
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.identity import DataIdentity
@@ -266,27 +267,77 @@ class FFNet:
             ).train()
 
     @locked
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(
+        self,
+        x: Any,
+        return_std: bool = False,
+        *,
+        include_noise: bool = True,
+        moderated: bool = False,
+    ) -> Any:
         """Compute the output layer, a chunk of rows at a time so that memory stays bounded.
 
         Parameters
         ----------
         x : array_like
             One example per row.
+        return_std : bool
+            Whether to return the standard deviation of a new observation too. Like `moderated`, it
+            needs `fit_posterior`.
+        include_noise : bool
+            False leaves only the model's own uncertainty in it.
+        moderated : bool
+            Whether a classifier's probabilities allow for the uncertainty of its weights.
 
         Returns
         -------
-        ndarray
+        ndarray, or two of one shape with `return_std`
         """
-        data = self._learner.format.unlabelled("x", x)
-        evaluator = self._learner.evaluator(data)
-        if not is_overridden(self, "forward") or isinstance(data, Episodes):
-            return evaluator.predictions(data, self._weights_on_device(None))
-        parts = (
-            rows.examples.inputs if isinstance(rows, Rows) else x for rows in evaluator.chunks(data)
-        )
-        chunks = [self.forward(part, self.W)[-1] for part in parts]
-        return joined(data, chunks, self.n_layers - 1)
+        if moderated:
+            outputs = uncertainty.moderated_outputs(self._learner, x)
+        else:
+            outputs = self._predictions(x)
+        if return_std:
+            return outputs, uncertainty.standard_deviations(self._learner, x, include_noise)
+        return outputs
+
+    @locked
+    def fit_posterior(
+        self, x: Any, y: Any, weight_decay: float | None = None, method: str = "auto"
+    ) -> Posterior:
+        """Build the Laplace approximation around the present weights, for `predict`'s error bars.
+
+        It is saved with the net, and serves until `W` changes.
+
+        Parameters
+        ----------
+        x, y : array_like
+            The data that the net was trained on. A NaN target is no target.
+        weight_decay : float, optional
+            The prior, as a decay of `W`; by default, the decay that the net was trained with. For
+            0, the evidence chooses one.
+        method : {"auto", "exact", "kfac"}
+            "auto" is exact for up to 2,500 weights, if `memory_limit` allows it.
+
+        Returns
+        -------
+        Posterior
+            With the attributes `noise_std`, `effective_parameters`, `weight_decay` and `method`.
+        """
+        learner = self._learner
+        locks.require_idle(learner, "build the net's posterior")
+        if weight_decay is None:
+            prior = laplace.Prior.of_training(learner)
+        else:
+            prior = laplace.Prior(validation.non_negative("weight_decay", weight_decay))
+        learner.posterior = laplace.fit_posterior(learner, x, y, prior, method)
+        return learner.posterior
+
+    @property
+    def posterior(self) -> Posterior | None:
+        """What `fit_posterior` has built; None before that, and once `W` has changed."""
+        with self._learner.lock.taken():
+            return self._learner.current_posterior()
 
     @locked
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:
@@ -624,6 +675,17 @@ class FFNet:
     def d2_loss(self, rows: Rows) -> Sequence[np.ndarray | None]:
         """The loss's ``d2_loss`` on the cached batch."""
         return self.loss.d2_loss(self._learner.own_objective().outputs(), rows.examples.targets)
+
+    def _predictions(self, x: Any) -> np.ndarray:
+        data = self._learner.format.unlabelled("x", x)
+        evaluator = self._learner.evaluator(data)
+        if not is_overridden(self, "forward") or isinstance(data, Episodes):
+            return evaluator.predictions(data, self._weights_on_device(None))
+        parts = (
+            rows.examples.inputs if isinstance(rows, Rows) else x for rows in evaluator.chunks(data)
+        )
+        chunks = [self.forward(part, self.W)[-1] for part in parts]
+        return joined(data, chunks, self.n_layers - 1)
 
     def _build_model(self, shape: Any, activations: Any, conns: Any) -> Model:
         layers = blueprint.parse_layers(shape, activations)

@@ -45,11 +45,16 @@ class Predictive:
         forward.run(rows)
         jacobian.refresh()
         state = forward.states[self._site.layer]
-        values, largest = backend.download(state.logits if self._site.logits else state.output), None
+        values, largest = (
+            backend.download(state.logits if self._site.logits else state.output),
+            None,
+        )
         if self._is_relative:
             values = values - values.max(axis=1, keepdims=True)
             is_largest = np.arange(values.shape[1]) == values.argmax(axis=1, keepdims=True)
-            backend.upload(np.where(is_largest, 0, _NEVER), largest := backend.matrix(*values.shape))
+            backend.upload(
+                np.where(is_largest, 0, _NEVER), largest := backend.matrix(*values.shape)
+            )
 
         linear = jacobian.pieces[0].jacobian
         is_shown = linear.is_fully_covered and all(io.stands_for == 1 for io in linear.layer_ios)

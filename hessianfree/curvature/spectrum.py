@@ -24,8 +24,13 @@ class Spectrum(NamedTuple):
         backend = objective.backend
         gram = Gram(backend, objective.weights.shape[0])
         gram.form(objective, free)
-        values = np.linalg.eigvalsh(_finite(backend.download(gram.matrix)))
-        return cls(_resolved(values, backend.dtype), np.ones(len(values)))
+        return cls.of(backend.download(gram.matrix))
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> Self:
+        """That of a matrix on the host."""
+        values = np.linalg.eigvalsh(_finite(matrix))
+        return cls(_resolved(values, matrix.dtype), np.ones(len(values)))
 
     @classmethod
     def estimated(cls, objective: Objective, free: Array | None, products: int) -> Self:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree import nn
+from hessianfree.curvature.posterior import Posterior
 from hessianfree.saving.migrations import migrate
 from hessianfree.saving.objects import Builder, Describer, MissingClassError, attributes_of
 from hessianfree.support import archive, validation
@@ -23,6 +24,7 @@ _USUAL |= {"_optimizer", "_learner", "_W_rec_params"}
 
 def plain_part(learner: Learner) -> dict[str, Any]:
     """What the file and the pickle of a net have in common."""
+    posterior = learner.current_posterior()
     return {
         "format": FORMAT,
         "version": FORMAT_VERSION,
@@ -36,6 +38,7 @@ def plain_part(learner: Learner) -> dict[str, Any]:
         "updates": learner.updates,
         "unseen": learner.unseen,
         "set_aside": learner.set_aside,
+        "posterior": posterior and posterior.state(),
         "weights": learner.weights.copy(),
     }
 
@@ -112,7 +115,7 @@ def rebuild(content: dict[str, Any], kinds: Mapping[str, Any], classes: Iterable
     net.loss, net.optimizer, net.debug = loss, optimizer, bool(content["debug"])
     learner = net._learner
     learner.freeze(content["frozen"])
-    restore_columns_and_start(learner, content)
+    restore_findings(learner, content)
     learner.draws = validation.whole_number("draws", content["draws"], 0)
     learner.updates = validation.whole_number("updates", content["updates"], 0)
     learner.unseen = content["unseen"]
@@ -132,11 +135,13 @@ def conns_of(content: dict[str, Any]) -> dict[int, list[int]]:
     return conns
 
 
-def restore_columns_and_start(learner: Learner, content: dict[str, Any]) -> None:
-    """Give a learner the stored names of its columns, and where its weights came from."""
+def restore_findings(learner: Learner, content: dict[str, Any]) -> None:
+    """Give a learner the stored names of its columns, its weights' origin and their posterior."""
     learner.format = learner.format.with_names(*content["columns"])
     learner.drawn = content["start"]["drawn"]
     learner.has_default_start = bool(content["start"]["is_default"])
+    if posterior := content.get("posterior"):
+        learner.posterior = Posterior.from_state(posterior, learner.model)
 
 
 def outline(content: dict[str, Any]) -> dict[str, str]:

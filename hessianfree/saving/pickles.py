@@ -75,7 +75,7 @@ def _built(net: Any, content: Content) -> Learner:
     learner = Learner(net, model, weights.dtype, content["rng"], use_gpu=False)
     learner.weights = Mirror(weights)
     learner.best_weights = None if best is None else Snapshot(best)
-    nets.restore_columns_and_start(learner, content)
+    nets.restore_findings(learner, content)
     for name in _ATTRIBUTES:
         setattr(learner, name, content[name])
     return learner

@@ -68,7 +68,7 @@ class Prior(NamedTuple):
     def of_training(cls, learner: Learner) -> "Prior":
         """That of the net's optimizer. A decay beside another loss says nothing of this one's."""
         stepper = stepper_of(learner.optimizer())
-        if learner.optimizer() is None or not member(learner.loss, SquaredError, *_CROSS_ENTROPIES):
+        if not member(learner.loss, SquaredError, *_CROSS_ENTROPIES):
             return cls(0.0)
         if automatic := stepper.automatic_decay():
             return cls(automatic.state.shown, is_standard=True)
@@ -97,7 +97,9 @@ class _Laplace:
         self._data = data = plain_examples(learner.format.for_training(x, y, loss))
         self._free = free_of(learner.mask, model.size)
         self._coordinates = _coordinates(learner, data, prior, self._free)
-        self._scales = next(iter(self._coordinates.outputs.values()), np.ones(model.shapes[-1].width))
+        self._scales = next(
+            iter(self._coordinates.outputs.values()), np.ones(model.shapes[-1].width)
+        )
         self._loss = self._labels_loss or ScaledLoss(loss, 1, tuple(self._scales))
 
         fits = model.size <= POSTERIOR.exact_weights and SQUARES * model.size**2 <= self._space.room
@@ -144,7 +146,11 @@ class _Laplace:
         free = None if self._free.all() else backend.to_device(self._free.astype(float))
         outputs = self._model.shapes[-1].units * (self._sample.steps or 1)
         is_plain = free is None and not (self._model.sequential or self._model.shapes[0].image)
-        if is_plain and not objective.is_split and outputs * objective.count <= POSTERIOR.exact_side:
+        if (
+            is_plain
+            and not objective.is_split
+            and outputs * objective.count <= POSTERIOR.exact_side
+        ):
             spectrum = Spectrum.exact(objective, free)
         else:
             spectrum = Spectrum.estimated(objective, free, POSTERIOR.products)
@@ -215,7 +221,11 @@ class _Laplace:
 
     def _residuals(self) -> tuple[np.ndarray, np.ndarray]:
         evaluator, data = self._learner.evaluator(), self._data
-        counts, squares, boost = np.zeros(len(self._scales)), np.zeros(len(self._scales)), _boost(data)
+        counts, squares, boost = (
+            np.zeros(len(self._scales)),
+            np.zeros(len(self._scales)),
+            _boost(data),
+        )
         passes = evaluator.forward_passes(data, self._learner.device_weights())
         for rows, forward in zip(evaluator.chunks(data), passes, strict=True):
             assert isinstance(rows, Rows)
@@ -236,7 +246,9 @@ class _Laplace:
         counts, shares = self._counts, np.ones(1)
         if len(counts) > 1:
             shares = counts * self._mean_variances(covariance) / self._scales**2
-        variances = self._squares / np.maximum(counts - determined * shares / (shares.sum() or 1), 1)
+        variances = self._squares / np.maximum(
+            counts - determined * shares / (shares.sum() or 1), 1
+        )
         variances[counts == 0] = variances.max()
         # Where the net passes through every point, this keeps the prior's variance between them.
         hidden = self._least_decay and self._least_decay * self._squared_norm
@@ -260,9 +272,9 @@ def _cross_entropy_of(learner: Learner) -> LossFunction | None:
         return loss
     if loss or not wants_targets_as_outputs(learner.loss):
         raise ValueError(
-            f"{learner.loss!r} after {last!r} has no known likelihood. A posterior needs a built-in "
-            'cross-entropy after "logistic", "softmax" or "log_softmax", or outputs that estimate '
-            "the targets: if they do, set net.loss = hf.loss_funcs.SquaredError() for this call"
+            f"{learner.loss!r} after {last!r} has no known likelihood. A posterior needs a "
+            'built-in cross-entropy after "logistic", "softmax" or "log_softmax", or outputs that '
+            "estimate the targets: if they do, set net.loss = SquaredError() for this call"
         )
     return None
 

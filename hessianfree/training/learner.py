@@ -14,6 +14,7 @@ from hessianfree.backend import Array, Backend, Mirror, NumpyBackend, Precision
 from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.cuda.backend import GpuBackend
+from hessianfree.curvature.posterior import Posterior
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.initializers import Rng
@@ -111,6 +112,8 @@ class Learner:
     has_default_start = False
     #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
     set_aside: dict[str, Any] | None = None
+    #: The last one that was built, which may be of other weights.
+    posterior: Posterior | None = None
     _running = Epoch()
     _adapter: ReplacedMethods | None = None
 
@@ -272,6 +275,11 @@ class Learner:
     def has_drawn_weights(self) -> bool:
         """Whether neither training nor a user has changed the weights that the net drew."""
         return self.drawn is not None and self.drawn == checksum(self.weights.copy())
+
+    def current_posterior(self) -> Posterior | None:
+        """The `posterior`, if it is that of the weights as they are now."""
+        found = self.posterior
+        return found if found and found.checksum == checksum(self.weights.copy()) else None
 
     def revision(self) -> Hashable:
         """It changes with the weights, the mask, the loss and the nonlinearities."""

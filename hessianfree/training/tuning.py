@@ -206,6 +206,33 @@ class HorizonTuning:
     most_shrinkings: int = 8
 
 
+@dataclass(frozen=True)
+class PosteriorTuning:
+    """How the Laplace approximation bounds its time and memory."""
+
+    # An exact covariance of so many weights takes 25 MB, and about a second to factor.
+    exact_weights: int = 2500
+    # A chunk takes about so many arrays like its activations, and at most so many numbers in all.
+    # Under a memory limit it gets this share, and an exact covariance as much again.
+    arrays: int = 16
+    chunk_values: int = 2**24
+    limit_share: float = 0.25
+    # Beside K-FAC, the effective parameters are counted exactly among so few targets, and otherwise
+    # from so many products. So many more show how many K-FAC itself has counted.
+    exact_side: int = 2000
+    products: int = 100
+    trace_samples: int = 8
+    # Its factors come from so many backward passes with random signs, if there are several outputs.
+    factor_samples: int = 4
+    # So many rows show how the targets share the effective parameters.
+    leverage_rows: int = 1000
+    # An estimator takes the curvature from the rows that so much arithmetic allows, but from enough
+    # to determine every weight. With more rows than that, the bars are nearly all noise.
+    quick_flops: float = 1e10
+    residuals_per_weight: int = 10
+    quick_rows: int = 10_000
+
+
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()
 HELD_OUT, CONVERGENCE = HeldOutTuning(), ConvergenceTuning()
-HORIZONS = HorizonTuning()
+HORIZONS, POSTERIOR = HorizonTuning(), PosteriorTuning()

@@ -13,7 +13,6 @@ from hessianfree.nn.model import Site
 from hessianfree.nonlinearities import Logistic
 from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.results import joined
-from hessianfree.training.fingerprints import checksum
 from hessianfree.training.learner import Learner
 from hessianfree.training.tuning import POSTERIOR
 
@@ -110,7 +109,7 @@ def _current(learner: Learner) -> Posterior:
         raise RuntimeError(
             "the net has no posterior: call net.fit_posterior(x, y) with its training data first"
         )
-    if learner.posterior.checksum != checksum(learner.weights.copy()):
+    if learner.current_posterior() is None:
         raise RuntimeError(
             "the net's weights have changed since its posterior was built: call "
             "net.fit_posterior(x, y) again"
