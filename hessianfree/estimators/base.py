@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -19,9 +19,11 @@ from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
+from hessianfree.objective.formats import Weighted
 from hessianfree.optimizers.decay import DecayState
 from hessianfree.saving.estimators import SavedEstimator
 from hessianfree.support import old_pickles
+from hessianfree.training import laplace
 from hessianfree.training.locks import NetLock
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
@@ -162,6 +164,27 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
             self._partial_fit(X, y, sample_weight)
         return self
 
+    def fit_posterior(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Build what the error bars need, without training. `fit` has done that already.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            All the rows that the estimator has been trained on, as for `fit`.
+
+        Returns
+        -------
+        self
+        """
+        check_is_fitted(self, "net_")
+        with self._undone_on_failure():
+            table = self._scaled(self._table(X, y, sample_weight, is_warm=True)[0])
+            self.net_ = self._net_for_one_call()
+            self._fit_posterior(table)
+        return self
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -279,11 +302,18 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
             self.alpha_ = alpha if self.alpha == "auto" else float(self.alpha)
 
         self._keep(net, output, len(history.train_error))
+        self._fit_posterior(trainer.table)
         self.loss_curve_ = history.train_error
         self.validation_loss_curve_ = history.test_error if self.early_stopping else None
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
         self._damping, self._stream = trainer.damping, None
         self._observations, self._checksum = table.total, table.checksum
+
+    def _fit_posterior(self, table: Table) -> None:
+        learner, prior = self.net_._learner, laplace.Prior(self.alpha_ / table.size)
+        rows = table.inputs, Weighted(table.targets, table.counts)
+        learner.posterior = laplace.fit_posterior(learner, *rows, prior, is_quick=True)
+        learner.let_go()
 
     def _new_net(self, outputs: int, output: str) -> FFNet:
         activation = "linear" if self.activation == "identity" else self.activation
@@ -338,13 +368,30 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         return Trainer(net, table, held_out, self.tol, patience, self._damping, decay)
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
+        outputs = self._computed(X, FFNet.predict)
+        return self._targets.undo(outputs)
+
+    def _computed(self, X: ArrayLike, of: Callable[[FFNet, np.ndarray], np.ndarray]) -> np.ndarray:
+        """``of(net, inputs)``, for rows in the user's units."""
         check_is_fitted(self, "net_")
         X = validate_data(self, X, reset=False, accept_sparse="csr", dtype=np.float64)
+        net, chunks = self._net_for_one_call(), map(self._inputs.apply, arguments.dense_chunks(X))
+        return np.concatenate([of(net, inputs) for inputs in chunks])
+
+    def _net_for_one_call(self) -> FFNet:
         net = copy.copy(self.net_)
         net._learner.lock = NetLock()  # it has buffers of its own, so threads may predict at once
         net.use_gpu = self.use_gpu
-        chunks = map(self._inputs.apply, arguments.dense_chunks(X))
-        return self._targets.undo(np.concatenate([net.predict(inputs) for inputs in chunks]))
+        return net
+
+    def _require_posterior(self) -> None:
+        check_is_fitted(self, "net_")
+        if self.net_.posterior is None:
+            raise RuntimeError(
+                f"this {type(self).__name__} has no posterior, since an older version fitted it or "
+                "its weights have changed after fit, as in partial_fit: call fit_posterior(X, y) "
+                "with all its training data, or fit it again"
+            )
 
 
 def _plain(state: dict[str, Any]) -> dict[str, Any]:

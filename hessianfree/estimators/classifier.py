@@ -1,6 +1,7 @@
 """The classifier."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 
 from hessianfree.estimators.arguments import checked_weights
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
+from hessianfree.ffnet import FFNet
 from hessianfree.support import validation
 
 _OWN_PARAMETERS = """\
@@ -118,18 +120,22 @@ class HFClassifier(ClassifierMixin, HFEstimator):
             return (probabilities > 0.5).astype(self._indicator_dtype)
         return self.classes_[probabilities.argmax(axis=1)]
 
-    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike, *, moderated: bool = False) -> np.ndarray:
         """Predict the probability of each of `classes_`.
 
         Parameters
         ----------
         X : array_like of shape (rows, features)
+        moderated : bool, default=False
+            Whether to allow for the uncertainty of the weights. The most probable class stays.
 
         Returns
         -------
         ndarray of shape (rows, classes)
         """
-        outputs = self._outputs(X)
+        if moderated:
+            self._require_posterior()
+        outputs = self._computed(X, partial(FFNet.predict, moderated=moderated)).astype(float)
         return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:

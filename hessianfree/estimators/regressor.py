@@ -1,5 +1,6 @@
 """The regressor."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
+from hessianfree.ffnet import FFNet
 
 
 class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
@@ -18,20 +20,40 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
 
     __doc__ = (__doc__ or "").rstrip(" ") + SHARED_DOC
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
+    def predict(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """Predict the targets.
 
         Parameters
         ----------
         X : array_like of shape (rows, features)
+        return_std : bool, default=False
+            Whether to return the standard deviation of a new observation too.
+        include_noise : bool, default=True
+            False leaves only the model's own uncertainty in it.
 
         Returns
         -------
-        ndarray of shape (rows,), or (rows, outputs) if there are several
+        ndarray of shape (rows,), or (rows, outputs) if there are several; two with `return_std`
         """
-        outputs = self._outputs(X)
-        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+        outputs = _squeezed(self._outputs(X))
+        if not return_std:
+            return outputs
+        self._require_posterior()
+        with_std = partial(FFNet.predict, return_std=True, include_noise=include_noise)
+        deviations = self._computed(X, lambda net, inputs: with_std(net, inputs)[1])
+        return outputs, _squeezed(deviations * self._targets.scale)
+
+    @property
+    def noise_std_(self) -> Any:
+        """The standard deviation of the noise: a number, or one for each target."""
+        if (posterior := self.net_.posterior) is None or posterior.noise_std is None:
+            raise AttributeError("noise_std_ needs a posterior: call fit or fit_posterior")
+        return np.squeeze(posterior.noise_std * self._targets.scale)[()]
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         return y.reshape(len(y), -1), "linear"
+
+
+def _squeezed(columns: np.ndarray) -> np.ndarray:
+    return columns[:, 0] if columns.shape[1] == 1 else columns
