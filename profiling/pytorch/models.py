@@ -83,7 +83,7 @@ def _dense(widths: tuple[int, ...], activation: type[nn.Module]) -> nn.Module:
 def _smooth(most: int) -> Data:
     x = torch.rand(2, min(most, 20_000), 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
     a, b, c, d, e, f, g, h = x.unbind(-1)
-    y = (2 * a + b * c).sin() * (-d * d).exp() + (3 * e * f).cos() / 2 + g / (2 + h + a)
+    y = (2 * a + b * c).sin() * (-d * d).exp() + (3 * e * f).cos() / 2 + g / (3 + h + a)
     return x[0], y[0, :, None], x[1], y[1, :, None]
 
 

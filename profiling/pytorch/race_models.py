@@ -74,13 +74,13 @@ class Race:
         first, *hidden, last = self._problem.widths
         layers = [hf.nn.Input(first), *(hf.nn.Dense(n, "tanh") for n in hidden), hf.nn.Dense(last)]
         net = hf.FFNet(layers, use_gpu=self._device == "cuda", rng=seed)
-        x, y, test_x = (part.cpu().numpy() for part in (self._x, self._y, self._test_x[:5000]))
+        x, y, test_x = (part.cpu().numpy() for part in (self._x, self._y, self._test_x))
         curve: Curve = []
 
         def look(*_: object) -> bool:
             nonlocal started
             spent, outputs = self.clock() - started, torch.tensor(net.predict(test_x))
-            curve.append((spent, self._problem.error(outputs, self._test_y[:5000].cpu()).item()))
+            curve.append((spent, self._problem.error(outputs, self._test_y.cpu()).item()))
             started = self.clock() - spent
             return spent >= seconds
 
@@ -121,6 +121,7 @@ def results(name: str, args: argparse.Namespace) -> dict[str, Any]:
     """A row of the table, with medians over the seeds."""
     problem, seeds = PROBLEMS[name], range(args.seeds)
     race, seconds = Race(problem, args.rows, descent.DEVICE), args.seconds or problem.seconds
+    race.ours(1e-3, 0, 1)  # PyTorch imports much of itself in a first step
     curves = [race.ours(seconds, seed, _LOOKS if problem.widths else 1) for seed in seeds]
     row = {"Problem": f"{name}: {problem.unit}", "Seconds": seconds, "_ours": curves}
     row["Ours"] = statistics.median(curve[-1][1] for curve in curves)
