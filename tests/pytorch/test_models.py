@@ -235,6 +235,17 @@ def test_a_relu_net_on_changing_batches_is_no_precise_fit(device):
         assert optimizer.last_choice.preconditioner == expected
 
 
+def test_a_closure_with_derivatives_is_a_precise_fit_on_fresh_points(device):
+    def closure():
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return (slope - x).square().mean()
+
+    optimizer = HessianFree((model := net(device)).parameters())
+    for x, _ in batches(device, 4):  # noqa: B007
+        optimizer.step(closure)
+    assert optimizer.last_choice.preconditioner == "exact"
+
+
 def test_edits_between_steps_hold(device):
     model, optimizer = started(device, steps=60)
     model.load_state_dict((other := net(device)).state_dict())
