@@ -19,6 +19,8 @@ WHOLE = (
     "pytorch/test_optimizer.py::test_the_burgers_demo",
     "pytorch/test_optimizer.py::test_the_controller_demo",
     "pytorch/test_optimizer.py::test_the_poisson_demo",
+    "pytorch/test_models.py::test_the_gap_keeps_a_classifier_from_memorising",
+    "pytorch/test_models.py::test_compiled_code_is_not_compiled_again_and_again",
     # Other libraries, which take long to import
     "pytorch/test_frameworks.py::test_the_manuals_programs",
     "pytorch/test_frameworks.py::test_a_distributed_checkpoint",

@@ -164,6 +164,8 @@ def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
 def _automatic(linear: WholeLinearization, is_full_batch: bool) -> str:
     tuned, side = tuning.SOLVES, linear.side
     is_small = linear.residuals * linear.size <= tuning.JACOBIAN.stored_values
+    if not is_full_batch and linear.any(_is_relu_net):  # it fits data, and never to many digits
+        return "kronecker"
     if linear.any(partial(_asks_for_precision, is_full_batch=is_full_batch)):
         if linear.has_factors:
             return "exact" if side <= tuned.precise_side else "sketch"
@@ -177,17 +179,18 @@ def _automatic(linear: WholeLinearization, is_full_batch: bool) -> str:
 
 
 def _asks_for_precision(linear: Linearization, is_full_batch: bool) -> bool:
-    """Float64 and bare residuals are taken to, but not a ReLU net on changing batches of data.
-
-    The squares that have been found in a closure's loss may be those of any regression.
-    """
+    """Float64 and bare residuals are taken to. A closure's squares may be any regression's."""
     problem = linear.problem
-    is_bare = linear.is_sum_of_squares and problem.start.whole is None
-    if linear.dtype == torch.float64 or is_bare:
-        has_relu = any("Relu" in kind.__name__ for kind in set(problem.graph.kinds))
-        return is_full_batch or not has_relu or _holds_derivatives(problem)
+    if linear.dtype == torch.float64 or (linear.is_sum_of_squares and problem.start.whole is None):
+        return True
     is_cheap = is_full_batch and linear.size <= tuning.SOLVES.precise_general_side
     return linear.is_sum_of_squares and (is_cheap or _holds_derivatives(problem))
+
+
+def _is_relu_net(linear: Linearization) -> bool:
+    problem = linear.problem
+    has_relu = any("Relu" in kind.__name__ for kind in set(problem.graph.kinds))
+    return has_relu and kfac.has_layers(problem) and not _holds_derivatives(problem)
 
 
 def _holds_derivatives(problem: Problem) -> bool:

@@ -40,6 +40,8 @@ ON_THE_CPU = [
     "optimizers/race_regression --problems franke rnn --seeds 1 --evaluations 2 3 --iterations 2",
     "pytorch/closure_cost --rows 40 --steps 1",
     "pytorch/race_curve_fits --problems Misra1a --random 1",
+    "pytorch/race_models --problems regression convolutions transformer --seconds 0.01 --seeds 1 "
+    "--tuning-runs 1 --rows 20 --peers AdamW",
     "pytorch/race_physics --seconds 0.1 --tuning 0.01 --seeds 1 --points 40 --width 3",
     "training/estimators --tables iris friedman2 --rows 40 --alphas 1",
     "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
