@@ -25,9 +25,10 @@ from hessianfree.nn import Layer, blueprint, initializers, start
 from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
-from hessianfree.objective.data import Rows
+from hessianfree.objective.data import Dataset, Rows
 from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.results import collected, joined
+from hessianfree.objective.sensitivities import input_jacobian
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import CachedBatch
 from hessianfree.processes import taking_part
@@ -338,6 +339,28 @@ class FFNet:
         """What `fit_posterior` has built; None before that, and once `W` has changed."""
         with self._learner.lock.taken():
             return self._learner.current_posterior()
+
+    @locked
+    def jacobian(self, x: Any) -> Any:
+        """Differentiate `predict` by its inputs. Each output takes one backward pass.
+
+        Parameters
+        ----------
+        x : array_like
+            One example per row.
+
+        Returns
+        -------
+        ndarray of shape (rows, outputs, inputs)
+            An image keeps its three axes, and a sequence its steps. Sequences that differ in
+            length give a list.
+        """
+        if is_overridden(self, "forward"):
+            raise TypeError("a net that replaces forward has no jacobian")
+        if not isinstance(data := self._learner.format.unlabelled("x", x), Dataset):
+            raise TypeError("jacobian takes the inputs themselves, not a plant")
+        evaluator, weights = self._learner.evaluator(data), self._weights_on_device(None)
+        return input_jacobian(evaluator, data, weights, self.memory_limit is not None)
 
     @locked
     def forward(self, inputs: Any, params: ArrayLike | None = None, deriv: bool = False) -> Any:

@@ -11,7 +11,7 @@ from hessianfree.backend.vectors import Array
 #: The names of those that `value` knows, in the order of its `kind`.
 KINDS = "LINEAR", "TANH", "LOGISTIC", "RELU", "GAUSSIAN", "SOFT_LIF"
 #: From so many sigma below 0, a soft LIF neuron is silent.
-_SILENT = -34.0
+SILENT = -34.0
 
 
 @helper
@@ -58,12 +58,12 @@ def gaussian(x: Array) -> Array:
 def soft_lif(x: Array, sigma: float, tau_rc: float, tau_ref: float, amp: float) -> Array:
     """The firing rate of a leaky integrate-and-fire neuron with a smoothed threshold."""
     scaled, _, period = soft_lif_dynamics(x, sigma, tau_rc, tau_ref)
-    return (scaled > _SILENT) * (amp / period)
+    return (scaled > SILENT) * (amp / period)
 
 
 @helper
 def soft_lif_dynamics(x: Array, sigma: float, tau_rc: float, tau_ref: float) -> tuple[Array, ...]:
     """The input in units of sigma, the current, and the time between spikes."""
-    scaled = np.maximum(np.divide(x, sigma), _SILENT)
+    scaled = np.maximum(np.divide(x, sigma), SILENT)
     current = sigma * softplus(scaled)
     return scaled, current, tau_ref + tau_rc * np.log1p(1 / current)

@@ -16,7 +16,7 @@ class Function:
     """The NumPy form of one result. It takes an array for each variable, and broadcasts them."""
 
     def __init__(self, result: Step) -> None:
-        self._steps = steps_to([result])
+        self.steps = steps_to([result])
 
     def __call__(self, *arguments: ArrayLike) -> np.ndarray:
         dtype = np.result_type(np.asarray(arguments[0]), np.float32)
@@ -43,7 +43,7 @@ class Function:
                     out[lost] = wide.rounded(self._run(wide.OPERATIONS, wide.number, widened))
 
     def _run(self, *arguments: Any) -> Any:
-        return run(self._steps, *arguments)[self._steps[-1]]
+        return run(self.steps, *arguments)[self.steps[-1]]
 
 
 def run(

@@ -46,6 +46,8 @@ class Assembly:
         """From the bottom up. Each is allocated when it is asked for."""
         model, scratch, signals = self._model, self._scratch, self.signals
         chain: list[Member] = []
+        if 0 not in self.active and (flat := signals.get(Site(0, flat=True))):
+            yield FlattenPasses(scratch.backend, signals[Site(0)], flat)
         for index in self.active:
             wiring, state = model.wiring(index, weights, self._states, signals), self._states[index]
             own = Signals(signals.get(Site(index, logits=True)), signals.get(Site(index)))

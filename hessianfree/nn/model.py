@@ -207,6 +207,10 @@ class Model:
             varying |= {post} if pre in varying else set()
         return {site for site in found if site.layer in varying}
 
+    def weights_of(self, connection: tuple[int, int], weights: Array) -> list[tuple[Array, Array]]:
+        """Views of the matrix and the bias of each of a connection's blocks."""
+        return [(b.matrix(weights), b.bias(weights)) for b in self.parts.get(connection, ())]
+
     def require_causal(self, what: str) -> None:
         """Refuse `what`, which takes sequences a part at a time, if a layer needs them whole."""
         for index, layer in enumerate(self.layers):

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hessianfree.pytorch.weights import from_torch, to_torch
+from hessianfree.pytorch.export import to_torch
+from hessianfree.pytorch.weights import from_torch
 from hessianfree.support import extras
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from hessianfree.optimizers import preconditioners
 from hessianfree.pytorch import from_torch, to_torch
 from hessianfree.training.learner import Request
 from tests.demos.test_demos import is_picture
-from tests.internals import backend_of, model_of, objective_of
+from tests.internals import backend_of, objective_of
 from tests.optimizers.test_preconditioners import SHIFT, applied, as_matrix, fitted, unit
 from tests.oracles import recurrent_oracle as oracle
 
@@ -417,17 +417,10 @@ def test_resuming_is_exact():
 # PyTorch's modules
 
 
-def without_first_step_bias(net, index):
-    for key in net.offsets:
-        if key[:2] == (index, index) and isinstance(model_of(net).layers[index], nn.Recurrent):
-            net.get_weights(net.W, key)[1][:] = 0
-
-
 @every_cell
 @pytest.mark.parametrize("index", [2, 3], ids=["skipping", "with matrices"])
 def test_weights_go_to_torch_and_back(cell, index):
     net, twin = (cached("several sources", cell)[0] for _ in range(2))
-    without_first_step_bias(net, index)
     inputs, random_state = np.stack(data(net, (4, 4))[0]), torch.get_rng_state()
     module, outputs = to_torch(net, index), net.forward(inputs)
     assert torch.equal(random_state, torch.get_rng_state())
@@ -520,7 +513,6 @@ BAD = [
     (lambda: two_way().forward(X, init_state=[None, X[:, 0], None, None]), "init_activations"),
     (lambda: Replaced([nn.Input(3), nn.LSTM(3)]).step(X[0, 0]), "LSTM's cells"),
     (lambda: Replaced([nn.Input(3), nn.GRU(3)]).run_epochs(X, X), "the library's own pass"),
-    (lambda: to_torch(build([nn.Recurrent(3)]), 1), "bias for step 0"),
 ]
 
 

@@ -20,20 +20,8 @@ _CONVERTERS = {
 }
 
 
-def to_torch(net: FFNet, index: int) -> Any:
-    """Build the PyTorch module that matches a layer, with a copy of its weights.
-
-    Parameters
-    ----------
-    net : FFNet or RNNet
-    index : int
-        Of a layer that has weights. The input layer is 0, and the last is also -1.
-
-    Returns
-    -------
-    torch.nn.Module
-        On the CPU. A ``Linear`` or ``Conv2d`` leaves the layer's nonlinearity to you.
-    """
+def layer_to_torch(net: FFNet, index: int) -> Any:
+    """The module that matches a layer, with a copy of its weights."""
     converter, layer, links, loops = _parts(net, index, net.W)
     return converter.to_module(layer, links, loops)
 
@@ -62,6 +50,8 @@ def from_torch(net: FFNet, index: int, module: Any) -> None:
 
 def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
     """A layer's converter, the layer, and views of its matrices and biases by source and loop."""
+    if not isinstance(net, FFNet):
+        raise TypeError(f"only a net has layers, not a {type(net).__name__}: see its net_")
     model = net._learner.current_model()
     if validation.whole_number("index", index, -len(model.layers)) > model.last:
         raise ValueError(
@@ -73,8 +63,6 @@ def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
     if not kinds or not any(key[1] == index for key in model.blocks):
         raise ValueError(f"layer {index}, {layer!r}, has no weights that a torch module has")
 
-    def views(pre: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(b.matrix(weights), b.bias(weights)) for b in model.parts.get((pre, index), ())]
-
     extras.require("torch", "moving weights")
-    return _CONVERTERS[kinds[0]], layer, [views(pre) for pre in model.sources[index]], views(index)
+    links = [model.weights_of((pre, index), weights) for pre in model.sources[index]]
+    return _CONVERTERS[kinds[0]], layer, links, model.weights_of((index, index), weights)

@@ -23,17 +23,18 @@ def to_module(layer: Directed, links: Any, loops: Any) -> Any:
     """Build the module, with ``batch_first``."""
     import torch
 
+    from hessianfree.pytorch.weights.started_rnn import StartedRNN
+
     kind, settings = _twin(layer, links)
-    if isinstance(layer, Recurrent) and any(bias.any() for _, bias in loops):
-        raise ValueError(
-            f"{layer!r} has a bias for step 0 alone, which torch.nn.RNN lacks. Set the bias of its "
-            "connection to itself to zero, or keep it there in training with net.mask"
-        )
+    has_start = isinstance(layer, Recurrent) and any(bias.any() for _, bias in loops)
     state = {}
     for way, (matrix, bias) in enumerate(loops):
         matrices, biases = zip(*(blocks[way] for blocks in links), strict=True)
         inputs = _identities(layer, links) if layer.skip_input else np.vstack(matrices)
-        for name, values in zip(_NAMES, [inputs.T, sum(biases), matrix.T, bias], strict=True):
+        parts = dict(zip(_NAMES, [inputs.T, sum(biases), matrix.T, bias], strict=True))
+        if has_start:
+            kind, parts = StartedRNN, parts | {"bias_hh": 0 * bias, "start": bias}
+        for name, values in parts.items():
             state[name + _SUFFIXES[way]] = torch.tensor(np.array(values, matrix.dtype, order="C"))
     # Built without values, which would use up PyTorch's random numbers.
     dtype = state["weight_hh_l0"].dtype
@@ -55,7 +56,8 @@ def from_module(layer: Directed, module: Any, links: Any, loops: Any) -> None:
 
     for way, (inputs, input_bias, own, own_bias) in enumerate(ways):
         if isinstance(layer, Recurrent):  # its own bias is for step 0 alone
-            input_bias, own_bias = input_bias + own_bias, 0
+            input_bias = input_bias + own_bias
+            own_bias = values_of(module, "start" + _SUFFIXES[way])
         loops[way][0][...], loops[way][1][...] = own, own_bias
         for matrix, bias in (blocks[way] for blocks in links):
             matrix[...], bias[...] = inputs[: len(matrix)], input_bias
