@@ -24,6 +24,9 @@ WHOLE = (
     # Other libraries, which take long to import
     "pytorch/test_frameworks.py::test_the_manuals_programs",
     "pytorch/test_frameworks.py::test_a_distributed_checkpoint",
+    "pytorch/test_export.py::test_onnx_",
+    "pytorch/test_export.py::test_an_estimator_in_onnx",
+    "pytorch/test_export.py::test_an_exported_program",
     # nvcc on all the sources; one variant of the core, a formula and a toolbox kernel stay
     "cuda/test_sources.py::test_python_packs_the_parameters_that_nvcc_expects",
     "cuda/test_sources.py::test_kernels_that_may_start_early_touch_no_memory_before_they_wait",
@@ -70,6 +73,7 @@ SOME_CASES = {
         "test_an_overflow_does_not_reach_the_next_update": "dense|bf16",
         "test_a_warm_start_that_overflows_does_not_spoil_the_solve": "dense|recurrent-bf16-whole",
     },
+    "nets/test_jacobian.py": {"test_every_layer_against_pytorch": "cpu|images|gated"},
     "curvature/test_derivatives.py": {
         "test_products_at_reduced_precision": "defaults|softmax|rnn$",
     },

@@ -371,6 +371,11 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         outputs = self._computed(X, FFNet.predict)
         return self._targets.undo(outputs)
 
+    def _derivatives(self, X: ArrayLike) -> np.ndarray:
+        """Of the outputs by the inputs."""
+        found = self._computed(X, FFNet.jacobian)
+        return found * self._targets.scale[:, None] / self._inputs.scale
+
     def _computed(self, X: ArrayLike, of: Callable[[FFNet, np.ndarray], np.ndarray]) -> np.ndarray:
         """``of(net, inputs)``, for rows in the user's units."""
         check_is_fitted(self, "net_")

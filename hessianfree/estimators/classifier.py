@@ -14,6 +14,7 @@ from hessianfree.estimators.arguments import checked_weights
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
 from hessianfree.ffnet import FFNet
 from hessianfree.support import validation
+from hessianfree.support.pipeline import Form, Pipeline
 
 _OWN_PARAMETERS = """\
     class_weight : dict, "balanced" or None, default=None
@@ -137,6 +138,25 @@ class HFClassifier(ClassifierMixin, HFEstimator):
             self._require_posterior()
         outputs = self._computed(X, partial(FFNet.predict, moderated=moderated)).astype(float)
         return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+
+    def jacobian(self, X: ArrayLike) -> np.ndarray:
+        """Differentiate `predict_proba` by the features, in their own units.
+
+        Parameters
+        ----------
+        X : array_like of shape (rows, features)
+
+        Returns
+        -------
+        ndarray of shape (rows, classes, features)
+        """
+        found = self._derivatives(X)
+        return np.hstack([-found, found]) if found.shape[1] == 1 else found
+
+    def _pipeline(self) -> Pipeline:
+        net = self._fitted_net()
+        form: Form = "two classes" if net.shape[-1] == 1 else "columns"
+        return Pipeline(net, self._inputs, self._targets, form)
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:
         check_classification_targets(y)

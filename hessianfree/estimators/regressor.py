@@ -10,6 +10,7 @@ from sklearn.utils import check_array
 
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
 from hessianfree.ffnet import FFNet
+from hessianfree.support.pipeline import Form, Pipeline
 
 
 class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
@@ -49,6 +50,24 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
         if (posterior := self.net_.posterior) is None or posterior.noise_std is None:
             raise AttributeError("noise_std_ needs a posterior: call fit or fit_posterior")
         return np.squeeze(posterior.noise_std * self._targets.scale)[()]
+
+    def jacobian(self, X: ArrayLike) -> np.ndarray:
+        """Differentiate `predict` by the features, in their own units and the targets'.
+
+        Parameters
+        ----------
+        X : array_like of shape (rows, features)
+
+        Returns
+        -------
+        ndarray of shape (rows, features), or (rows, outputs, features) if there are several
+        """
+        return _squeezed(self._derivatives(X))
+
+    def _pipeline(self) -> Pipeline:
+        net = self._fitted_net()
+        form: Form = "vector" if net.shape[-1] == 1 else "columns"
+        return Pipeline(net, self._inputs, self._targets, form)
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")

@@ -21,6 +21,7 @@ from hessianfree.objective.forward import SequenceState
 from hessianfree.rnnet import RNNet
 from hessianfree.saving.estimators import SavedEstimator
 from hessianfree.support import pictures, validation
+from hessianfree.support.pipeline import Form, Pipeline
 
 _LEAST_MEASUREMENTS = 10
 
@@ -278,6 +279,12 @@ class StateSpaceModel(SavedEstimator):
     def _restore_fitted(self, state: dict[str, Any]) -> None:
         for name in "delays_", "rmse_", "_units", "_noise", "_gives_vectors":
             setattr(self, name, state[name])
+
+    def _pipeline(self) -> Pipeline:
+        net, ((mean, scale), outputs) = self._fitted_net(), self._units
+        inputs = mean, np.where(scale, scale, np.inf)
+        form: Form = "vector" if self._gives_vectors else "columns"
+        return Pipeline(net, inputs, outputs, form, self.delays_.tolist())
 
     def _system(self) -> System:
         net = self._fitted_net()

@@ -41,14 +41,22 @@ def sum_of_links(backend: Backend, wiring: Wiring, rows: slice, out: Array) -> A
 class AffinePasses:
     """The derivatives of `affine`, and those by a recurrent matrix, whose source is now known.
 
-    That matrix's bias only stands in for it at step 0, unless it is a `steady_bias`.
+    That matrix's bias only stands in for it at step 0, unless it is a `steady_bias`. The other
+    biases are those of `bias_rows`.
     """
 
     def __init__(
-        self, scratch: Scratch, wiring: Wiring, state: State, steady_bias: bool = False
+        self,
+        scratch: Scratch,
+        wiring: Wiring,
+        state: State,
+        steady_bias: bool = False,
+        bias_rows: slice = ALL,
     ) -> None:
         self._scratch = scratch
-        self.feeds = feeds = [_link_feed(link, ALL) for link in wiring.links]
+        self.feeds = feeds = [
+            _link_feed(link, ALL)._replace(bias_rows=bias_rows) for link in wiring.links
+        ]
         if wiring.loop is not None:
             feed = _loop_feed(wiring.loop, state)
             feeds.append(feed._replace(bias_rows=ALL) if steady_bias else feed)

@@ -1,7 +1,10 @@
 """What an estimator does around its net, as plain data for an export."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+#: A single output may lose its axis, or become the probabilities of two classes.
+Form: TypeAlias = Literal["columns", "vector", "two classes"]
 
 
 class Pipeline(NamedTuple):
@@ -11,7 +14,6 @@ class Pipeline(NamedTuple):
     #: Each starts with the mean and the scale of the columns.
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    #: A single output may lose its axis, or become the probabilities of two classes.
-    form: Literal["columns", "vector", "two classes"] = "columns"
+    form: Form
     #: The steps by which each input is late. Its first value fills them.
     delays: Sequence[int] = ()

@@ -16,7 +16,7 @@ from tests.cases import CASES, sine
 from tests.nn.test_own_layers import Affine
 
 # PyTorch's exporter warns of its own use of PyTorch.
-exports = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+exports = pytest.mark.filterwarnings("ignore")
 OWN = [name for name in CASES if "user's own" in name or "smoother" in name]
 
 
@@ -130,3 +130,64 @@ class Silent(nn.Dense):
 def test_code_of_the_users_own_is_refused(make, words):
     with pytest.raises(TypeError, match=words):
         to_torch(make())
+
+
+# Estimators
+
+
+def fitted(kind):
+    """An estimator in odd units with a constant input, the method that ships, and its inputs."""
+    rng = np.random.default_rng(0)
+    z = rng.standard_normal((40, 3))
+    x = z * [0.01, 300, 0] + [5, -2000, 7]
+    if kind == "system":
+        x, late = np.vstack([x, x[::-1], x]), np.vstack([z, z[::-1], z])
+        model = hf.StateSpaceModel(1, hidden=0, random_state=0).fit(x, 50 + 9 * late[:, 0])
+        model.delays_ = np.array([2, 0, 1])
+        return model, lambda records: np.stack(model.simulate(list(records))), x.reshape(3, 40, 3)
+    targets = {
+        "one target": 1e3 + 40 * z[:, 0],
+        "three targets": z * [1e-3, 40, 0] + 3,
+        "two classes": np.where(z[:, 0] > 0, "a", "b"),
+        "three classes": z.argmax(axis=1),
+    }
+    is_regressor = "target" in kind
+    estimator = hf.HFRegressor if is_regressor else hf.HFClassifier
+    model = estimator(4, alpha=0.1, max_iter=3, random_state=0).fit(x, targets[kind])
+    return model, model.predict if is_regressor else model.predict_proba, x
+
+
+every_estimator = pytest.mark.parametrize(
+    "kind", ["one target", "three targets", "two classes", "three classes", "system"]
+)
+
+
+@every_estimator
+def test_an_estimator_keeps_its_units(kind):
+    model, predict, x = fitted(kind)
+    module = to_torch(model)
+    np.testing.assert_allclose(run(module, x + 0.01), predict(x + 0.01), rtol=1e-9, strict=True)
+    assert kind == "system" or b"hessianfree" not in pickle.dumps(module)
+
+
+@exports
+@pytest.mark.parametrize("kind", ["one target", "two classes", "system"])
+def test_an_estimator_in_onnx(kind):
+    model, predict, x = fitted(kind)
+    exported = in_onnx(to_torch(model), x, ["batch", "steps"][: x.ndim - 1])
+    for part in x[:1], x[:2, :17]:
+        np.testing.assert_allclose(exported(part), predict(part), rtol=1e-9, strict=True)
+
+
+def test_estimators_that_cannot_ship():
+    class Logarithmic(hf.HFRegressor):
+        def predict(self, X):
+            return np.exp(super().predict(X))
+
+    with pytest.raises(TypeError, match="Logarithmic replaces predict"):
+        to_torch(Logarithmic())
+    for model in hf.HFClassifier(), hf.StateSpaceModel():
+        with pytest.raises(ValueError, match="not fitted"):
+            to_torch(model)
+    with pytest.raises(TypeError, match="only a net has layers"):
+        to_torch(hf.HFRegressor(), 1)

@@ -1,6 +1,6 @@
 """Modules that loop over the steps of sequences of shape (batch, steps, features)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -89,10 +89,13 @@ class StateSpace(Looping):
         return scan(self._step, (self.start.expand(drive.shape[0], -1),), drive)
 
     def _step(self, state: State, drive: Tensor) -> tuple[State, Tensor]:
+        # No slices, whose backward pass the exporter cannot scan for a free batch size.
         row = drive + self.from_state(state[0])
         if self.hidden is not None:
-            row = row[:, : self.results] + self.hidden(row[:, self.results :])
-        return (row[:, : self.order],), row[:, self.order :]
+            row, hidden = row.split([self.results, row.shape[1] - self.results], 1)
+            row = row + self.hidden(hidden)
+        next_state, output = row.split([self.order, self.results - self.order], 1)
+        return (next_state,), output
 
 
 class LSTM(Looping):
@@ -145,7 +148,7 @@ class Bidirectional(torch.nn.Module):
 class Delay(torch.nn.Module):
     """Makes each feature late by its number of steps, and fills those with its first value."""
 
-    def __init__(self, delays: list[int]) -> None:
+    def __init__(self, delays: Sequence[int]) -> None:
         super().__init__()
         self.delays = delays
 

@@ -45,11 +45,10 @@ def _of_pipeline(pipeline: Pipeline) -> Module:
         mean, scale = (torch.tensor(np.asarray(x, pipeline.net.dtype)) for x in scaling[:2])
         return {"mean": mean, "scale": scale}
 
-    delays = [int(delay) for delay in pipeline.delays]
     forms = {"vector": torch.nn.Flatten(-2), "two classes": modules.TwoClasses()}
     return chained(
         modules.Standardise(**units(pipeline.inputs)),
-        sequences.Delay(delays) if any(delays) else torch.nn.Identity(),
+        sequences.Delay(pipeline.delays) if any(pipeline.delays) else torch.nn.Identity(),
         _of_net(pipeline.net),
         modules.Restore(**units(pipeline.outputs)),
         forms.get(pipeline.form, torch.nn.Identity()),

@@ -22,7 +22,7 @@ _CONVERTERS = {
 
 def layer_to_torch(net: FFNet, index: int) -> Any:
     """The module that matches a layer, with a copy of its weights."""
-    converter, layer, links, loops = _parts(net, index, net.W)
+    converter, layer, links, loops = _parts(net, index, _weights_of(net))
     return converter.to_module(layer, links, loops)
 
 
@@ -41,17 +41,21 @@ def from_torch(net: FFNet, index: int, module: Any) -> None:
     ValueError
         If the module does not match. The net is then unchanged.
     """
-    weights = net.W.copy()
+    weights = _weights_of(net)
     converter, layer, links, loops = _parts(net, index, weights)
     converter.from_module(layer, module, links, loops)
     validation.require_finite("with the module's weights, W", weights)
     net.W[...] = weights
 
 
-def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
-    """A layer's converter, the layer, and views of its matrices and biases by source and loop."""
+def _weights_of(net: Any) -> np.ndarray:
     if not isinstance(net, FFNet):
         raise TypeError(f"only a net has layers, not a {type(net).__name__}: see its net_")
+    return net.W.copy()
+
+
+def _parts(net: FFNet, index: int, weights: np.ndarray) -> tuple[Any, ...]:
+    """A layer's converter, the layer, and views of its matrices and biases by source and loop."""
     model = net._learner.current_model()
     if validation.whole_number("index", index, -len(model.layers)) > model.last:
         raise ValueError(
