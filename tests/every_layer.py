@@ -52,9 +52,9 @@ NETS = {
     "recurrent": lambda: (
         hf.RNNet,
         [
-            nn.Input(2, nl.Continuous("tanh", 2)),
-            nn.Recurrent(2, "gaussian", **BOTH, **SKIP),
-            nn.Recurrent(3, nl.Continuous(nl.Formula("x * sin(x) + 0.3"), [1, 2, 4])),
+            nn.Input(2, nl.Continuous("softlif", 2)),
+            nn.Recurrent(2, nl.ReLU([0.5, 2]), **BOTH, **SKIP),
+            nn.Recurrent(3, nl.Continuous(nl.Formula("x * sin(x) + abs(x) / 3"), [1, 2, 4])),
             nn.Recurrent(2, "softmax"),
             nn.Dense(2),
         ],
