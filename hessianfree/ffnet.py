@@ -25,10 +25,11 @@ from hessianfree.nn import Layer, blueprint, initializers, start
 from hessianfree.nn.model import Model
 from hessianfree.nn.summary import summarise
 from hessianfree.nonlinearities import Nonlinearity, Plant
-from hessianfree.objective.data import Dataset, Rows
+from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.episodes import Episodes
 from hessianfree.objective.results import collected, joined
 from hessianfree.objective.sensitivities import input_jacobian
+from hessianfree.objective.windows import in_windows
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import CachedBatch
 from hessianfree.processes import taking_part
@@ -168,6 +169,8 @@ class FFNet:
         restore_best: bool | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         comm: Any = None,
+        window: int | None = None,
+        washout: int | None = None,
     ) -> History:
         """Train the net. With `test`, `W` ends as the best weights; see `restore_best`.
 
@@ -218,6 +221,13 @@ class FFNet:
             Processes that all make this call, each with its own rows of the data and of `test`, in
             any number. `minibatch_size` is their total. The weights start from rank 0's, and only
             rank 0 prints and writes. An error in one process is raised in all.
+        window : int, optional
+            For an `RNNet`: longer training sequences are cut into windows of so many steps, which
+            overlap by the washout. Those then count as the rows.
+        washout : int, optional
+            For an `RNNet`: so many steps at the start of each window or sequence only set the
+            state, and their targets are left out. By default a fifth of a window, or else none.
+            If it is given, it holds for `test` too.
 
         Returns
         -------
@@ -240,12 +250,19 @@ class FFNet:
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function (net, history), not {callback!r}")
             measure = None if test_err is None else as_measure("test_err", test_err)
-            check = partial(self._learner.format.for_testing, loss=self.loss, measure=measure)
-            test_data = processes.test_data(test, check)
-            check = partial(
-                self._learner.checked_data, measure=measure if test_data is None else None
-            )
-            data = processes.training_data(inputs, targets, check)
+            form = self._learner.format
+
+            def checked_test(test: Any) -> Source:
+                checked = form.for_testing(test, self.loss, measure)
+                return in_windows(checked, None, washout, form.most_copied)
+
+            def checked_training(inputs: Any, targets: Any) -> Source:
+                own_measure = measure if test_data is None else None
+                checked = self._learner.checked_data(inputs, targets, own_measure)
+                return in_windows(checked, window, washout, form.most_copied)
+
+            test_data = processes.test_data(test, checked_test)
+            data = processes.training_data(inputs, targets, checked_training)
             share_column_names(self._learner, data, test)
             identity = DataIdentity(data, test_data, measure)
             file = processes.checkpoint(optimizer, checkpoint, identity)

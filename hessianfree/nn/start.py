@@ -86,6 +86,26 @@ def draw(
     return weights
 
 
+def with_long_memory(
+    model: Model, weights: np.ndarray, layers: Sequence[int], gain: float
+) -> np.ndarray:
+    """The default start, changed so that some recurrent layers forget nothing.
+
+    Their matrices no longer shrink a signal, and their inputs are weaker by `gain`, so that their
+    units stay linear. A layer whose matrix a user has chosen is left as it is.
+    """
+    weights = weights.copy()
+    for layer in layers:
+        loops = [block.matrix(weights) for block in model.parts[layer, layer]]
+        if not all(np.allclose(x @ x.T, _RADIUS**2 * np.eye(len(x)), atol=1e-4) for x in loops):
+            continue
+        for matrix in loops:
+            matrix /= _RADIUS
+        for block in (block for pre in model.sources[layer] for block in model.parts[pre, layer]):
+            block.whole(weights)[...] *= gain
+    return weights
+
+
 def _link_options(
     model: Model, responses: Sequence[Response], options: dict[str, Any]
 ) -> dict[str, Any]:

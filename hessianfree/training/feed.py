@@ -38,6 +38,14 @@ class Feed:
         """The length of the longest sequence, or of a plant's rollout now."""
         return self._data.steps
 
+    def mean_steps(self) -> float:
+        """The real steps of a data set's sequences, on average over all processes."""
+
+        def of_shard(data: Dataset) -> int:
+            return len(data) * (data.steps or 1) if data.lengths is None else data.lengths.sum()
+
+        return self._total(of_shard) / len(self)
+
     @property
     def trained(self) -> np.ndarray:
         """The rows that are dealt into batches."""

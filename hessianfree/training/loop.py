@@ -131,7 +131,7 @@ class Run:
         if will_train:
             if not (is_drawn := self.data.gather(self.learner.has_drawn_weights())[0]):
                 self._updater.suit_to_loss(lambda: self.data.scores([None])[0])
-            self._updater.scaling.adapt_start(self.optimizer)
+            self._updater.scaling.adapt_start(self.optimizer, self._updater.memory)
             if is_drawn:
                 parts = self.learner, self.data, self.optimizer, self.minibatch_size
                 horizons.warm_up(*parts, self._is_out_of_time)

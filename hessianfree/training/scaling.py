@@ -13,6 +13,7 @@ from hessianfree.optimizers.base import stepper_of
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.training.feed import Feed
 from hessianfree.training.learner import Learner, Scaled
+from hessianfree.training.long_memory import LongMemory
 from hessianfree.training.mask import free_of
 from hessianfree.training.moments import NARROW, WIDE
 from hessianfree.training.survey import Survey
@@ -26,13 +27,15 @@ class Scaling:
         self._units: RecentlyUsed[tuple[Units, Units, float]] = RecentlyUsed(1)
         self._coordinates: RecentlyUsed[Coordinates] = RecentlyUsed(1)
 
-    def adapt_start(self, optimizer: Optimizer) -> None:
-        """Bring weights that the net has just drawn into the data's units."""
+    def adapt_start(self, optimizer: Optimizer, memory: LongMemory) -> None:
+        """Bring weights that the net has just drawn into the data's units, and its lags."""
         learner = self._learner
         is_drawn = learner.has_drawn_weights()
         is_default = learner.has_default_start and (is_drawn or learner.drawn is None)
         is_drawn, learner.has_default_start = self._data.gather((is_drawn, is_default))[0]
         learner.drawn = None
+        if is_drawn and self.knows_units(optimizer):
+            memory.adapt_start()
         if is_drawn and (found := self._unusual_units(optimizer)):
             weights, (inputs, targets, _) = learner.weights.host(), found
             weights[...] = in_units(learner.model, weights, inputs, targets, self._free())

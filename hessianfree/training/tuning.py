@@ -100,6 +100,22 @@ class DataTuning:
 
 
 @dataclass(frozen=True)
+class MemoryTuning:
+    """The start and the structural damping of recurrent tanh layers."""
+
+    # Over so many steps from one target to the next, the usual start forgets all but a trace. One
+    # that forgets nothing sums its inputs, so their weights shrink by this over those steps.
+    least_lag: int = 30
+    summed_gain: float = 3
+    # Structural damping gets such a net off its plateau, and on sequences of so many steps it keeps
+    # the first updates from making the dynamics chaotic. Otherwise it gains nothing, and it slows a
+    # close fit, so it ends once the loss is this share of an untrained net's.
+    least_steps: int = 1000
+    damping: float = 1 / 30
+    damped_until: float = 0.1
+
+
+@dataclass(frozen=True)
 class DecayTuning:
     """How ``weight_decay="auto"`` follows the generalisation gap on held-out rows."""
 
@@ -235,4 +251,4 @@ class PosteriorTuning:
 
 LOOP, DATA, DECAY, SEARCH = LoopTuning(), DataTuning(), DecayTuning(), SearchTuning()
 HELD_OUT, CONVERGENCE = HeldOutTuning(), ConvergenceTuning()
-HORIZONS, POSTERIOR = HorizonTuning(), PosteriorTuning()
+HORIZONS, MEMORY, POSTERIOR = HorizonTuning(), MemoryTuning(), PosteriorTuning()

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from hessianfree.training import tuning
 from hessianfree.training.batches import BatchSchedule
 from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Epoch, Learner, Request, Scaled
+from hessianfree.training.long_memory import LongMemory
 from hessianfree.training.preflight import require_trainable
 from hessianfree.training.scaling import Scaling
 from hessianfree.training.survey import Survey
@@ -39,6 +40,7 @@ class Updater:
         That of the last update's gradient.
     survey : Survey
     scaling : Scaling
+    memory : LongMemory
     scaled : Scaled
         The coordinates and the loss of the latest epoch.
     schedule : BatchSchedule
@@ -52,6 +54,7 @@ class Updater:
         require_trainable(learner, data)
         self.survey = Survey(learner, data)
         self.scaling = Scaling(learner, data, self.survey)
+        self.memory = LongMemory(learner, data)
         self.scaled = Scaled()
         self.last_update: Array = None
         self.precision = Precision.FULL
@@ -63,6 +66,7 @@ class Updater:
         self._learner = learner
         self._data = data
         self._last_good: Snapshot | None = None
+        self._has_learnt = False
 
     def prepare(self, optimizer: Optimizer) -> None:
         """Suit the batches to the optimizer, and refuse a memory limit that is too low for them."""
@@ -84,8 +88,11 @@ class Updater:
         return stepper_of(optimizer).final_choice(self._data.sizes(batch), self._learner.backend)
 
     def suit_to_loss(self, loss: Callable[[], float]) -> None:
-        """Tell the schedule whether a regression is precise. The loss of labels always vanishes."""
+        """Note how far the fit has come. The loss of labels vanishes without being precise."""
         survey, measure = self.survey, self._learner.loss
+        if self.memory.is_needed:
+            untrained = (survey.target_error(measure) or 0) / tuning.LOOP.target_share
+            self._has_learnt = loss() < tuning.MEMORY.damped_until * untrained
         if self.schedule.is_whitened and not survey.has_labels(measure):
             self.schedule.is_precise = loss() < (survey.target_error(measure) or -math.inf)
 
@@ -103,6 +110,8 @@ class Updater:
         stepper = stepper_of(optimizer, partial(self._ask_user, optimizer, printing))
         traits = stepper.traits()._replace(calls_user_code=learner.calls_user_code(optimizer))
         self.scaled = scaled = self.scaling.of_epoch(optimizer)
+        if not self._has_learnt:
+            scaled = self._with_damping(optimizer, scaled, self.schedule.size)
         sizes = self._data.planned(self.schedule.size, scaled)
         if self.schedule.averages:
             sizes = sizes._replace(usual_loss=self.usual_loss())
@@ -127,7 +136,7 @@ class Updater:
             "made": self.made,
             "order": np.concatenate([np.zeros(0, int), *self.remaining]),
             "counts": [len(batch) for batch in self.remaining],
-        }
+        } | ({"has_learnt": True} if self._has_learnt else {})
 
     def restore(self, state: dict[str, Any], is_same_data: bool) -> None:
         """The inverse of `state`. On other data, an unfinished epoch starts again."""
@@ -135,7 +144,7 @@ class Updater:
         self._learner.updates = self.schedule.updates
         if self.schedule.size == len(self._data):  # a run on all rows goes on as it was
             self.schedule.take_all_rows()
-        self.made = int(state["made"])
+        self.made, self._has_learnt = int(state["made"]), bool(state.get("has_learnt"))
         if is_same_data and state["counts"]:
             order = np.arange(len(self._data))[state["order"]]  # so that all are in range
             self.remaining.extend(cut(order, state["counts"]))
@@ -157,13 +166,27 @@ class Updater:
             "weights at which it was; try a smaller learning rate"
         )
 
+    def _with_damping(self, optimizer: Optimizer, scaled: Scaled, batch: int) -> Scaled:
+        """With structural damping, if that is called for and K-FAC then makes the updates."""
+        if not self.memory.may_damp(optimizer, scaled):
+            return scaled
+        loss = self.memory.damped(optimizer, scaled)
+        sizes = self._data.sizes(batch, loss)
+        with suppress(ValueError):  # it would leave no room for an exact factor that was asked for
+            choice = stepper_of(optimizer).final_choice(sizes, self._learner.backend)
+            if choice is not None and choice.preconditioner == "kronecker":
+                return scaled._replace(loss=loss)
+        return scaled
+
     def _refusal(self, optimizer: Optimizer) -> MemoryLimitError | None:
         """Why the memory limit is too low for the next batch, if it is."""
         data, scaled = self._data, self.scaling.of_epoch(optimizer)
         batch = self.schedule.counts(len(data))[0]
         plan = stepper_of(optimizer).plan(data.sizes(batch), self._learner.backend)
         try:
-            data.planned(batch, scaled, plan.gradient_precision)
+            data.planned(
+                batch, self._with_damping(optimizer, scaled, batch), plan.gradient_precision
+            )
         except MemoryLimitError as error:
             return error
         return None

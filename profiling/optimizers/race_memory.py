@@ -1,10 +1,11 @@
 """Race a default HessianFree against Adam and Muon on tasks that need a long memory.
 
 The tasks are those of Martens and Sutskever (2011). One is solved when under 1% of fresh sequences
-get a wrong answer.
+get a wrong answer. It runs on a GPU if PyTorch finds one.
 """
 
 import argparse
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -16,11 +17,16 @@ import torch
 
 import hessianfree as hf
 from hessianfree.demos.sequences import addition_task
+from hessianfree.nn import start
+from hessianfree.training import tuning
 from profiling.optimizers.descent import DEVICE, Setting, Trainer
 from profiling.support.measuring import report, spread
 
 Examples = tuple[np.ndarray, np.ndarray]
 FRESH, SOLVED = 5000, 0.01
+#: Ours with no settings; and from the start for short memories, with structural damping or none.
+OURS = "defaults", "short-damped", "short-undamped"
+MEMORY = tuning.MEMORY
 GRID = [
     Setting(method, batch, rate)
     for method in ("Adam", "Muon")
@@ -58,35 +64,53 @@ class Run(NamedTuple):
 
     seconds: float
     wrong: float
+    #: Ours, until it was solved or given up.
+    updates: int = 0
+    sequences: int = 0
 
 
 class Race:
     """One task's data, and the contestants, which start from the same weights."""
 
-    def __init__(self, task: str, steps: int, count: int, units: int, seconds: float) -> None:
+    def __init__(self, task: str, steps: int, count: int, fresh: int, units: int) -> None:
         rng = np.random.default_rng(0)
         self._inputs, self._targets = TASKS[task](rng, count, steps)
-        self._fresh, self._answers = TASKS[task](rng, FRESH, steps)
-        self._units, self.seconds = units, seconds
+        self._fresh, self._answers = TASKS[task](rng, fresh, steps)
+        self._units, self.seconds = units, 0.0
 
-    def ours(self, seed: int) -> Run:
+    def ours(self, seed: int, setting: str = "defaults", epochs: int | None = None) -> Run:
         """The clock covers checks, uploads, graph capture, and the test after every epoch."""
-        net, optimizer = self._new_net(seed, DEVICE == "cuda")
+        net, optimizer, losses = (
+            self._new_net(seed, DEVICE == "cuda"),
+            hf.opt.HessianFree(),
+            hf.loss_funcs,
+        )
+        if setting == "short-damped":
+            net.init_loss([net.loss, losses.StructuralDamping(1 / 30, optimizer=optimizer)])
+        is_default = setting == "defaults"
+        tuning.MEMORY = MEMORY if is_default else dataclasses.replace(MEMORY, least_lag=2**62)
         started = time.perf_counter()
         history = net.run_epochs(
-            *(self._inputs, self._targets, optimizer),
+            *(self._inputs, self._targets, optimizer, epochs),
             target_err=0,
             print_period=None,
             max_time=self.seconds,
             callback=lambda net, _: self._wrong(net.predict(self._fresh)[:, -1]) < SOLVED,
         )
         seconds = time.perf_counter() - started if history.stop_reason == "callback" else math.inf
-        return Run(seconds, self._wrong(net.predict(self._fresh)[:, -1]))
+        wrong, updates = (
+            self._wrong(net.predict(self._fresh)[:, -1]),
+            optimizer._stepper.state.updates,
+        )
+        return Run(seconds, wrong, updates, len(history.train_error) * len(self._inputs))
 
     def peer(self, seed: int, setting: Setting) -> Run:
         """With cuDNN's recurrence and clipping. The clock covers the steps alone."""
         torch.manual_seed(seed)
-        net, _ = self._new_net(seed, False)
+        net, steps = self._new_net(seed, False), self._inputs.shape[1]
+        if steps >= MEMORY.least_lag:  # as our first run does
+            gain = MEMORY.summed_gain / steps
+            net.W = start.with_long_memory(net._learner.model, net.W, [1], gain)
         rnn = torch.nn.RNN(net.shape[0], self._units, batch_first=True, device=DEVICE)
         head = torch.nn.Linear(self._units, net.shape[2], device=DEVICE)
         starts = {
@@ -115,19 +139,9 @@ class Race:
                 return Run(spent, wrong)
         return Run(math.inf, wrong)
 
-    def _new_net(self, seed: int, use_gpu: bool) -> tuple[hf.RNNet, hf.opt.HessianFree]:
-        optimizer, losses = hf.opt.HessianFree(), hf.loss_funcs
-        net = hf.RNNet(
-            [self._inputs.shape[2], self._units, self._targets.shape[2]],
-            layers=["linear", "tanh", "linear"],
-            loss_type=[
-                losses.SquaredError(),
-                losses.StructuralDamping(1 / 30, optimizer=optimizer),
-            ],
-            use_gpu=use_gpu,
-            rng=seed,
-        )
-        return net, optimizer
+    def _new_net(self, seed: int, use_gpu: bool) -> hf.RNNet:
+        sizes = [self._inputs.shape[2], self._units, self._targets.shape[2]]
+        return hf.RNNet(sizes, layers=["linear", "tanh", "linear"], use_gpu=use_gpu, rng=seed)
 
     def _wrong(self, outputs: np.ndarray) -> float:
         answers = self._answers[:, -1]
@@ -138,7 +152,10 @@ class Race:
 
 def summary(task: str, method: str, setting: object, runs: list[Run]) -> dict[str, Any]:
     """One row of the table."""
-    print(task, method, *(f"{run.seconds:.3g} s" for run in runs), sep=", ", flush=True)
+    print(task, method, setting, *runs, sep="\n  ", flush=True)
+    counts = {
+        name: spread([getattr(run, name) for run in runs]) for name in ("updates", "sequences")
+    }
     return {
         "task": task,
         "method": method,
@@ -146,7 +163,7 @@ def summary(task: str, method: str, setting: object, runs: list[Run]) -> dict[st
         "solved": f"{sum(math.isfinite(run.seconds) for run in runs)} of {len(runs)}",
         "seconds": spread([run.seconds for run in runs]),
         "% wrong": spread([100 * run.wrong for run in runs]),
-    }
+    } | (counts if runs[0].updates else {})
 
 
 if __name__ == "__main__":
@@ -155,7 +172,10 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--sequences", type=int, default=50_000)
     parser.add_argument("--units", type=int, default=100)
-    parser.add_argument("--seconds", type=float, default=20, help="when we give up")
+    parser.add_argument("--seconds", type=float, default=30, help="when we give up")
+    parser.add_argument("--epochs", type=int, help="likewise, by a count that suits any machine")
+    parser.add_argument("--fresh", type=int, default=FRESH, help="the sequences to test on")
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=OURS[:1])
     parser.add_argument("--peer-seconds", type=float, default=5, help="the peers' budget")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peers", nargs="*", choices=["Adam", "Muon"], default=["Adam", "Muon"])
@@ -164,11 +184,14 @@ if __name__ == "__main__":
 
     rows = []
     for task in args.tasks:
-        race, started = Race(task, args.steps, args.sequences, args.units, 0), time.perf_counter()
+        race = Race(task, args.steps, args.sequences, args.fresh, args.units)
+        started = time.perf_counter()
         race.ours(0)
         print(f"our first use, with any compiling: {time.perf_counter() - started:.1f} s")
         race.seconds = args.seconds
-        rows.append(summary(task, "HessianFree", "defaults", [*map(race.ours, range(args.seeds))]))
+        for setting in args.ours:
+            runs = [race.ours(seed, setting, args.epochs) for seed in range(args.seeds)]
+            rows.append(summary(task, "HessianFree", setting, runs))
         race.seconds = args.peer_seconds
         for peer in args.peers:
             trials = {setting: race.peer(0, setting) for setting in GRID if setting.method == peer}
