@@ -36,13 +36,16 @@ class Predictive:
     ) -> None:
         self._backend, self._model, self._weights = backend, model, weights
         self._covariance, self._site, self._is_relative = covariance, site, is_relative
-        self._passes: RecentlyUsed[tuple[ForwardPass, WindowedJacobian]] = RecentlyUsed(1)
+        self._passes: RecentlyUsed[ForwardPass] = RecentlyUsed(1)
+        self._jacobians: RecentlyUsed[WindowedJacobian] = RecentlyUsed(1)
 
     def moments(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The site's values and their variances, with a row for each example, step or pixel."""
         backend, extent = self._backend, rows.extent
-        forward, jacobian = self._passes.get(extent, partial(self._new_passes, extent))
-        forward.run(rows)
+        forward = self._passes.get(extent, partial(self._new_pass, extent))
+        forward.run(rows)  # first, since it shows the form of a user's derivatives
+        path = forward, windows(extent.steps or 1, None), [self._site], Precision.FULL
+        jacobian = self._jacobians.get(forward, partial(WindowedJacobian, *path))
         jacobian.refresh()
         state = forward.states[self._site.layer]
         values, largest = (
@@ -63,12 +66,11 @@ class Predictive:
             return values, self._by_outputs(jacobian, values.shape, largest)
         return values, self._by_directions(jacobian, values.shape, largest)
 
-    def _new_passes(self, extent: Extent) -> tuple[ForwardPass, WindowedJacobian]:
-        backend, model, site = self._backend, self._model, self._site
-        batch = Batch(backend, model, extent)
-        forward = ForwardPass(backend, model, batch, self._weights, True, site.logits)
-        whole = windows(extent.steps or 1, None)
-        return forward, WindowedJacobian(forward, whole, [site], Precision.FULL)
+    def _new_pass(self, extent: Extent) -> ForwardPass:
+        batch = Batch(self._backend, self._model, extent)
+        return ForwardPass(
+            self._backend, self._model, batch, self._weights, True, self._site.logits
+        )
 
     @cached_property
     def _form(self) -> QuadraticForm:

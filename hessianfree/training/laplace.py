@@ -36,6 +36,7 @@ from hessianfree.objective.standardized import Standardized
 from hessianfree.objective.transform import Transform
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import stepper_of
+from hessianfree.training import tuning
 from hessianfree.training.evidence import Evidence, Observations
 from hessianfree.training.feed import Feed
 from hessianfree.training.fingerprints import checksum
@@ -44,7 +45,6 @@ from hessianfree.training.mask import free_of
 from hessianfree.training.moments import as_rows
 from hessianfree.training.scaling import Scaling
 from hessianfree.training.survey import Survey
-from hessianfree.training.tuning import POSTERIOR
 from hessianfree.training.uncertainty import Workspace, plain_examples
 
 METHODS = "auto", "exact", "kfac"
@@ -102,7 +102,10 @@ class _Laplace:
         )
         self._loss = self._labels_loss or ScaledLoss(loss, 1, tuple(self._scales))
 
-        fits = model.size <= POSTERIOR.exact_weights and SQUARES * model.size**2 <= self._space.room
+        fits = (
+            model.size <= tuning.POSTERIOR.exact_weights
+            and SQUARES * model.size**2 <= self._space.room
+        )
         self._is_exact = method == "exact" or (method == "auto" and fits)
         self._sample = plain_examples(self._space.format.for_training(x, y, loss))
         if is_quick:
@@ -149,19 +152,19 @@ class _Laplace:
         if (
             is_plain
             and not objective.is_split
-            and outputs * objective.count <= POSTERIOR.exact_side
+            and outputs * objective.count <= tuning.POSTERIOR.exact_side
         ):
             spectrum = Spectrum.exact(objective, free)
         else:
-            spectrum = Spectrum.estimated(objective, free, POSTERIOR.products)
+            spectrum = Spectrum.estimated(objective, free, tuning.POSTERIOR.products)
         decay = self._prior.strength or self._likeliest(spectrum)
         determined = spectrum.effective_parameters(decay)
-        samples = POSTERIOR.factor_samples if outputs > 1 else 1
+        samples = tuning.POSTERIOR.factor_samples if outputs > 1 else 1
         found = KroneckerCovariance.of(objective, decay, self._free, self._coordinates, samples)
 
         multiply = self._plain_objective.curvature(Precision.FULL).apply
         v, product, counted = backend.vector(found.size), backend.vector(found.size), 0.0
-        for direction in found.directions(POSTERIOR.trace_samples):
+        for direction in found.directions(tuning.POSTERIOR.trace_samples):
             backend.upload(direction, v)
             multiply(v, product)
             counted += backend.inner(v, product)
@@ -193,9 +196,11 @@ class _Laplace:
 
     def _enough_rows(self) -> int:
         if not self._is_exact:
-            return POSTERIOR.quick_rows
+            return tuning.POSTERIOR.quick_rows
         size = self._model.size
-        residuals = max(POSTERIOR.quick_flops / size**2, POSTERIOR.residuals_per_weight * size)
+        residuals = max(
+            tuning.POSTERIOR.quick_flops / size**2, tuning.POSTERIOR.residuals_per_weight * size
+        )
         return math.ceil(residuals / self._model.shapes[-1].units)
 
     def _observations(self) -> Observations:
@@ -257,7 +262,9 @@ class _Laplace:
     def _mean_variances(self, covariance: Covariance) -> np.ndarray:
         """For each target, over some of the places where it is observed."""
         sums, counts, shape = 0.0, 0.0, self._model.shapes[-1]
-        data = _some(self._sample, math.ceil(POSTERIOR.leverage_rows / (self._sample.steps or 1)))
+        data = _some(
+            self._sample, math.ceil(tuning.POSTERIOR.leverage_rows / (self._sample.steps or 1))
+        )
         for rows, _, variances in self._space.moments(data, covariance):
             weights = _weights_of_targets(rows.data)
             by_row = np.where(weights, as_rows(rows.extent.by_example(variances, shape)), 0)

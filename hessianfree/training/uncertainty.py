@@ -13,8 +13,8 @@ from hessianfree.nn.model import Site
 from hessianfree.nonlinearities import Logistic
 from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.results import joined
+from hessianfree.training import tuning
 from hessianfree.training.learner import Learner
-from hessianfree.training.tuning import POSTERIOR
 
 
 class Workspace:
@@ -31,13 +31,15 @@ class Workspace:
         self.backend = type(learner.backend)(np.float64)
         self.weights = self.backend.to_device(learner.weights.copy().astype(np.float64))
         #: How many numbers a chunk may take, and the posterior too.
-        self.room = (learner.memory_limit or math.inf) / 8 * POSTERIOR.limit_share
+        self.room = (learner.memory_limit or math.inf) / 8 * tuning.POSTERIOR.limit_share
 
     def chunk_size(self, data: Dataset, more: int = 0) -> int:
         """How many examples to take at a time, if each needs so many `more` numbers."""
         layers = zip(self.model.layers, self.model.shapes, strict=True)
         values = sum(layer.bulk * shape.units for layer, shape in layers) * (data.steps or 1)
-        fitting = min(self.room, POSTERIOR.chunk_values) // (POSTERIOR.arrays * values + more)
+        fitting = min(self.room, tuning.POSTERIOR.chunk_values) // (
+            tuning.POSTERIOR.arrays * values + more
+        )
         return math.ceil(len(data) / math.ceil(len(data) / max(fitting, 1)))
 
     def moments(
