@@ -41,6 +41,10 @@ class WhitenedSteps:
         That of the last step whose loss the host has read.
     """
 
+    # Those since the last check, which stay on the device until the next.
+    _losses: list[Tensor | float]
+    _own_gains: list[Tensor | float]
+
     def __init__(self, parameters: Sequence[Tensor], curvature: float) -> None:
         self.parameters, self.rows = parameters, 0
         self.fingerprint: Tensor | float | None = None
@@ -120,9 +124,7 @@ class WhitenedSteps:
         blocks = [layer.block for layer in layout.layers]
         self._whitening = Whitening(self.backend, layout.size, blocks, settings)
         self._parts = layout.views(self._whitening.vector)
-        # Those since the last check, which stay on the device until the next.
-        self._losses: list[Tensor | float] = []
-        self._own_gains: list[Tensor | float] = []
+        self._losses, self._own_gains = [], []
 
     def _take_gradient(self, parts: Sequence[Callables], ranks: Ranks) -> tuple[Tensor, list[int]]:
         """Write it to the whitening's vector. Return the loss, and which parameters it has used."""
