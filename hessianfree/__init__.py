@@ -12,6 +12,7 @@ from hessianfree.cuda.driver import device as _device
 from hessianfree.ffnet import FFNet
 from hessianfree.identification import StateSpaceModel
 from hessianfree.loading import load
+from hessianfree.objective.starts import WithState
 from hessianfree.rnnet import RNNet
 from hessianfree.support import old_pickles as _old_pickles
 from hessianfree.training import History
@@ -23,6 +24,7 @@ __all__ = [
     "RNNet",
     "StateSpaceModel",
     "StepPlant",
+    "WithState",
     "__version__",
     "check_derivatives",
     "dataplotter",

@@ -13,8 +13,9 @@ from hessianfree.nn import Layer, blueprint
 from hessianfree.nn.model import Model
 from hessianfree.nonlinearities.stateful import is_plain_continuous
 from hessianfree.objective.data import Dataset, Source
-from hessianfree.objective.forward import ForwardPass, SequenceState
+from hessianfree.objective.forward import ForwardPass
 from hessianfree.objective.results import collected
+from hessianfree.objective.starts import SequenceState, WithState
 from hessianfree.objective.truncation import Truncation
 from hessianfree.support import validation
 from hessianfree.support.overrides import built_in, is_overridden
@@ -26,7 +27,7 @@ class RNNet(FFNet):
     """A recurrent neural network.
 
     Its data are arrays of shape (sequences, steps, features), lists of (steps, features) arrays
-    that differ in length, or a plant.
+    that differ in length, or a plant. `WithState` gives sequences their initial states.
 
     Parameters
     ----------
@@ -66,6 +67,28 @@ class RNNet(FFNet):
         if truncation is not None:
             self._learner.model.require_causal("a truncation")
         self.truncation = truncation
+
+    @locked
+    def predict(self, x: Any, state: Any = None) -> Any:
+        """Compute the output layer at every step.
+
+        Parameters
+        ----------
+        x : array_like, or list of arrays
+        state : (activations, memories), optional
+            What the sequences go on from, as `final_state` or `step` gave it.
+
+        Returns
+        -------
+        ndarray, or a list of them
+        """
+        if state is None and isinstance(x, WithState) and is_overridden(self, "forward"):
+            x, state = x.inputs, x.state
+        if state is None:
+            return super().predict(x)
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError("state must be a pair (activations, memories), as final_state gives")
+        return self.forward(x, self.W, init_activations=state[0], init_state=state[1])[-1]
 
     @locked
     def forward(
@@ -236,7 +259,10 @@ class RNNet(FFNet):
             # The shorter sequences ran on through their padding, so run as far as each length.
             for length in np.unique(lengths)[:-1]:
                 (shorter,) = self._learner.evaluator().forward_passes(
-                    Dataset(data.inputs[:, :length], None), weights, start=start, whole=True
+                    Dataset(data.inputs[:, :length], None, starts=data.starts),
+                    weights,
+                    start=start,
+                    whole=True,
                 )
                 ending, states = lengths == length, shorter.final_state().memories
                 for layer in layers:

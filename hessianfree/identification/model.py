@@ -17,7 +17,7 @@ from hessianfree.identification.search import Search
 from hessianfree.identification.states import initial_states
 from hessianfree.identification.system import System
 from hessianfree.objective.columns import require_same_row_order
-from hessianfree.objective.forward import SequenceState
+from hessianfree.objective.starts import SequenceState
 from hessianfree.rnnet import RNNet
 from hessianfree.saving.estimators import SavedEstimator
 from hessianfree.support import pictures, validation

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hessianfree.backend import Array, Backend
+from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.nn.jacobians import (
     Diagonal,
     Full,
@@ -82,6 +83,8 @@ def reset(backend: Backend, nonlinearity: Nonlinearity, state: State) -> None:
             nonlinearity.reset(copy.deepcopy(state.initial_memory))
     elif state.initial_memory is None:
         backend.fill(state.memory, 0)
+    elif isinstance(state.initial_memory, DeviceArray):
+        backend.copy(state.initial_memory, state.memory)
     else:
         store_output(backend, state.memory, state.initial_memory, "init_state", broadcast=True)
 

@@ -39,8 +39,8 @@ class Directed(Layer):
         self, size: int, activation: Nonlinearity | str, bidirectional: bool, skip_input: bool
     ) -> None:
         super().__init__(size, activation)
-        self.bidirectional = self.looks_ahead = _flag("bidirectional", bidirectional)
-        self.skip_input = _flag("skip_input", skip_input)
+        self.bidirectional = self.looks_ahead = flag("bidirectional", bidirectional)
+        self.skip_input = flag("skip_input", skip_input)
         self.keeps_work = self.keeps_work or self.bidirectional
 
     def prepare_one_way(self, scratch: Scratch, wiring: Wiring, state: State) -> None:
@@ -94,7 +94,9 @@ class Directed(Layer):
 
     def __repr__(self) -> str:
         words = [repr(getattr(self, name)) for name in self._arguments]
-        words += [f"{name}=True" for name in _OPTIONS if getattr(self, name)]
+        words += [
+            f"{name}=True" for name in (*_OPTIONS, "learn_start") if getattr(self, name, False)
+        ]
         return f"{type(self).__name__}({', '.join(words)})"
 
 
@@ -103,7 +105,8 @@ def one_way_states(state: State) -> list[State]:
     return [way.state for way in state.work] if isinstance(state.work, _Both) else [state]
 
 
-def _flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any) -> bool:
+    """Return an option that must be True or False."""
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

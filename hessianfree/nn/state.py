@@ -7,7 +7,7 @@ feed-forward net has one step, and only it has images, which ``shapes.py`` descr
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from hessianfree.backend import Array
+from hessianfree.backend import Array, Backend
 from hessianfree.nn.jacobians import Jacobian
 
 ALL = slice(None)
@@ -43,7 +43,7 @@ class State:
     jacobian: Jacobian | None = None
     #: The output that step 0 follows, if the sequences continue earlier ones.
     initial_output: Array = None
-    #: In a window that starts after step 0, the outputs from one step before each of its own.
+    #: The outputs from one step before each of its own, if something comes before the first.
     earlier: Array = None
     #: The state that a stateful nonlinearity starts from, and the one that it ended in.
     initial_memory: Any = None
@@ -76,16 +76,23 @@ class State:
         """The window's rows of a matrix that has all the steps."""
         return whole[self.rows(range(self.first_step, self.first_step + len(self.steps)))]
 
+    def note_earlier(self, backend: Backend, first: Array) -> None:
+        """Fill any `earlier` after a pass, whose step 0 followed the output `first`."""
+        if self.earlier is not None:
+            backend.copy(first, self.earlier[: self.count])
+            backend.copy(self.output[: -self.count], self.earlier[self.count :])
+
     def window(self, steps: range) -> "State":
         """A view of some consecutive steps of a finished pass."""
         assert self.jacobian is not None
         rows, before = self.rows(steps), self.rows(range(steps.start - 1, steps.stop - 1))
+        earlier = None if self.earlier is None else self.earlier[rows]
         return replace(
             self,
             logits=self.logits[rows],
             output=self.output[rows],
             jacobian=self.jacobian.rows(rows),
             rates=self.rates and (self.rates[0][rows], self.rates[1][rows]),
-            earlier=self.output[before] if steps.start else None,
+            earlier=self.output[before] if steps.start else earlier,
             first_step=steps.start,
         )

@@ -29,6 +29,7 @@ class Batch:
             backend.vector(extent.count, np.int64) if model.looks_ahead else None,
             backend.vector(1, np.int64) if drops and model.drops else None,
         )
+        self.starts = {slot: backend.matrix(extent.count, slot.width) for slot in extent.slots}
         self._targets: Array = None
         #: None, or a column with a factor on the loss of each row.
         self.weights: Array = None
@@ -52,6 +53,8 @@ class Batch:
             if self._weights is None:
                 self._weights = self._backend.matrix(self.extent.rows, 1)
             self.weights = self._weights
+        for slot, out in self.starts.items():
+            self._backend.upload(rows.data.starts[slot][rows.indices], out)
         self.describe(rows.indices, rows.data.lengths)
 
     def gather(self) -> None:

@@ -12,6 +12,7 @@ from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.foreign import Resident, surveyed
 from hessianfree.nn.shapes import Shape
 from hessianfree.nonlinearities import Plant
+from hessianfree.objective.starts import Slot, WithState
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.ragged import Ragged
 from hessianfree.support.stored import Selection, Stored
@@ -24,6 +25,8 @@ class Extent(NamedTuple):
 
     count: int  # type: ignore[assignment]
     steps: int | None
+    #: The initial states that come with them.
+    slots: tuple[Slot, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -67,6 +70,8 @@ class Dataset:
         For sequences of different lengths, which are padded with zero inputs and NaN targets.
     weights : ndarray or None
         A factor on the loss of each example and step, shaped like targets of one unit.
+    starts : dict
+        Any initial states, each with a row for every sequence.
     """
 
     #: Whether batches are brought to the device one by one, instead of all the examples at once.
@@ -84,11 +89,13 @@ class Dataset:
         targets: Any,
         lengths: np.ndarray | None = None,
         weights: np.ndarray | None = None,
+        starts: dict[Slot, np.ndarray] | None = None,
     ) -> None:
         self.inputs = inputs
         self.targets: Any = targets
         self.lengths = lengths
         self.weights = weights
+        self.starts = starts or {}
         self.steps = inputs.shape[1] if inputs.ndim == 3 else None
         self._uploads: dict[tuple[Backend, int], Array] = {}
         #: Another object, once a copy on a device has been given up. Replays freeze its address.
@@ -96,12 +103,13 @@ class Dataset:
 
     @classmethod
     def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
-        """The inputs, targets and lengths of data sets on the host, one after another."""
+        """The inputs, targets, lengths and starts of data sets on the host, one after another."""
         inputs, targets = [part.inputs for part in parts], [part.targets for part in parts]
         whole = cls(np.concatenate(inputs), None if targets[0] is None else np.concatenate(targets))
         if any(part.lengths is not None for part in parts):
             lengths = (np.full(len(x), x.steps) if x.lengths is None else x.lengths for x in parts)
             whole.lengths = np.concatenate([*lengths])
+        whole.starts = {s: np.concatenate([x.starts[s] for x in parts]) for s in parts[0].starts}
         return whole
 
     def __len__(self) -> int:
@@ -162,7 +170,7 @@ class Dataset:
     def as_given(self) -> tuple[Any, Any]:
         """The inputs and targets in a form that a net's methods take."""
         inputs, targets = (_in_place(_on_host(x)) for x in (self.inputs, self.targets))
-        return self.trimmed(inputs), self.trimmed(targets)
+        return WithState.of(self.trimmed(inputs), self.starts), self.trimmed(targets)
 
     def trimmed(self, padded: Any) -> Any:
         """An array with an entry per example, or a list of sequences if they differ in length."""
@@ -200,7 +208,7 @@ class Rows:
     ) -> None:
         self.data = data
         self.indices = np.arange(len(data)) if indices is None else indices
-        self.extent = Extent(len(self.indices), steps or data.steps)
+        self.extent = Extent(len(self.indices), steps or data.steps, tuple(data.starts))
         self.is_cut = steps is not None
 
     @cached_property
@@ -225,7 +233,7 @@ class Rows:
         if not self._are_many:
             return self.subset().rows()
         data = self.data
-        same = Dataset(data.inputs, data.targets, data.lengths, data.weights)
+        same = Dataset(data.inputs, data.targets, data.lengths, data.weights, data.starts)
         same.most_copied = data.most_copied
         return same.rows(self.indices)
 
@@ -242,9 +250,11 @@ class Rows:
 
     def _mapped(self, take: Callable[[Any], Any]) -> Dataset:
         data = self.data
-        large = (None if x is None else take(x) for x in (data.inputs, data.targets))
+        inputs, targets = (None if x is None else take(x) for x in (data.inputs, data.targets))
         lengths = None if data.lengths is None else data.lengths[self.indices]
-        return Dataset(*large, lengths, None if data.weights is None else self.taken(data.weights))
+        weights = None if data.weights is None else self.taken(data.weights)
+        starts = {slot: values[self.indices] for slot, values in data.starts.items()}
+        return Dataset(inputs, targets, lengths, weights, starts)
 
 
 def _on_host(array: Any) -> Any:

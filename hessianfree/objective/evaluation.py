@@ -12,11 +12,12 @@ from hessianfree.nn.model import Model
 from hessianfree.objective.buffers import Batch
 from hessianfree.objective.criterion import Criterion, read_loss
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rollout, Rows, Source
-from hessianfree.objective.forward import ForwardPass, HostForward, SequenceState
+from hessianfree.objective.forward import ForwardPass, HostForward
 from hessianfree.objective.grouping import Grouping
 from hessianfree.objective.memory.costs import Work
 from hessianfree.objective.memory.holdings import Holdings
 from hessianfree.objective.results import in_order, joined
+from hessianfree.objective.starts import SequenceState
 
 #: A chunk has at most as many examples as have this many activations between them.
 CHUNK_VALUES = 2**26

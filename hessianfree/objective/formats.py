@@ -17,6 +17,7 @@ from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.objective.episodes import Episodes, StepSource
+from hessianfree.objective.starts import WithState, without_state
 from hessianfree.support import validation
 from hessianfree.support.ragged import Listed, Packed, Sequences, padded
 from hessianfree.support.stored import Stored, is_readable_by_rows
@@ -73,11 +74,15 @@ class DataFormat(NamedTuple):
     def named_after(self, inputs: Any, targets: Any) -> "DataFormat":
         """The format after training on these data."""
         return self.with_names(
-            self.input_columns.names_after(inputs), self.target_columns.names_after(targets)
+            self.input_columns.names_after(without_state(inputs)),
+            self.target_columns.names_after(targets),
         )
 
     def matched(self, inputs: Any, targets: Any, prefix: str = "") -> tuple[Any, Any]:
         """Return the data with the columns of any tables in the net's order."""
+        if isinstance(inputs, WithState):
+            sequences, targets = self.matched(inputs.inputs, targets, prefix)
+            return WithState(sequences, inputs.state), targets
         require_same_row_order(prefix, inputs, targets, self.input_columns)
         return (
             self.input_columns.matched(f"{prefix}inputs", inputs),
@@ -119,6 +124,8 @@ class DataFormat(NamedTuple):
 
     def unlabelled(self, name: str, inputs: Any) -> Source:
         """Return checked inputs, without targets."""
+        if isinstance(inputs, WithState):
+            return self._started(self.unlabelled(name, inputs.inputs), inputs)
         if isinstance(inputs, Plant):
             return self._plant(inputs, check=None)
         if isinstance(inputs, StepPlant):
@@ -131,6 +138,8 @@ class DataFormat(NamedTuple):
 
         With `any_targets`, only a user's loss reads the targets, and they may have any form.
         """
+        if isinstance(inputs, WithState):
+            return self._started(self.labelled(inputs.inputs, targets, any_targets, prefix), inputs)
         if isinstance(inputs, StepPlant):
             return StepSource(inputs, self._dynamics(inputs), self.dtype)
         if isinstance(inputs, Plant):
@@ -164,6 +173,12 @@ class DataFormat(NamedTuple):
         if isinstance(values, Resident):
             return values
         return validation.real_array(name, values, self.dtype)
+
+    def _started(self, data: Source, given: WithState) -> Dataset:
+        if not self.sequential or type(data) is not Dataset or data.starts:
+            raise ValueError("WithState gives an RNNet's recorded sequences one initial state each")
+        data.starts = given.starts(len(data), self.dtype)
+        return data
 
     def _data_array(self, name: str, values: Any) -> Any:
         """Like `array`, or a `Stored` if it is too large to copy."""
@@ -316,6 +331,10 @@ def take_rows(inputs: Any, targets: Any, minibatch: Any, dtype: np.dtype) -> tup
     """Select among data as it was given, since checking it first would read all of it."""
     if minibatch is None or isinstance(inputs, Plant | StepPlant):
         return inputs, targets
+    if isinstance(inputs, WithState):
+        rows, starts = chosen_rows(len(inputs), minibatch), inputs.starts(len(inputs), dtype)
+        sequences, targets = take_rows(inputs.inputs, targets, minibatch, dtype)
+        return WithState.of(sequences, {slot: x[rows] for slot, x in starts.items()}), targets
     inputs, targets = (
         Resident.of("the data", x, dtype) if is_foreign(x) else x for x in (inputs, targets)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,18 +19,10 @@ from hessianfree.nn.state import ALL, State
 from hessianfree.nonlinearities.stateful import batch_size_set
 from hessianfree.objective.buffers import Batch
 from hessianfree.objective.data import Dataset, Rollout, Rows
+from hessianfree.objective.starts import SequenceState
 
 #: A user's replacement for the pass: (inputs, weights, whether to differentiate).
 HostForward: TypeAlias = Callable[[Any, np.ndarray, bool], Any]
-
-
-class SequenceState(NamedTuple):
-    """Where sequences stand after a step. Each list has an array or None for each layer."""
-
-    #: The outputs.
-    activations: Sequence[Any]
-    #: The cells of an LSTM, the state of a `StateSpace`, or the state of a nonlinearity.
-    memories: Sequence[Any]
 
 
 class ForwardPass:
@@ -75,6 +67,8 @@ class ForwardPass:
         ]
         for layer, wiring, state in zip(model.layers, self._wirings, self.states, strict=True):
             layer.prepare(self._operands, wiring, state)
+        if batch.starts:
+            self._start_from_batch(differentiate)
         # Not a method, whose CUDA graph would hold the pass in a cycle of references.
         self._propagate = partial(_propagate, model, self._operands, self._wirings, self.states)
         #: Whether a pass calls nothing but primitives.
@@ -89,7 +83,9 @@ class ForwardPass:
         plant = rows.data.plant if isinstance(rows, Rollout) else None
         if isinstance(rows, Rows):
             self.batch.load(rows)
-        if self.model.sequential:
+        if self.batch.starts and start is not None:
+            raise ValueError("the sequences have their initial state already, from WithState")
+        if self.model.sequential and not self.batch.starts:
             self._start_from(start)
         sized = batch_size_set([plant, *self.model.activations], self.batch.extent.count)
         with sized, np.errstate(all="ignore"):
@@ -161,6 +157,33 @@ class ForwardPass:
             state.initial_output = self._one_step(width, output, name) if layer.recurs else None
             state.initial_memory = memory
 
+    def _start_from_batch(self, differentiate: bool) -> None:
+        """For good, since the batch's arrays stay put."""
+        if self._replacement is not None:
+            raise ValueError("a net that replaces forward cannot take WithState")
+        self.model.require_causal("initial states from WithState")
+        for (kind, index, width), values in self.batch.starts.items():
+            if index >= len(self.states):
+                raise ValueError(f"the state has {kind}[{index}], but the net has no such layer")
+            layer, state = self._of_net[index]
+            if kind == "activations":
+                like = state.output
+                state.initial_output = values if layer.recurs else None
+                if layer.recurs and differentiate:
+                    state.earlier = self.backend.matrix(*like.shape)
+            else:
+                like = state.work.memory if layer.keeps_memory else state.rates and state.memory
+                state.initial_memory = values
+            if like is None:
+                raise ValueError(
+                    f"the state's memories[{index}] must be None: only an LSTM, a StateSpace and "
+                    f"Continuous take one from WithState, not {layer!r}"
+                )
+            if like.shape[1] != width:
+                raise ValueError(
+                    f"the state's {kind}[{index}] must have {like.shape[1]} units, not {width}"
+                )
+
     def _one_step(self, width: int, values: Any, name: str) -> Array | None:
         """A user's `values` for one step of a layer, on the device."""
         if values is None or isinstance(values, DeviceArray):
@@ -224,3 +247,6 @@ def _propagate(
 ) -> None:
     operands.refresh()
     model.forward(operands.backend, wirings, states)
+    for state in states:
+        if state.initial_output is not None:
+            state.note_earlier(operands.backend, state.initial_output)

@@ -66,5 +66,5 @@ def _padded(shard: Dataset, steps: int) -> Dataset:
 
     lengths = np.full(*shape) if shard.lengths is None else shard.lengths
     longer = Dataset(pad(shard.inputs, 0), pad(targets, np.nan), lengths, pad(shard.weights, 0))
-    longer.most_copied = shard.most_copied
+    longer.most_copied, longer.starts = shard.most_copied, shard.starts
     return longer

@@ -23,7 +23,7 @@ def sum_of_row_hashes(data: Dataset) -> int:
     for block in _blocks(data):
         lengths = np.full(len(block), block.steps or 1) if block.lengths is None else block.lengths
         weights = None if block.weights is None else block.weights[:, 0]  # not those of padding
-        parts = block.inputs, block.targets, lengths, weights
+        parts = block.inputs, block.targets, lengths, weights, *block.starts.values()
         rows = np.hstack([_bytes_by_row(x, block.inputs.dtype) for x in parts if x is not None])
         hashes = np.fromiter(map(zlib.crc32, rows), np.uint64, len(rows))
         # A CRC is linear, so the changes to two rows could cancel. Cubing permutes the odd numbers.

@@ -17,7 +17,8 @@ from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import State
 from hessianfree.objective.buffers import Batch
 from hessianfree.objective.data import Extent
-from hessianfree.objective.forward import ForwardPass, SequenceState
+from hessianfree.objective.forward import ForwardPass
+from hessianfree.objective.starts import SequenceState
 from hessianfree.support import validation
 from hessianfree.support.fair_lock import gpu_lock
 
@@ -98,8 +99,7 @@ def recurrent_backward(
         for state in chain.from_iterable(map(one_way_states, forward.states)):
             if state.initial_output is not None:
                 state.earlier = backend.matrix(*state.output.shape)
-                backend.copy(state.initial_output, state.earlier[: state.count])
-                backend.copy(state.output[: -state.count], state.earlier[state.count :])
+                state.note_earlier(backend, state.initial_output)
         scratch, top = Scratch(backend, Precision.FULL), Site(model.last)
         jacobian = Linearization(
             model, scratch, forward.weights, forward.states, [top], by_inputs=True

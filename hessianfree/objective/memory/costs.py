@@ -15,6 +15,7 @@ from hessianfree.objective.buffers import Batch
 from hessianfree.objective.criterion import Criterion
 from hessianfree.objective.data import Dataset, Extent, PlantSource, Rows, Source
 from hessianfree.objective.forward import ForwardPass
+from hessianfree.objective.starts import Slot
 from hessianfree.objective.summed import Summed
 from hessianfree.objective.truncation import Truncation
 
@@ -51,6 +52,7 @@ class DataForm(NamedTuple):
     steps: int | None
     is_padded: bool
     is_weighted: bool
+    slots: tuple[Slot, ...] = ()
 
     @classmethod
     def of(cls, data: Source, model: Model, dtype: np.dtype) -> "DataForm":
@@ -61,7 +63,7 @@ class DataForm(NamedTuple):
         if isinstance(data, PlantSource):
             return cls(inputs, targets, dtype, data.steps, False, False)
         has_targets = data.targets is not None and data.targets is not data.inputs
-        extras = data.lengths is not None, data.weights is not None
+        extras = data.lengths is not None, data.weights is not None, tuple(data.starts)
         return cls(inputs, targets if has_targets else None, dtype, data.steps, *extras)
 
     def blank(self, count: int) -> Rows:
@@ -76,6 +78,7 @@ class DataForm(NamedTuple):
             inputs if self.targets is None else zeros(self.targets),
             np.broadcast_to(self.steps or 1, count) if self.is_padded else None,
             zeros((self.steps or 1, 1)) if self.is_weighted else None,
+            {slot: zeros((slot.width,)) for slot in self.slots},
         )
         data.streams = data.is_blank = True
         return Rows(data, np.broadcast_to(0, count))

@@ -91,7 +91,9 @@ class Holdings:
         budget, sizes = self.budget, Layout(size, 1).slot_sizes(count)
         costs = budget.evaluation_costs(work)
         needed = costs.passing(size) + sum(map(costs.of, sizes))
-        keys = {each: (Extent(each, work.data.steps), work, kind) for each in sizes}
+        keys = {
+            each: (Extent(each, work.data.steps, work.data.slots), work, kind) for each in sizes
+        }
         built = sum(costs.of(each) for each, key in keys.items() if key in self._passes)
         if needed - built <= self._spare_bytes():
             return

@@ -69,6 +69,8 @@ def _twin(layer: Directed, links: Any) -> tuple[Any, dict[str, Any]]:
 
     if not links:
         raise ValueError(f"{layer!r} has no source, and a torch module needs one")
+    if isinstance(layer, Gated) and layer.learn_start:
+        raise ValueError(f"{layer!r} has no twin: a torch module holds no initial state")
     settings = {
         "input_size": sum(len(blocks[0][0]) or layer.size for blocks in links),
         "hidden_size": layer.size,
