@@ -17,6 +17,8 @@ from hessianfree.identification.system import System
 _LINEAR, _INTO_NET, _TO_STATE, _TO_OUTPUT = range(4)
 # The least variance of a state, or of its change in a step, that counts as one.
 _STILL = 1e-6
+# A start with larger errors is beyond help.
+_RUNAWAY = 1e6
 
 
 class Errors(NamedTuple):
@@ -81,8 +83,8 @@ def fitted(
     tuned, system, factors = tuning.FIT, start.system, start.factors
     first = initial_states(device, system, windows, start.errors.noise, np.zeros((1, system.order)))
     shooting = Shooting(device, windows, system, first)
-    if not abs(shooting.errors).max() < 1 / _STILL:
-        return start._replace(complexity=np.inf)
+    if not abs(shooting.errors).max() < _RUNAWAY:
+        raise OverflowError("the simulation runs away from the start")
     groups, spreads = _groups_and_spreads(system, shooting.simulator.states(), windows)
     centre, updates = system.vector * (groups == _LINEAR), shooting.updates()
     complexity = start.complexity

@@ -56,7 +56,7 @@ class Subspace:
     def system(self, order: int, rng: np.random.Generator) -> System:
         """A stable one. States beyond those that the horizon shows have no effect yet."""
         to_states = self._to_states[:, :order]
-        to_states = to_states / np.maximum((self._past @ to_states).std(axis=0), 1e-100)
+        to_states = to_states / np.sqrt(np.square(self._past @ to_states).mean(axis=0) + 1e-100)
         sources = np.hstack([self._input, self._past @ to_states])
         matrix = self._regression(sources, np.hstack([self._next_past @ to_states, self._output]))
         system = System(matrix, np.zeros((0, matrix.shape[1])), to_states.shape[1])

@@ -210,7 +210,11 @@ class Search:
         return fit._replace(errors=fit.errors._replace(rms=tuned.fragility * fit.errors.rms))
 
     def _fit(self, start: Fit, windows: Windows, rounds: int) -> Fit:
-        return fitted(self._device, start, windows, rounds, self._is_late)
+        try:
+            with np.errstate(all="ignore"):
+                return fitted(self._device, start, windows, rounds, self._is_late)
+        except (OverflowError, np.linalg.LinAlgError):  # as from a chaotic system
+            return start._replace(complexity=np.inf)
 
     def _is_late(self) -> bool:
         return time.perf_counter() - self._started >= self._share * self._seconds

@@ -145,12 +145,12 @@ class Shooting:
         The cost is that of Occam's factor (MacKay 1992), and includes the initial states.
         """
         rest, inverses = self.gram.without_states(0)
-        root, precision = np.zeros_like(rest), self._precision
-        self.backend.inverse_root(rest, root)
-        determined = 1 - np.square(root).sum(axis=0) * precision[: self._size]
-        shrinkage = -2 * np.log(np.diag(root)).sum() - np.linalg.slogdet(inverses)[1].sum()
-        distance = precision @ (self.weights - self._centre) ** 2
-        return determined.clip(0, 1), float(distance + shrinkage - np.log(precision).sum()) / 2
+        of_weights, of_states = self._precision[: self._size], self._precision[-1]
+        values, vectors = np.linalg.eigh(rest / np.sqrt(np.outer(of_weights, of_weights)))
+        values = values.clip(1)  # only rounding can leave less curvature than the prior's
+        shrinkage = np.log(values).sum() - np.linalg.slogdet(of_states * inverses)[1].sum()
+        distance = self._precision @ (self.weights - self._centre) ** 2
+        return vectors**2 @ (1 - 1 / values), float(distance + shrinkage) / 2
 
     def value(self) -> float:
         return self._value(self.weights, self.errors)

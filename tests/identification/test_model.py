@@ -161,6 +161,17 @@ def test_constant_columns_stay_out_of_it():
     np.testing.assert_allclose(model.simulate(u * [1, 9]), y, atol=1e-3)
 
 
+@pytest.mark.parametrize("poles", [[1.02], [1, 1]], ids=["unstable", "double integrator"])
+def test_records_that_run_away_are_fitted(poles):
+    y = signal.lfilter([0, 1], np.poly(poles), X)
+    assert hf.StateSpaceModel(len(poles), hidden=0, random_state=0).fit(X, y).score(X, y) > 0.9
+
+
+def test_records_of_two_steps_are_enough():
+    model = hf.StateSpaceModel(1, hidden=0).fit(X.reshape(-1, 2, 1), Z.reshape(-1, 2, 1))
+    assert model.score(X, Z) > 0.999
+
+
 def test_a_simulation_that_overflows_says_so():
     model = hf.StateSpaceModel(1, hidden=0).fit(X, Z)
     with pytest.raises(OverflowError, match="diverges"):

@@ -145,3 +145,12 @@ def test_nets_that_cannot_take_a_state_say_so():
         net_of("gru").forward(given, init_activations=[None] * 3)
     with pytest.raises(ValueError, match="bidirectional layer cannot"):
         nn.LSTM(1, bidirectional=True, learn_start=True)
+
+
+@pytest.mark.parametrize("name", ["state space", "learning lstm", "learning gru"])
+def test_a_learnt_start_is_differentiated_round_a_closed_loop(name):
+    plant = hf.StepPlant(lambda x, u: 0.9 * x + np.sin(u), X[:, 0], steps=4)
+    net = net_of(name)
+    net.cache_minibatch(plant, None)
+    expected = approx_fprime(net.W, lambda w: net.error(w, plant), 1e-7)
+    np.testing.assert_allclose(net.calc_grad(), expected, 1e-4, 1e-4)
