@@ -60,6 +60,8 @@ class Fit(NamedTuple):
     complexity: float = np.inf
     #: For each group of weights, a factor on its family's spread.
     factors: np.ndarray = np.ones(4)
+    #: Whether it is a first guess, or has come straight from one.
+    is_rough: bool = False
 
     def gain_over(self, other: "Fit") -> float:
         """The logarithm of how many times as probable it makes the data as the other does."""
@@ -87,12 +89,13 @@ def fitted(
         raise OverflowError("the simulation runs away from the start")
     groups, spreads = _groups_and_spreads(system, shooting.simulator.states(), windows)
     centre, updates = system.vector * (groups == _LINEAR), shooting.updates()
-    complexity = start.complexity
+    # A double integrator's poles must have room to pass the unit circle on their way to it.
+    complexity, radius = start.complexity, 1 + (start.is_rough / len(windows.inputs))
     for _ in range(rounds):
         errors = Errors.of(shooting.errors, windows.known)
         # The errors that new units are to remove are correlated, and would pass for much noise.
         has_new_units = not shooting.system.from_hidden.any(axis=1).all()
-        prior = Prior(centre, (factors[groups] * spreads) ** -2)
+        prior = Prior(centre, (factors[groups] * spreads) ** -2, radius)
         shooting.weigh(errors.rms if has_new_units else errors.noise, prior)
         values = [shooting.value()]
         for value in islice(updates, tuned.updates):
@@ -108,7 +111,7 @@ def fitted(
         factors[_LINEAR] = 1
     states = shooting.simulator.states()[windows.known.any(axis=2)]
     errors = Errors.of(shooting.errors, windows.known)
-    return Fit(_standardised(shooting.system, states), errors, complexity, factors)
+    return Fit(_standardised(shooting.system, states), errors, complexity, factors, start.is_rough)
 
 
 def _groups_and_spreads(

@@ -106,9 +106,12 @@ class Search:
             if order - 1 in self._linear:
                 systems.append(self._with_another_state(self._linear[order - 1].system))
             ones = np.ones(self._windows.known.shape[2])
-            starts = (Fit(system, Errors(ones / 10, ones, ones)) for system in systems)
+            starts = (
+                Fit(system, Errors(ones / 10, ones, ones), is_rough=True) for system in systems
+            )
             ahead = _best(self._fit(start, self._windows, 1) for start in starts)
-            self._linear[order] = self._fit(ahead, self._windows, tuning.LINEAR.rounds)
+            fit = self._fit(ahead, self._windows, tuning.LINEAR.rounds)
+            self._linear[order] = fit._replace(is_rough=False)
         return self._linear[order]
 
     def _nonlinear(self, start: Fit) -> Fit:

@@ -30,10 +30,11 @@ _ROUNDING = 1e-14
 
 
 class Prior(NamedTuple):
-    """Independent Gaussians."""
+    """Independent Gaussians, and the radius beyond which the linear part's poles are penalised."""
 
     centre: np.ndarray
     precision: np.ndarray
+    radius: float = 1
 
 
 class Arrow(NamedTuple):
@@ -97,7 +98,7 @@ class Shooting:
 
     def weigh(self, noise: np.ndarray, prior: Prior) -> None:
         """Set the size of each output's errors, and the prior of the system's `vector`."""
-        self._factors = self.windows.known / noise
+        self._factors, self._radius = self.windows.known / noise, prior.radius
         states = np.zeros(len(self.weights) - self._size)
         self._centre = np.concatenate([prior.centre, states])
         of_states = (self._unit / tuning.FIT.state_spread) ** 2
@@ -201,21 +202,21 @@ class Shooting:
         return gradient + self._precision * (weights - self._centre)
 
     def _instability(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Residuals for the linear part's poles outside the unit circle, and their Jacobian.
+        """Residuals for the linear part's poles beyond the radius, and their Jacobian.
 
         Such a pole can fit a drift within a window, and blows up in a longer simulation.
         """
         transition = self._shape.with_vector(weights).transition
-        if abs(np.linalg.eigvals(transition)).max() <= 1:
+        if abs(np.linalg.eigvals(transition)).max() <= self._radius:
             return np.zeros(0), np.zeros((0, self._size))
         poles, vectors = np.linalg.eig(transition)
-        (outside,) = np.nonzero(abs(poles) > 1)
+        (outside,) = np.nonzero(abs(poles) > self._radius)
         slopes = np.zeros((len(outside), self._size))
         for row, index in zip(slopes, outside, strict=True):
             by_entry = np.outer(np.linalg.pinv(vectors)[index], vectors[:, index])
             self._shape.with_vector(row).transition[...] = (by_entry / np.sign(poles[index])).real
         stiffness = np.sqrt(self.windows.known.sum()) / tuning.FIT.instability
-        return stiffness * (abs(poles[outside]) - 1), stiffness * slopes
+        return stiffness * (abs(poles[outside]) - self._radius), stiffness * slopes
 
 
 class _Inverse(Preconditioner[Shooting]):
