@@ -69,7 +69,7 @@ class RNNet(FFNet):
         self.truncation = truncation
 
     @locked
-    def predict(self, x: Any, state: Any = None) -> Any:
+    def predict(self, x: Any, return_std: bool = False, *, state: Any = None, **kwargs: Any) -> Any:
         """Compute the output layer at every step.
 
         Parameters
@@ -77,15 +77,19 @@ class RNNet(FFNet):
         x : array_like, or list of arrays
         state : (activations, memories), optional
             What the sequences go on from, as `final_state` or `step` gave it.
+        return_std, **kwargs
+            As for `FFNet.predict`.
 
         Returns
         -------
         ndarray, or a list of them
         """
-        if state is None and isinstance(x, WithState) and is_overridden(self, "forward"):
+        if isinstance(x, WithState) and state is None and is_overridden(self, "forward"):
             x, state = x.inputs, x.state
-        if state is None:
-            return super().predict(x)
+        if state is None or return_std or kwargs:
+            return super().predict(
+                x if state is None else WithState(x, state), return_std, **kwargs
+            )
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise TypeError("state must be a pair (activations, memories), as final_state gives")
         return self.forward(x, self.W, init_activations=state[0], init_state=state[1])[-1]

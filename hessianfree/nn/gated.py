@@ -106,10 +106,10 @@ class Gated(Directed):
 
         def values(steps: range) -> CellValues:
             rows, before = state.rows(steps), state.rows_at(steps.start - 1)
-            last = (state.output[before], work.memory[before]) if steps.start else first
+            output, memory = (state.output[before], work.memory[before]) if steps.start else first
             derivatives = None if work.derivatives is None else work.derivatives[rows]
             results = state.output[rows], work.memory[rows], derivatives
-            return CellValues(work.drive[rows], bias, own_bias, *last, *results)
+            return CellValues(work.drive[rows], bias, own_bias, output, memory, *results)
 
         if work.product is None:
             backend.scan_cell(self.cell, values(steps), state.count, work.matrix, wiring.precision)

@@ -73,6 +73,8 @@ def in_windows(data: Source, window: Any, washout: Any, most_bytes: int) -> Sour
             f"which has {lengths.min()}"
         )
     found = [w._replace(scored=max(w.scored, washout)) for w in cut_windows(lengths, size, washout)]
+    if data.starts and len(found) > len(data):
+        raise ValueError("WithState gives only a record's first window its state: leave window out")
     sizes = np.array([each.stop - each.start for each in found])
 
     records = [_record(data, index) for index in range(len(data))]
@@ -84,7 +86,7 @@ def in_windows(data: Source, window: Any, washout: Any, most_bytes: int) -> Sour
 
     inputs, targets = cut("inputs", inputs_in, 0), cut("targets", targets_in, np.nan)
     weights = None if data.weights is None else np.asarray(cut("weights", inputs_in, 0))
-    result = Dataset(inputs, targets, sizes if np.ptp(sizes) else None, weights)
+    result = Dataset(inputs, targets, sizes if np.ptp(sizes) else None, weights, data.starts)
     result.most_copied = data.most_copied
     return result
 

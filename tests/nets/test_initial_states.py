@@ -9,7 +9,7 @@ from scipy.optimize import approx_fprime
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.backend import Precision
-from hessianfree.pytorch import weights
+from hessianfree.pytorch import to_torch
 from tests.cases import direction, relative_error
 from tests.internals import backend_of, objective_of
 
@@ -49,7 +49,7 @@ def test_sequences_go_on_from_a_given_state(name, use_gpu):
     net, plain = net_of(name, use_gpu=use_gpu), net_of(name)
     state = plain.final_state(X[:, :3])
     rest = hf.WithState(X[:, 3:], state)
-    for found in net.predict(X[:, 3:], state), net.predict(rest):
+    for found in net.predict(X[:, 3:], state=state), net.predict(rest):
         np.testing.assert_allclose(found, plain.predict(X)[:, 3:])
     assert_derivatives(net, rest, lambda w: plain.forward(X[:, 3:], w, False, *state)[-1])
     assert_derivatives(net, X[:, 3:], lambda w: plain.forward(X[:, 3:], w)[-1])
@@ -62,10 +62,11 @@ def test_a_learnt_start_is_pytorchs_initial_state(name):
     net, usual = hf.load("net"), net_of(name.split()[1])
     usual.W, start = net.W[: usual.W.size], torch.tensor(net.get_weights(net.W, (1, 1, 1))[1])
     parts = tuple(part.expand(1, 3, 2).contiguous() for part in start.split(2)[::-1])
-    expected = weights.to_torch(usual, 1)(torch.tensor(X), parts if parts[1:] else parts[0])[0]
+    expected = to_torch(usual, 1)(torch.tensor(X), parts if parts[1:] else parts[0])[0]
     np.testing.assert_allclose(net.forward(X)[1], expected.detach())
+    np.testing.assert_allclose(to_torch(net)(torch.tensor(X)).detach(), net.predict(X))
     with pytest.raises(ValueError, match=r"learn_start=True.* has no twin"):
-        weights.to_torch(net, 1)
+        to_torch(net, 1)
 
 
 @pytest.mark.parametrize("name", ["learning lstm", "learning gru"])
@@ -133,6 +134,27 @@ def test_a_bad_state_is_refused_before_any_change(state, problem):
     with pytest.raises((ValueError, TypeError), match=problem):
         net.run_epochs(hf.WithState(X[:, :4], state), Y, **QUIET)
     np.testing.assert_array_equal(net.W, before)
+
+
+def test_error_bars_and_input_derivatives_start_from_the_state():
+    net = net_of("lstm")
+    state = net.final_state(X[:, :3])
+    rest = hf.WithState(X[:, 3:], state)
+    net.fit_posterior(rest, Y, weight_decay=0.1)
+    outputs, deviations = net.predict(X[:, 3:], return_std=True, state=state)
+    np.testing.assert_allclose(outputs, net.predict(X)[:, 3:])
+    assert abs(deviations - net.predict(X[:, 3:], return_std=True)[1]).max() > 1e-4
+    np.testing.assert_allclose(net.jacobian(rest), net.jacobian(X)[:, 3:, :, 3:], atol=1e-12)
+
+
+def test_a_washout_keeps_the_states_and_windows_are_refused():
+    net = net_of("gru")
+    given = hf.WithState(X[:, :4], net.final_state(X))
+    history = net.run_epochs(given, Y, max_epochs=1, washout=1, **QUIET)
+    errors = (net.predict(given) - Y)[:, 1:]
+    assert history.train_error[-1] == pytest.approx(np.square(errors).sum() / 6)
+    with pytest.raises(ValueError, match="leave window out"):
+        net.run_epochs(given, Y, window=3, **QUIET)
 
 
 def test_nets_that_cannot_take_a_state_say_so():

@@ -114,7 +114,8 @@ def _normalization(place: _Place) -> list[Module]:
 
 
 def _recurrent(place: _Place) -> list[Module]:
-    ways = [[_drive(place, way), *_through_time(place, way)] for way in range(len(place.loops))]
+    count = 1 + place.layer.bidirectional
+    ways = [[_drive(place, way), *_through_time(place, way)] for way in range(count)]
     if len(ways) == 1:
         return [_joined(place), *ways[0]]
     return [_joined(place), sequences.Bidirectional(*(chained(*way) for way in ways))]
@@ -124,7 +125,8 @@ def _through_time(place: _Place, way: int) -> list[Module]:
     if isinstance(place.layer, nn.Recurrent):
         return _activated(place, way)
     cell = sequences.LSTM if isinstance(place.layer, nn.LSTM) else sequences.GRU
-    return [cell(_linear(*place.loops[way]))]
+    start = _parameter(place.loops[1][1]) if place.layer.learn_start else None
+    return [cell(_linear(*place.loops[way]), start)]
 
 
 def _state_space(place: _Place) -> list[Module]:

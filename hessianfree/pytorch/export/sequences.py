@@ -98,16 +98,25 @@ class StateSpace(Looping):
         return (next_state,), output
 
 
-class LSTM(Looping):
-    """One direction of `nn.LSTM`, from its drive."""
+class Gated(Looping):
+    """One direction of a gated layer, from its drive. `start` has any cells, then the output."""
 
-    def __init__(self, recurrent: torch.nn.Linear) -> None:
+    def __init__(self, recurrent: torch.nn.Linear, start: torch.nn.Parameter | None) -> None:
         super().__init__()
-        self.recurrent = recurrent
+        self.recurrent, self.start = recurrent, start
+
+    def _first(self, drive: Tensor, parts: int) -> State:
+        zeros = drive.new_zeros(drive.shape[0], self.recurrent.in_features)
+        if self.start is None:
+            return (zeros,) * parts
+        return tuple(zeros + part for part in reversed(self.start.chunk(parts)))
+
+
+class LSTM(Gated):
+    """That of `nn.LSTM`."""
 
     def forward(self, drive: Tensor) -> Tensor:
-        zeros = drive.new_zeros(drive.shape[0], self.recurrent.in_features)
-        return scan(self._step, (zeros, zeros), drive)
+        return scan(self._step, self._first(drive, 2), drive)
 
     def _step(self, state: State, drive: Tensor) -> tuple[State, Tensor]:
         i, f, g, o = (drive + self.recurrent(state[0])).chunk(4, 1)
@@ -116,16 +125,11 @@ class LSTM(Looping):
         return (output, cells), output
 
 
-class GRU(Looping):
-    """One direction of `nn.GRU`, from its drive."""
-
-    def __init__(self, recurrent: torch.nn.Linear) -> None:
-        super().__init__()
-        self.recurrent = recurrent
+class GRU(Gated):
+    """That of `nn.GRU`."""
 
     def forward(self, drive: Tensor) -> Tensor:
-        zeros = drive.new_zeros(drive.shape[0], self.recurrent.in_features)
-        return scan(self._step, (zeros,), drive)
+        return scan(self._step, self._first(drive, 1), drive)
 
     def _step(self, state: State, drive: Tensor) -> tuple[State, Tensor]:
         (r, z, n), own = drive.chunk(3, 1), self.recurrent(state[0]).chunk(3, 1)
