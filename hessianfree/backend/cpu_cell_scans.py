@@ -39,12 +39,16 @@ class CompiledCellScans(Backend):
         self, cell: Cell, values: CellValues, count: int, matrix: Array, precision: Precision
     ) -> None:
         width, last = values.output.shape[1], (values.last_output, values.last_memory)
+        output, memory = (
+            np.full((1, count, width), 0 if x is None else x, self.dtype) for x in last
+        )
         derivatives = values.drive[:0] if values.derivatives is None else values.derivatives
         _forward(
             _by_gate(values.drive, count, width),
             self._biases(cell, width, [values.bias, values.own_bias]),
             matrix,
-            *(np.full((1, count, width), 0 if x is None else x, self.dtype) for x in last),
+            output,
+            memory,
             by_step(values.output, count),
             by_step(values.memory, count),
             _by_gate(derivatives, count, width),
@@ -63,11 +67,11 @@ class CompiledCellScans(Backend):
         drive, own, output, derivatives = signals
         width = output.shape[1]
         by_gate = (_by_gate(x, count, width) for x in (drive, own, derivatives))
-        arguments = *by_gate, by_step(output, count), matrix, SMALLEST[self.dtype]
+        arguments: Any = *by_gate, by_step(output, count), matrix, SMALLEST[self.dtype]
         if back:
             _vjp(*arguments)
         else:
-            _jvp(*arguments, self._biases(cell, width, biases))
+            _jvp(self._biases(cell, width, biases), *arguments)
 
     def _biases(self, cell: Cell, width: int, rows: Sequence[Array]) -> np.ndarray:
         """Those of `drive` and of `own`, like a step of two examples."""
@@ -139,13 +143,13 @@ def _forward(
 
 @compiled
 def _jvp(
+    biases: Array,
     drive: Array,
     own: Array,
     derivatives: Array,
     output: Array,
     matrix_t: Array,
     smallest: float,
-    biases: Array,
 ) -> None:
     steps, count, gates, width = drive.shape
     product = np.zeros((count, gates * width), drive.dtype)

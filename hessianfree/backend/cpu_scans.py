@@ -5,6 +5,7 @@ loop is compiled once for each dtype. ``nn/recurrence.py`` is their oracle.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ SCANS = ScanTuning()
 # Up to so many multiplications, a plain loop is done before a call of BLAS would be.
 _FEW_PRODUCTS = 1024
 # A signal that fades ends in subnormal numbers, which many processors take 100 times as long for.
-SMALLEST = {np.dtype(kind): np.finfo(kind).tiny for kind in (np.float32, np.float64)}
+SMALLEST: dict[np.dtype, Any] = {np.dtype(code): np.finfo(code).tiny for code in "fd"}
 
 
 class CompiledScans(Backend):
@@ -59,9 +60,11 @@ class CompiledScans(Backend):
             activations.KINDS.index(f.name),
             np.array(f.constants, x.dtype),
             by_step(x, count),
-            *(_for_all(row, x, count) for row in (bias, rate)),
+            _for_all(bias, x, count),
+            _for_all(rate, x, count),
             _transposed(matrix, x),
-            *(_flat_steps(array, x, count) for array in (memory, derivative)),
+            _flat_steps(memory, x, count),
+            _flat_steps(derivative, x, count),
         )
         if derivative is not None:  # which holds the logits
             derivative[...] = f.derivative(derivative, x)

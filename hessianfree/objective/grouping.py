@@ -43,7 +43,7 @@ class Grouping(NamedTuple):
             return None
         units = sum(shape.units for shape in model.shapes)
         multiple, spare = GROUPS.whole_on_cpu if backend.is_host else GROUPS.whole_on_gpu
-        is_wasteful = len(data) * data.steps > multiple * data.lengths.sum() + spare / units
+        is_wasteful = len(data) * (data.steps or 1) > multiple * data.lengths.sum() + spare / units
         has_plant = any(isinstance(each, Plant) for each in model.activations)
         return cls(units, period) if is_wasteful and not has_plant else None
 
@@ -66,4 +66,4 @@ class Grouping(NamedTuple):
     def _lengths(self, rows: Rows) -> np.ndarray:
         assert rows.data.lengths is not None
         periods = -(-rows.data.lengths[rows.indices] // self.period)
-        return np.minimum(periods * self.period, rows.data.steps)
+        return np.minimum(periods * self.period, rows.data.steps or 1)

@@ -629,9 +629,10 @@ def test_a_part_of_a_larger_batch_keeps_its_scale():
 def test_ragged_data_is_padded_a_chunk_at_a_time(request):
     x = [np.full((300 if index == 7 else 2, 2), index / 999) for index in range(1000)]
     y, limit = [each[:, 0] for each in x], 2**21
+    expected = recurrent(nn.Dense(3, "tanh")).error(None, x, y)  # first, because it may compile
     with peak_bytes(request, use_gpu=False) as peak:
         error = recurrent(nn.Dense(3, "tanh"), memory_limit=limit).error(None, x, y)
-    assert error == pytest.approx(recurrent(nn.Dense(3, "tanh")).error(None, x, y))
+    assert error == pytest.approx(expected)
     assert peak[0] < limit
 
 
