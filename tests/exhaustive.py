@@ -77,6 +77,11 @@ SOME_CASES = {
     "curvature/test_derivatives.py": {
         "test_products_at_reduced_precision": "defaults|softmax|rnn$",
     },
+    "curvature/test_posterior.py": {
+        "test_variances_equal_those_of_dense_matrices": "cpu|gpu-(skips|overlapping)",
+        "test_kfac_is_near_the_exact_covariance": "cpu-(rnn|images|mixed)|gpu-skips",
+        "test_chunks_change_nothing": "missing|exact",
+    },
     "nn/test_gated.py": {
         "test_reduced_precision_throughout": "cpu|bf16-several.*lstm|scans-tf32-truncated"
     },

@@ -35,6 +35,8 @@ class Posterior:
     #: For noise of size 1; and for each target, what its own noise multiplies the variances by.
     covariance: Covariance = field(repr=False)
     dispersion: np.ndarray = field(repr=False)
+    #: For a classifier, as `moderation.logit_gain` gives it.
+    logit_gain: float = field(repr=False)
     #: Of the weights that it is around.
     checksum: int = field(repr=False)
 
@@ -66,6 +68,7 @@ class Posterior:
             float(state["weight_decay"]),
             covariance,
             _array(state["dispersion"], targets),
+            float(_array(state["logit_gain"])),
             int(state["checksum"]),
         )
 

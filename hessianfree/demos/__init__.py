@@ -15,6 +15,7 @@ from hessianfree.demos.profiles import profile
 from hessianfree.demos.sequences import adding, integrator
 from hessianfree.demos.shock import burgers
 from hessianfree.demos.state_space import identify
+from hessianfree.demos.uncertainty import error_bars
 
 __all__ = [
     "adding",
@@ -25,6 +26,7 @@ __all__ = [
     "convolution",
     "crossentropy",
     "denoise",
+    "error_bars",
     "formula",
     "identify",
     "integrator",

@@ -4,14 +4,12 @@ The weight decay is the prior, and the Gauss-Newton matrix the curvature of the 
 the cross-entropy of a classifier, and otherwise Gaussian, with a noise level for each target.
 """
 
-import copy
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from hessianfree import loss_funcs
 from hessianfree.backend import NumpyBackend, Precision
 from hessianfree.curvature.covariance import (
     RESOLUTION,
@@ -20,11 +18,11 @@ from hessianfree.curvature.covariance import (
     KroneckerCovariance,
 )
 from hessianfree.curvature.gram import SQUARES, Gram
+from hessianfree.curvature.moderation import logit_gain
 from hessianfree.curvature.posterior import Posterior
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.loss_funcs import LossFunction, SquaredError
 from hessianfree.loss_funcs.pairing import member, wants_targets_as_outputs
-from hessianfree.nn.coordinates import Coordinates, Units
 from hessianfree.nonlinearities import Logistic, LogSoftmax, Softmax
 from hessianfree.nonlinearities.base import is_plain
 from hessianfree.objective import Objective
@@ -34,45 +32,16 @@ from hessianfree.objective.criterion import Criterion, ScaledLoss
 from hessianfree.objective.data import Dataset, Extent, Rows
 from hessianfree.objective.standardized import Standardized
 from hessianfree.objective.transform import Transform
-from hessianfree.optimizers import HessianFree
-from hessianfree.optimizers.base import stepper_of
 from hessianfree.training import tuning
 from hessianfree.training.evidence import Evidence, Observations
-from hessianfree.training.feed import Feed
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
 from hessianfree.training.moments import as_rows
-from hessianfree.training.scaling import Scaling
-from hessianfree.training.survey import Survey
-from hessianfree.training.uncertainty import Workspace, plain_examples
+from hessianfree.training.prior import CROSS_ENTROPIES, Prior
+from hessianfree.training.uncertainty import Workspace, is_joint, plain_examples
 
 METHODS = "auto", "exact", "kfac"
-_CROSS_ENTROPIES = (
-    loss_funcs.CrossEntropy,
-    loss_funcs.BinaryCrossEntropy,
-    loss_funcs.NegativeLogLikelihood,
-)
-
-
-class Prior(NamedTuple):
-    """A weight decay, beside the mean loss. A `strength` of 0 leaves it to the evidence."""
-
-    strength: float
-    #: Whether it acts on the standard weights, as the automatic decay does, or on ``W``.
-    is_standard: bool = False
-    #: For each input, a factor on the decay of the weights that read it.
-    input_factors: np.ndarray | None = None
-
-    @classmethod
-    def of_training(cls, learner: Learner) -> "Prior":
-        """That of the net's optimizer. A decay beside another loss says nothing of this one's."""
-        stepper = stepper_of(learner.optimizer())
-        if not member(learner.loss, SquaredError, *_CROSS_ENTROPIES):
-            return cls(0.0)
-        if automatic := stepper.automatic_decay():
-            return cls(automatic.state.shown, is_standard=True)
-        return cls(stepper.traits().weight_decay)
 
 
 def fit_posterior(
@@ -93,20 +62,17 @@ class _Laplace:
         self._learner, self._prior, self._space = learner, prior, Workspace(learner)
         self._model = model = self._space.model
         self._labels_loss = _cross_entropy_of(learner)
+        self._has_joint_labels = bool(self._labels_loss) and is_joint(model)
         loss = self._labels_loss or SquaredError()
         self._data = data = plain_examples(learner.format.for_training(x, y, loss))
         self._free = free_of(learner.mask, model.size)
-        self._coordinates = _coordinates(learner, data, prior, self._free)
+        self._coordinates = prior.coordinates(learner, data, self._free)
         self._scales = next(
             iter(self._coordinates.outputs.values()), np.ones(model.shapes[-1].width)
         )
         self._loss = self._labels_loss or ScaledLoss(loss, 1, tuple(self._scales))
 
-        fits = (
-            model.size <= tuning.POSTERIOR.exact_weights
-            and SQUARES * model.size**2 <= self._space.room
-        )
-        self._is_exact = method == "exact" or (method == "auto" and fits)
+        self._is_exact = self._takes_exact(method, is_quick)
         self._sample = plain_examples(self._space.format.for_training(x, y, loss))
         if is_quick:
             self._sample = _some(self._sample, self._enough_rows())
@@ -122,12 +88,26 @@ class _Laplace:
         with np.errstate(all="ignore"):
             covariance, decay, determined = self._exact() if self._is_exact else self._kronecker()
         covariance = covariance.scaled(1 / self._examples)
-        dispersion, noise = np.ones(len(self._scales)), None
-        if not self._labels_loss:
-            dispersion = self._dispersion(covariance, determined)
+        dispersion, noise, gain = np.ones(len(self._scales)), None, 1.0
+        if self._labels_loss:
+            output = Softmax() if self._has_joint_labels else Logistic()
+            gain = logit_gain(output.activation, *self._excerpt(covariance))
+        else:
+            dispersion = self._dispersion(covariance, decay, determined)
             noise = self._scales * np.sqrt(dispersion)
         weights = checksum(self._learner.weights.copy())
-        return Posterior(noise, determined, decay, covariance, dispersion, weights)
+        return Posterior(noise, determined, decay, covariance, dispersion, gain, weights)
+
+    def _takes_exact(self, method: str, is_quick: bool) -> bool:
+        size, tuned = self._model.size, tuning.POSTERIOR
+        fits = SQUARES * size**2 <= self._space.room
+        if method == "exact" and not fits:
+            raise ValueError(
+                f"memory_limit has no room for the exact covariance of {size:,} weights: raise it, "
+                'or use method="kfac"'
+            )
+        most = tuned.quick_exact_weights if is_quick else tuned.exact_weights
+        return method == "exact" or (method == "auto" and fits and size <= most)
 
     def _exact(self) -> tuple[Covariance, float, float]:
         backend = self._space.backend
@@ -148,9 +128,9 @@ class _Laplace:
         objective, backend = self._objective(may_be_whole=True), self._space.backend
         free = None if self._free.all() else backend.to_device(self._free.astype(float))
         outputs = self._model.shapes[-1].units * (self._sample.steps or 1)
-        is_plain = free is None and not (self._model.sequential or self._model.shapes[0].image)
+        is_dense = free is None and not (self._model.sequential or self._model.shapes[0].image)
         if (
-            is_plain
+            is_dense
             and not objective.is_split
             and outputs * objective.count <= tuning.POSTERIOR.exact_side
         ):
@@ -170,7 +150,7 @@ class _Laplace:
             counted += backend.inner(v, product)
         # The rows' leverages add up to the effective parameters. Those of new rows are larger.
         values = self._observations().values
-        wanted = determined * values / max(values - determined, 1)
+        wanted = determined * values / (values - determined if determined < values else 1)
         return found.scaled(wanted / counted if counted > 0 else 1), decay, determined
 
     def _objective(self, may_be_whole: bool) -> Objective:
@@ -204,18 +184,14 @@ class _Laplace:
         return math.ceil(residuals / self._model.shapes[-1].units)
 
     def _observations(self) -> Observations:
-        is_joint = self._labels_loss and not is_plain(self._model.activations[-1], Logistic)
-        values = self._counts.mean() if is_joint else self._counts.sum()
+        values = self._counts.mean() if self._has_joint_labels else self._counts.sum()
         return Observations(self._examples, float(values), are_labels=bool(self._labels_loss))
 
     def _likeliest(self, spectrum: Spectrum) -> float:
         """The decay with the highest evidence, among those that rounding does not hide."""
-        self._least_decay = RESOLUTION * spectrum.trace
         loss, data = self._squares.sum() / 2 / self._examples, self._observations()
         found = Evidence.of(data, spectrum, loss, loss, self._squared_norm, 0)
-        return max(found.suggestion, self._least_decay)
-
-    _least_decay = 0.0
+        return max(found.suggestion, RESOLUTION * spectrum.trace)
 
     @cached_property
     def _squared_norm(self) -> float:
@@ -242,7 +218,7 @@ class _Laplace:
             raise OverflowError("the net's outputs are not finite; the weights are too large")
         return counts, squares
 
-    def _dispersion(self, covariance: Covariance, determined: float) -> np.ndarray:
+    def _dispersion(self, covariance: Covariance, decay: float, determined: float) -> np.ndarray:
         """The variance of each target's noise, in standard scale.
 
         A fit takes one degree of freedom from the residuals for each effective parameter. Targets
@@ -250,31 +226,32 @@ class _Laplace:
         """
         counts, shares = self._counts, np.ones(1)
         if len(counts) > 1:
-            shares = counts * self._mean_variances(covariance) / self._scales**2
-        variances = self._squares / np.maximum(
-            counts - determined * shares / (shares.sum() or 1), 1
-        )
-        variances[counts == 0] = variances.max()
-        # Where the net passes through every point, this keeps the prior's variance between them.
-        hidden = self._least_decay and self._least_decay * self._squared_norm
-        return variances + hidden * self._examples / counts.sum()
+            _, variances, _, weights = self._excerpt(covariance)
+            means = (weights * variances).sum(axis=0) / np.where(weights.any(0), weights.sum(0), 1)
+            shares = counts * means / self._scales**2
+        freedom = counts - determined * shares / (shares.sum() or 1)
+        # A net that passes through every point leaves none. The prior, which the decay relates to
+        # the noise, then has the size of the weights.
+        implied = decay * self._squared_norm * self._examples / counts.sum()
+        variances = (self._squares + np.clip(1 - freedom, 0, 1) * implied) / np.maximum(freedom, 1)
+        variances[counts == 0] = variances[counts > 0].max()
+        return np.maximum(variances, float(np.finfo(self._learner.format.dtype).eps) ** 2)
 
-    def _mean_variances(self, covariance: Covariance) -> np.ndarray:
-        """For each target, over some of the places where it is observed."""
-        sums, counts, shape = 0.0, 0.0, self._model.shapes[-1]
-        data = _some(
-            self._sample, math.ceil(tuning.POSTERIOR.leverage_rows / (self._sample.steps or 1))
-        )
-        for rows, _, variances in self._space.moments(data, covariance):
+    def _excerpt(self, covariance: Covariance) -> list[np.ndarray]:
+        """The moments, the targets and their weights in some rows; 0 where there is no target."""
+        shape, tuned, chunks = self._model.shapes[-1], tuning.POSTERIOR, []
+        rows_each = (self._sample.steps or 1) * shape.pixels
+        data = _some(self._sample, max(tuned.excerpt_rows // rows_each, tuned.least_examples))
+        for rows, *moments in self._space.moments(data, covariance, bool(self._labels_loss)):
+            columns = *(rows.extent.by_example(x, shape) for x in moments), rows.data.targets
             weights = _weights_of_targets(rows.data)
-            by_row = np.where(weights, as_rows(rows.extent.by_example(variances, shape)), 0)
-            sums, counts = sums + (weights * by_row).sum(axis=0), counts + weights.sum(axis=0)
-        return sums / np.where(counts, counts, 1)
+            chunks.append([*(np.where(weights, as_rows(x), 0) for x in columns), weights])
+        return [np.concatenate(column) for column in zip(*chunks, strict=True)]
 
 
 def _cross_entropy_of(learner: Learner) -> LossFunction | None:
     """That of a classifier, or None for a regression. Any other net is refused."""
-    loss, last = member(learner.loss, *_CROSS_ENTROPIES), learner.current_model().activations[-1]
+    loss, last = member(learner.loss, *CROSS_ENTROPIES), learner.current_model().activations[-1]
     if loss and any(is_plain(last, kind) for kind in (Logistic, Softmax, LogSoftmax)):
         return loss
     if loss or not wants_targets_as_outputs(learner.loss):
@@ -284,27 +261,6 @@ def _cross_entropy_of(learner: Learner) -> LossFunction | None:
             "estimate the targets: if they do, set net.loss = SquaredError() for this call"
         )
     return None
-
-
-def _coordinates(learner: Learner, data: Dataset, prior: Prior, free: np.ndarray) -> Coordinates:
-    """Those in which the prior is the same for all weights."""
-    model, (first, *_, last) = learner.model, learner.model.shapes
-    factors = np.ones(first.width) if prior.input_factors is None else prior.input_factors
-    by_input = Units(np.zeros(first.width), np.sqrt(factors))
-    coordinates = Coordinates(model, by_input, np.ones(last.width), 1, True, free)
-    if prior.strength and not prior.is_standard:
-        return coordinates
-    feed = Feed(learner, data)
-    optimizer = learner.optimizer() if prior.is_standard else None
-    scaled = Scaling(learner, feed, Survey(learner, feed)).of_epoch(optimizer or HessianFree())
-    if scaled.coordinates is None:
-        return coordinates
-    standard = copy.copy(scaled.coordinates)
-    standard.is_loss_scaled, standard.sources = True, dict(standard.sources)
-    for block, (shift, scale) in coordinates.sources.items():
-        units = standard.sources.get(block, Units(shift, np.ones_like(scale)))
-        standard.sources[block] = units._replace(scale=units.scale * scale)
-    return standard
 
 
 def _some(data: Dataset, count: int) -> Dataset:

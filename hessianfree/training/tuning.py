@@ -235,15 +235,19 @@ class PosteriorTuning:
     limit_share: float = 0.25
     # Beside K-FAC, the effective parameters are counted exactly among so few targets, and otherwise
     # from so many products. So many more show how many K-FAC itself has counted.
-    exact_side: int = 2000
+    exact_side: int = 1200
     products: int = 100
     trace_samples: int = 8
     # Its factors come from so many backward passes with random signs, if there are several outputs.
     factor_samples: int = 4
-    # So many rows show how the targets share the effective parameters.
-    leverage_rows: int = 1000
+    # So many rows, steps or pixels, of no fewer examples than these, show how the targets share
+    # the effective parameters, and a classifier's gain.
+    excerpt_rows: int = 1000
+    least_examples: int = 16
     # An estimator takes the curvature from the rows that so much arithmetic allows, but from enough
     # to determine every weight. With more rows than that, the bars are nearly all noise.
+    # It is exact only for so many weights, which keeps that a small part of a fit.
+    quick_exact_weights: int = 1200
     quick_flops: float = 1e10
     residuals_per_weight: int = 10
     quick_rows: int = 10_000

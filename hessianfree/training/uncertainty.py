@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from hessianfree.curvature.covariance import Covariance, DenseCovariance
+from hessianfree.curvature.moderation import moderated
 from hessianfree.curvature.posterior import Posterior
 from hessianfree.curvature.predictive import Predictive
-from hessianfree.nn.model import Site
+from hessianfree.nn.model import Model, Site
 from hessianfree.nonlinearities import Logistic
 from hessianfree.objective.data import Dataset, Rows, Source
 from hessianfree.objective.results import joined
@@ -47,13 +48,18 @@ class Workspace:
     ) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
         """Each chunk, with what `Predictive.moments` gives for its outputs or its logits."""
         site = Site(self.model.last, logits)
-        is_relative = logits and not isinstance(self.model.activations[-1], Logistic)
+        is_relative = logits and is_joint(self.model)
         net = Predictive(self.backend, self.model, self.weights, covariance, site, is_relative)
         gradients = 2 * self.model.size * isinstance(covariance, DenseCovariance)
         size = self.chunk_size(data, gradients)
         for start in range(0, len(data), size):
             rows = data.rows(np.arange(start, min(start + size, len(data)))).examples.rows()
             yield rows, *net.moments(rows)
+
+
+def is_joint(classifier: Model) -> bool:
+    """Whether its outputs are the classes of one label, and not a label each."""
+    return not isinstance(classifier.activations[-1], Logistic)
 
 
 def plain_examples(data: Source) -> Dataset:
@@ -80,13 +86,13 @@ def standard_deviations(learner: Learner, x: Any, include_noise: bool) -> Any:
 
 
 def moderated_outputs(learner: Learner, x: Any) -> Any:
-    """A classifier's outputs, averaged over the posterior by MacKay's probit approximation."""
+    """A classifier's outputs, averaged over the posterior."""
     posterior, activation = _current(learner), learner.current_model().activations[-1]
     if posterior.noise_std is not None:
         raise ValueError("moderated=True is for a classifier; this net has return_std=True")
 
     def outputs(logits: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        return activation.activation(logits / np.sqrt(1 + np.pi / 8 * variances))
+        return activation.activation(moderated(logits, variances, posterior.logit_gain))
 
     return _mapped(learner, x, posterior, outputs)
 

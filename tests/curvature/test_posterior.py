@@ -54,7 +54,9 @@ def reference(net, x, y, new, prior=DECAY, free=slice(None)):
     leverages, variances = (np.einsum("...i,ij,...j", J, inverse, J) for J in (of_data, of_new))
     others = tuple(np.delete(np.arange(y.ndim), axis))
     freedom = np.sum(is_known * (1 - leverages), others, keepdims=True)
-    noise = np.nansum(errors**2, others, keepdims=True) / np.maximum(freedom, 1)
+    implied = len(x) * np.sum(prior * net.W[free] ** 2) / is_known.sum()
+    squares = np.nansum(errors**2, others, keepdims=True) + np.maximum(1 - freedom, 0) * implied
+    noise = squares / np.maximum(freedom, 1)
     return np.sqrt(noise), np.sqrt(noise * variances)
 
 
@@ -96,30 +98,33 @@ def test_moderated_probabilities_follow_from_the_covariance_of_laplace_torch(las
     loss = losses.CrossEntropy() if last == "softmax" else losses.NegativeLogLikelihood()
     net, x, y, new, logits, covariances = recorded("classification", nn.Dense(3, last), loss)
     net.use_gpu = use_gpu
-    net.fit_posterior(x, np.eye(3)[y], float(RECORDED["prior_precision"] / len(x)))
+    decay = float(RECORDED["prior_precision"] / len(x))
+    gain = net.fit_posterior(x, np.eye(3)[y], decay).logit_gain
     contrasts = np.eye(3) - np.eye(3)[logits.argmax(axis=1), None]
     variances = np.einsum("nki,nij,nkj->nk", contrasts, covariances, contrasts)
     margins = logits - logits.max(axis=1, keepdims=True)
     found = net.predict(new, moderated=True)
     np.testing.assert_allclose(
         found if last == "softmax" else np.exp(found),
-        softmax(margins / np.sqrt(1 + np.pi / 8 * variances), axis=1),
+        softmax(gain * margins / np.sqrt(1 + np.pi / 8 * variances), axis=1),
     )
 
 
-def test_moderated_probabilities_are_averages_over_the_posterior():
+@pytest.mark.parametrize("overlap", [0, 0.7])
+def test_moderated_probabilities_are_near_those_of_the_true_posterior(overlap):
     rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((12, 2)), rng.integers(2, size=(12, 1))
+    x, new = rng.standard_normal((25, 2)), 2 * rng.standard_normal((50, 2))
+    y = x[:, 0] + overlap * rng.standard_normal(25) > 0
     loss = hf.loss_funcs.BinaryCrossEntropy()
-    net = hf.FFNet([nn.Input(2), nn.Dense(1, "logistic")], loss_type=loss, dtype="f8")
-    net.W[:] = 2, -1, 0.5
-    rows, p = np.c_[x, np.ones(12)], net.predict(x)
-    precision = rows.T @ (rows * p * (1 - p)) + 12 * DECAY * np.eye(3)
-    draws = rng.multivariate_normal(net.W, np.linalg.inv(precision), 20_000)
-    net.fit_posterior(x, y, DECAY)
-    expected = expit(rows @ draws.T).mean(axis=1, keepdims=True)
-    np.testing.assert_allclose(net.predict(x, moderated=True), expected, atol=0.02)
-    assert abs(p - expected).max() > 0.05
+    net = hf.FFNet([nn.Input(2), nn.Dense(1, "logistic")], loss_type=loss, dtype="f8", rng=0)
+    net.run_epochs(x, y, hf.opt.HessianFree(weight_decay=0.004), 30, print_period=None)
+    net.fit_posterior(x, y)
+
+    draws = rng.standard_normal((100_000, 3)) / np.sqrt(25 * 0.004)  # from the prior
+    likelihoods = expit((draws[:, :2] @ x.T + draws[:, 2:]) * (2 * y - 1)).prod(axis=1)
+    expected = np.average(expit(draws[:, :2] @ new.T + draws[:, 2:]), 0, likelihoods)
+    plain, found = (abs(net.predict(new, moderated=m)[:, 0] - expected).max() for m in (0, 1))
+    assert found < min(0.1, plain / 2)
 
 
 def test_a_recurrent_classifier_is_moderated_alike_by_either_kind_of_pass(monkeypatch):
@@ -130,7 +135,7 @@ def test_a_recurrent_classifier_is_moderated_alike_by_either_kind_of_pass(monkey
         monkeypatch.setattr(covariance.DenseCovariance, "prefers_gradients", lambda *_, a=answer: a)
         found.append(net.predict(x, moderated=True))
     np.testing.assert_allclose(*found)
-    assert (found[0].max(axis=-1) <= net.predict(x).max(axis=-1) + 1e-12).all()
+    assert (found[0].argmax(axis=-1) == net.predict(x).argmax(axis=-1)).all()
 
 
 def test_frozen_weights_are_certain():
