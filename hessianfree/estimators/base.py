@@ -14,6 +14,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree import nn
 from hessianfree.estimators import arguments, increments
+from hessianfree.estimators.reestimation import first_block
+from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
@@ -194,6 +196,8 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         return _plain(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "net_" in state:  # released pickles have one decay for all inputs
+            state = {"relevance_": np.ones(state["n_features_in_"])} | state
         super().__setstate__(_from_plain(state))
 
     def _fitted_state(self) -> dict[str, Any]:
@@ -238,6 +242,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
         self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
         self._inputs = Scaling.of(table.inputs, table.counts, _INPUT_REACH)
+        self.relevance_: np.ndarray = np.ones(self.n_features_in_)
         self._targets = Scaling.identity(table.targets.shape[1])
         if output == "linear":
             self._targets = Scaling.of(table.targets, table.counts)
@@ -290,24 +295,36 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
     def _fit(self, table: Table, output: str, is_warm: bool) -> None:
         if is_warm:
             net = self._successor(table, output)
+            start = last = Decays(self.alpha_, self.relevance_)
+            if table.checksum != self._checksum or not last.alpha:
+                start = last.revived()
+            self._weigh_inputs(net, np.ones(self.n_features_in_))
         else:
             net = self._start(table, output)
             net.W = self._fresh_weights(net)
+            start = last = Decays.first(self.n_features_in_)
 
         trainer = self._trainer(net, table, output != "linear", is_warm)
-        history, alpha = trainer.train(self.alpha, self.max_iter)
-        if is_warm and trainer.is_worse_than(self.net_.W):
-            net.W = self.net_.W
-        else:
-            self.alpha_ = alpha if self.alpha == "auto" else float(self.alpha)
+        weights = net.W.copy()
+        history, decays = trainer.train(self.alpha, self.max_iter, start, self._epochs)
+        if is_warm and trainer.is_worse_than(weights):
+            net.W, decays = weights, last
+        self.alpha_ = decays.alpha
+        self._weigh_inputs(net, decays.relevance)
 
         self._keep(net, output, len(history.train_error))
-        self._fit_posterior(trainer.table)
+        self._fit_posterior(trainer.table.weighed(self.relevance_))
         self.loss_curve_ = history.train_error
         self.validation_loss_curve_ = history.test_error if self.early_stopping else None
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
         self._damping, self._stream = trainer.damping, None
         self._observations, self._checksum = table.total, table.checksum
+
+    def _weigh_inputs(self, net: FFNet, relevance: np.ndarray) -> None:
+        """Make it a part of the inputs' scaling, without a change to the predictions."""
+        change, self.relevance_ = relevance / self.relevance_, relevance
+        self._inputs = self._inputs._replace(scale=self._inputs.scale / change)
+        net.W = for_scaled_inputs(net.W, first_block(net), change)
 
     def _fit_posterior(self, table: Table) -> None:
         learner, prior = self.net_._learner, laplace.Prior(self.alpha_ / table.size)

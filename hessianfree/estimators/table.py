@@ -55,6 +55,10 @@ class Table(NamedTuple):
             return self.inputs, self.targets
         return self.inputs, Weighted(self.targets, self.counts / self.counts.mean())
 
+    def weighed(self, relevance: np.ndarray) -> Self:
+        """The same with a factor on each input."""
+        return self._replace(inputs=self.inputs * relevance)
+
     def take(self, rows: np.ndarray) -> Self:
         """Some of the rows."""
         return type(self)(*(column[rows] for column in self))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hessianfree.estimators.reestimation import Reestimation, first_block
+from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.optimizers import HessianFree
@@ -34,15 +36,60 @@ class Trainer:
     damping: float
     decay: DecayState
 
-    def train(self, alpha: float | str, epochs: int) -> tuple[History, float]:
-        """Train until progress ends, for at most so many epochs; also return the `alpha`."""
-        table, held_out = self.table, self.held_out
+    def train(
+        self, alpha: float | str, epochs: int, start: Decays, age: int
+    ) -> tuple[History, Decays]:
+        """Train until progress ends, for at most so many epochs, a net that has had `age` of them.
+
+        Before and after, the net is one for the table's inputs as they are.
+        """
         optimizer = HessianFree(
             init_damping=self.damping,
             plotting=False,
             curvature_batch=_CURVATURE_ROWS,
-            weight_decay=alpha if isinstance(alpha, str) else alpha / table.total,
+            weight_decay=alpha if isinstance(alpha, str) else alpha / self.table.total,
         )
+        if alpha == "auto" and Reestimation.suits(self.net, self.table):
+            history, decays = self._with_relevance(optimizer, start, range(age, age + epochs))
+            self.decay = DecayState(decays.alpha / self.table.total)
+        else:
+            history = self._with_one_decay(optimizer, epochs)
+            alpha = history.weight_decay[-1] * self.table.total if alpha == "auto" else alpha
+            decays = Decays(float(alpha), np.ones_like(start.relevance))
+        self.damping = optimizer.damping
+        return history, decays
+
+    def is_worse_than(self, weights: np.ndarray) -> bool:
+        """Whether those weights have a lower loss than the net's on the rows that are held out."""
+        if self.held_out is None:
+            return False
+        rows = self.held_out.for_net()
+        return self.net.error(weights, *rows) < self.net.error(None, *rows)
+
+    @property
+    def _negligible(self) -> float:
+        return _NEGLIGIBLE * float(np.finfo(self.net.W.dtype).eps)
+
+    def _with_relevance(
+        self, optimizer: HessianFree, start: Decays, ages: range
+    ) -> tuple[History, Decays]:
+        net, held_out, history, progress = self.net, self.held_out, History(), _Progress(self)
+        run, self.decay = Reestimation(net, self.table, optimizer, start, self.tol), DecayState()
+        for age in ages:
+            before, loss = run.decays, run.update(age)
+            history.train_error.append(loss)
+            history.test_error.append(run.error(held_out) if held_out else loss)
+            history.weight_decay.append(run.decays.alpha / self.table.total)
+            progress = progress if run.decays is before else _Progress(self)
+            is_over = progress(net, history) or held_out is None
+            if loss < self._negligible or (run.is_settled and is_over):
+                break
+        weights = progress.best_weights if held_out else net.W
+        net.W = for_scaled_inputs(weights, first_block(net), 1 / run.decays.relevance)
+        return history, run.decays
+
+    def _with_one_decay(self, optimizer: HessianFree, epochs: int) -> History:
+        table, held_out = self.table, self.held_out
         if automatic := stepper_of(optimizer).automatic_decay():
             vars(automatic.state).update(vars(self.decay), repeats=table.total / table.size)
             self.decay = automatic.state
@@ -52,24 +99,16 @@ class Trainer:
             optimizer,
             max_epochs=epochs,
             minibatch_size=math.ceil(table.size / math.ceil(table.size / _BATCH_ROWS)),
-            target_err=_NEGLIGIBLE * float(np.finfo(self.net.W.dtype).eps),
+            target_err=self._negligible,
             print_period=None,
             callback=progress,
             test=held_out and held_out.for_net(),
             patience=epochs,  # in place of the default rules, for `progress` has its own
             restore_best=False,
         )
-        self.damping = optimizer.damping
         if held_out is not None:
             self.net.W = progress.best_weights
-        return history, history.weight_decay[-1] * table.total
-
-    def is_worse_than(self, weights: np.ndarray) -> bool:
-        """Whether those weights have a lower loss than the net's on the rows that are held out."""
-        if self.held_out is None:
-            return False
-        rows = self.held_out.for_net()
-        return self.net.error(weights, *rows) < self.net.error(None, *rows)
+        return history
 
 
 class _Progress:
