@@ -31,7 +31,7 @@ class RelevanceTuning:
     # The test error is lowest near so many times MacKay's re-estimate, which itself ends in a net
     # that fits the noise wherever weights outnumber rows.
     over_estimate: float = 2.5
-    over_estimate_for_labels: float = 1
+    over_estimate_for_labels: float = 2
     # An input's decay is drawn to the typical one, as if by so many more effective parameters. It
     # has half a say in what is typical with so many of its own.
     pooling: float = 0.5
