@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree import nn
 from hessianfree.estimators import arguments, increments
-from hessianfree.estimators.reestimation import first_block
+from hessianfree.estimators.reestimation import first_block, last_block
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.scaling import Scaling
 from hessianfree.estimators.table import Table
@@ -44,12 +44,12 @@ SHARED_DOC = """
         The nonlinearity of the hidden layers.
     alpha : "auto" or float, default="auto"
         ``alpha / 2 * |W|²``, biases included, is added to the sum of the rows' losses. "auto"
-        chooses it as ``HessianFree`` does its weight decay, and leaves it 0 if there is no noise.
+        chooses it by the evidence, and a decay for each input with it: see `relevance_`.
     max_iter : int, default=300
         The most passes over the data.
     tol : float, default=1e-3
         Training ends when four passes with the final `alpha` lower the objective by less than
-        this share of it.
+        this share of it; or when six with "auto" raise the log evidence by less, per target.
     early_stopping : bool, default=False
         Whether to hold rows out, stop when their loss no longer falls, and keep the weights with
         which it was lowest.
@@ -70,9 +70,12 @@ SHARED_DOC = """
     Attributes
     ----------
     net_ : FFNet
-        The trained net. It works on standardised values.
+        The trained net. It works on standardised values, with each input times its relevance.
     alpha_ : float
         The `alpha` that it was trained with.
+    relevance_ : ndarray of shape (features,)
+        The weights of a standardised input have the decay ``alpha_ / relevance_**2``, so a useless
+        one is near 0 beside the others. All are 1 if there is one decay for all.
     n_iter_ : int
         The passes that the last fit made.
     loss_curve_ : list of float
@@ -309,6 +312,8 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         history, decays = trainer.train(self.alpha, self.max_iter, start, self._epochs)
         if is_warm and trainer.is_worse_than(weights):
             net.W, decays = weights, last
+        if output == "linear":  # K-FAC mixes the outputs, which leaves a constant one inexact
+            last_block(net).whole(net.W)[:, ~self._scaled(table).targets.any(axis=0)] = 0
         self.alpha_ = decays.alpha
         self._weigh_inputs(net, decays.relevance)
 
@@ -362,10 +367,9 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
 
     def _fresh_weights(self, net: FFNet) -> np.ndarray:
         weights = net.W.copy()
-        layers: list[Any] = [net.get_weights(weights, link) for link in sorted(net.offsets)]
         # Zeros here have no gradient: a constant input stays unused, and a constant output exact.
-        layers[0][0][self._inputs.is_constant] = 0
-        layers[-1][0][:, self._targets.is_constant] = 0
+        first_block(net).matrix(weights)[self._inputs.is_constant] = 0
+        last_block(net).matrix(weights)[:, self._targets.is_constant] = 0
         return weights
 
     def _scaled(self, table: Table) -> Table:

@@ -22,6 +22,12 @@ def first_block(net: FFNet) -> Block:
     return net._learner.model.parts[0, 1][0]
 
 
+def last_block(net: FFNet) -> Block:
+    """The weights that write the outputs."""
+    model = net._learner.model
+    return model.parts[model.last - 1, model.last][0]
+
+
 class Reestimation:
     """Full-batch updates. Meanwhile the net is one for inputs times their relevance.
 

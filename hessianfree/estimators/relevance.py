@@ -91,7 +91,8 @@ class Decays(NamedTuple):
         pooled = (counts * logs + tuned.pooling * typical) / (counts + tuned.pooling)
         decays = _towards(self.alpha / self.relevance**2, noise * np.exp(pooled))
         bounds = tuned.least_relevance, 1 / tuned.least_relevance
-        return type(self)(alpha, np.sqrt(alpha / decays).clip(*bounds))
+        is_used = squares > 0  # a constant input never is
+        return type(self)(alpha, (np.sqrt(alpha / decays) * is_used).clip(*bounds))
 
 
 def for_scaled_inputs(weights: np.ndarray, first: Block, factors: np.ndarray) -> np.ndarray:

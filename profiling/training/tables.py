@@ -22,34 +22,38 @@ class Split(NamedTuple):
     truth: np.ndarray
 
 
-def borehole(rw, r, tu, hu, tl, hl, length, kw):
+def borehole(columns: np.ndarray) -> np.ndarray:
     """The flow of water between two aquifers."""
+    rw, r, tu, hu, tl, hl, length, kw = columns
     log = np.log(r / rw)
     return 2 * np.pi * tu * (hu - hl) / (log * (1 + 2 * length * tu / (log * rw**2 * kw) + tu / tl))
 
 
-def piston(mass, area, v0, k, p0, ambient, t0):
+def piston(columns: np.ndarray) -> np.ndarray:
     """The time of a piston's cycle."""
+    mass, area, v0, k, p0, ambient, t0 = columns
     force, gas = p0 * area + 19.62 * mass - k * v0 / area, p0 * v0 * ambient / t0
     volume = area / (2 * k) * (np.sqrt(force**2 + 4 * k * gas) - force)
     return 2 * np.pi * np.sqrt(mass / (k + area**2 * gas / volume**2))
 
 
-def wing(area, fuel, aspect, sweep, pressure, taper, thickness, load, gross, paint):
+def wing(columns: np.ndarray) -> np.ndarray:
     """The weight of a light aircraft's wing."""
+    area, fuel, aspect, sweep, pressure, taper, thickness, load, gross, paint = columns
     cos = np.cos(np.radians(sweep))
     shape = (aspect / cos**2) ** 0.6 * taper**0.04 * (100 * thickness / cos) ** -0.3
     loads = fuel**0.0035 * pressure**0.006 * (load * gross) ** 0.49
     return 0.036 * area**0.758 * shape * loads + area * paint
 
 
-def arm(*joints):
+def arm(joints: np.ndarray) -> np.ndarray:
     """How far an arm reaches, given the angles of its four segments and then their lengths."""
-    return abs((np.array(joints[4:]) * np.exp(1j * np.cumsum(joints[:4], axis=0))).sum(axis=0))
+    return abs((joints[4:] * np.exp(1j * np.cumsum(joints[:4], axis=0))).sum(axis=0))
 
 
-def friedman(a, b, c, d, e):
+def friedman(columns: np.ndarray) -> np.ndarray:
     """Friedman's first function."""
+    a, b, c, d, e = columns
     return 10 * np.sin(np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e
 
 
@@ -76,7 +80,7 @@ def simulated(
     for draw in range(DRAWS):
         rng, size = np.random.default_rng([seed, draw]), rows + TEST_ROWS
         x = rng.uniform(low, high, (size, len(low)))
-        truth = function(*x.T)
+        truth = function(x.T)
         y = truth + noise * truth.std() * rng.normal(size=size)
         x = np.c_[x, rng.uniform(size=(size, useless))]
         yield Split(x[:rows], y[:rows], x[rows:], y[rows:], truth[rows:])
