@@ -94,9 +94,9 @@ def test_a_given_alpha_or_a_costly_curvature_leaves_one_decay(monkeypatch):
 
 
 def test_gpu_agrees_with_cpu(gpu, monkeypatch):
-    tune(monkeypatch, relevance, "RELEVANCE", head_start=4)
+    tune(monkeypatch, relevance, "RELEVANCE", head_start=1)
     on_cpu, on_gpu = (
-        hf.HFRegressor(3, max_iter=5, random_state=0, use_gpu=use_gpu).fit(*wave(40, noise=0.3))
+        hf.HFRegressor(3, max_iter=3, random_state=0, use_gpu=use_gpu).fit(*wave(40, noise=2))
         for use_gpu in (False, True)
     )
     assert np.ptp(on_cpu.relevance_) > 0

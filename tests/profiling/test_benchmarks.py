@@ -45,6 +45,7 @@ ON_THE_CPU = [
     "pytorch/race_physics --seconds 0.1 --tuning 0.01 --seeds 1 --points 40 --width 3",
     "training/estimators --tables iris friedman2 --rows 40 --alphas 1",
     "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
+    "training/race_tables --tables borehole diabetes --rows 40 --splits 1",
 ]
 ON_THE_GPU = [
     "curvature/cg_iteration --workloads tiny --precisions tf32 --peers --floor-side 16",
