@@ -94,7 +94,7 @@ def test_a_given_alpha_or_a_costly_curvature_leaves_one_decay(monkeypatch):
 
 
 def test_gpu_agrees_with_cpu(gpu, monkeypatch):
-    tune(monkeypatch, relevance, "RELEVANCE", head_start=1)
+    tune(monkeypatch, relevance, "RELEVANCE", head_start=1, stride=1e6)
     on_cpu, on_gpu = (
         hf.HFRegressor(3, max_iter=3, random_state=0, use_gpu=use_gpu).fit(*wave(40, noise=2))
         for use_gpu in (False, True)
