@@ -20,6 +20,7 @@ REGRESSIONS += ["rnn with missing targets", "overlapping windows", "stateful of 
 REGRESSIONS += ["state space"]
 LAYERS = {
     "lstm": ([nn.Input(2), nn.LSTM(2, bidirectional=True), nn.Dense(1)], (5, 4, 2)),
+    "learnt start": ([nn.Input(2), nn.GRU(2, learn_start=True), nn.Dense(1)], (5, 4, 2)),
     "dropout": ([nn.Input(2), nn.Dense(4, "tanh"), nn.Dropout(0.5), nn.Dense(2)], (9, 2)),
     "images": ([nn.Input((2, 3, 3)), nn.Conv(2, 2, activation="tanh")], (4, 2, 3, 3)),
     "mixed scale": ([nn.Input((1, 3, 3)), nn.MixedScaleDense(2), nn.Conv(1, 1)], (4, 1, 3, 3)),
@@ -165,6 +166,14 @@ def test_chunks_change_nothing(name, method, monkeypatch):
     np.testing.assert_allclose(own_part(net, x), whole)
     net.fit_posterior(x, y, DECAY, method)
     np.testing.assert_allclose(own_part(net, x), whole, rtol=1e-7 if method == "exact" else 0.5)
+
+
+def test_sequences_may_go_on_from_a_given_state():
+    net, x, y = built("learnt start")
+    state = net.final_state(3 * x)
+    net.fit_posterior(started := hf.WithState(x, state), y, DECAY)
+    found = net.predict(x, return_std=True, include_noise=False, state=state)[1]
+    np.testing.assert_allclose(found, reference(net, started, y, started)[1], rtol=1e-5)
 
 
 def test_sequences_of_different_lengths_get_a_list():
