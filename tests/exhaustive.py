@@ -80,7 +80,7 @@ SOME_CASES = {
     "curvature/test_posterior.py": {
         "test_variances_equal_those_of_dense_matrices": "cpu|gpu-(skips|overlapping)",
         "test_kfac_is_near_the_exact_covariance": "cpu-(rnn|images|mixed)|gpu-skips",
-        "test_chunks_change_nothing": "missing|exact",
+        "test_chunks_change_nothing": "missing|cpu.*exact",
     },
     "nn/test_gated.py": {
         "test_reduced_precision_throughout": "cpu|bf16-several.*lstm|scans-tf32-truncated"

@@ -216,8 +216,8 @@ def _layer(
             rows = slice(span.start, span.start + block.rows)
             shifts[rows], scales[rows] = -sources[block.start].shift, sources[block.start].scale
     trace = sum(np.trace(block) for _, block in diagonal_blocks(gradients))
-    left, inputs = _eigen(inputs, moves.any(axis=1))
-    right, gradients = _eigen(gradients, moves.any(axis=0))
+    left, inputs = _eigen(inputs, moves.max(axis=1))
+    right, gradients = _eigen(gradients, moves.max(axis=0))
     inputs /= scales[:, None]
     gradients *= np.reshape(coordinates.outputs.get(parts[0].block, 1), (-1, 1))
     variances = moves.any() / (np.outer(left, right) / (trace or 1) + decay)

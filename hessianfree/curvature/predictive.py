@@ -77,7 +77,7 @@ class Predictive:
         return self._covariance.quadratic_form(self._backend)
 
     def _by_outputs(
-        self, jacobian: WindowedJacobian, shape: tuple[int, ...], largest: Array | None
+        self, jacobian: WindowedJacobian, shape: tuple[int, int], largest: Array | None
     ) -> np.ndarray:
         backend, count = self._backend, jacobian.count
         cotangent, variances = backend.matrix(*shape), np.empty(shape)
@@ -92,7 +92,7 @@ class Predictive:
         return variances
 
     def _by_directions(
-        self, jacobian: WindowedJacobian, shape: tuple[int, ...], largest: Array | None
+        self, jacobian: WindowedJacobian, shape: tuple[int, int], largest: Array | None
     ) -> np.ndarray:
         backend, v = self._backend, self._backend.vector(self._model.size)
         tangent, total = backend.matrix(*shape), backend.matrix(*shape)

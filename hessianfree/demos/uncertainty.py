@@ -31,11 +31,10 @@ def error_bars(plots: pictures.Destination = True, use_gpu: bool = False, seed: 
 
     net = FFNet([nn.Input(1), nn.Dense(32, "tanh"), nn.Dense(1)], use_gpu=use_gpu, rng=seed)
     net.run_epochs(x, y, print_period=None)
-    posterior = net.fit_posterior(x, y)
+    net.fit_posterior(x, y)
     mean, std = net.predict(new_x, return_std=True)
 
     covered = float(np.mean(abs(new_y - mean) < _Z * std))
-    print(f"noise: {np.squeeze(posterior.noise_std):.3f}, and truly {_NOISE}")
     print(f"the 95% intervals hold {covered:.1%} of new measurements")
     if plots:
         _draw(net, x, y, plots)

@@ -26,10 +26,8 @@ from hessianfree.loss_funcs.pairing import member, wants_targets_as_outputs
 from hessianfree.nonlinearities import Logistic, LogSoftmax, Softmax
 from hessianfree.nonlinearities.base import is_plain
 from hessianfree.objective import Objective
-from hessianfree.objective.batch import BatchObjective, Lent, Moment
-from hessianfree.objective.chunked import Chunked, Layout
-from hessianfree.objective.criterion import Criterion, ScaledLoss
-from hessianfree.objective.data import Dataset, Extent, Rows
+from hessianfree.objective.criterion import ScaledLoss
+from hessianfree.objective.data import Dataset, Rows
 from hessianfree.objective.standardized import Standardized
 from hessianfree.objective.transform import Transform
 from hessianfree.training import tuning
@@ -67,9 +65,8 @@ class _Laplace:
         self._data = data = plain_examples(learner.format.for_training(x, y, loss))
         self._free = free_of(learner.mask, model.size)
         self._coordinates = prior.coordinates(learner, data, self._free)
-        self._scales = next(
-            iter(self._coordinates.outputs.values()), np.ones(model.shapes[-1].width)
-        )
+        ones = np.ones(model.shapes[-1].width)
+        self._scales = next(iter(self._coordinates.outputs.values()), ones)
         self._loss = self._labels_loss or ScaledLoss(loss, 1, tuple(self._scales))
 
         self._is_exact = self._takes_exact(method, is_quick)
@@ -81,13 +78,11 @@ class _Laplace:
         self._counts, self._squares = self._residuals()
         if not self._counts.any():
             raise ValueError("a posterior needs targets, but all are NaN or have no weight")
-        #: What makes a sum of a mean. Weights with a mean below 1 are scaled up to that.
-        self._examples = len(data) * _boost(data)
 
     def posterior(self) -> Posterior:
         with np.errstate(all="ignore"):
             covariance, decay, determined = self._exact() if self._is_exact else self._kronecker()
-        covariance = covariance.scaled(1 / self._examples)
+        covariance = covariance.scaled(1 / len(self._data))
         dispersion, noise, gain = np.ones(len(self._scales)), None, 1.0
         if self._labels_loss:
             output = Softmax() if self._has_joint_labels else Logistic()
@@ -111,8 +106,8 @@ class _Laplace:
 
     def _exact(self) -> tuple[Covariance, float, float]:
         backend = self._space.backend
-        gram = Gram(backend, self._model.size)
-        gram.form(self._objective(may_be_whole=False))
+        gram = Gram(backend, self._model.size)  # which for a split objective is in weight space
+        gram.form(self._standard(self._space.objective(self._sample, self._loss, is_split=True)))
         matrix = backend.download(gram.matrix) * np.outer(self._free, self._free)
         if not np.isfinite(matrix).all():
             raise OverflowError("the curvature is not finite; the weights are too large")
@@ -125,26 +120,24 @@ class _Laplace:
 
         Layers that K-FAC takes as independent would each count what they learn together.
         """
-        objective, backend = self._objective(may_be_whole=True), self._space.backend
+        backend, tuned = self._space.backend, tuning.POSTERIOR
+        plain = self._space.objective(self._sample, self._loss, is_split=False)
+        objective, outputs = self._standard(plain), self._sample.targets.size // plain.count
         free = None if self._free.all() else backend.to_device(self._free.astype(float))
-        outputs = self._model.shapes[-1].units * (self._sample.steps or 1)
-        is_dense = free is None and not (self._model.sequential or self._model.shapes[0].image)
-        if (
-            is_dense
-            and not objective.is_split
-            and outputs * objective.count <= tuning.POSTERIOR.exact_side
-        ):
+        is_shared = self._model.sequential or self._model.shapes[0].image
+        is_small = not plain.is_split and outputs * plain.count <= tuned.exact_side
+        if is_small and free is None and not is_shared:
             spectrum = Spectrum.exact(objective, free)
         else:
-            spectrum = Spectrum.estimated(objective, free, tuning.POSTERIOR.products)
+            spectrum = Spectrum.estimated(objective, free, tuned.products)
         decay = self._prior.strength or self._likeliest(spectrum)
         determined = spectrum.effective_parameters(decay)
-        samples = tuning.POSTERIOR.factor_samples if outputs > 1 else 1
+        samples = tuned.factor_samples if outputs > 1 else 1
         found = KroneckerCovariance.of(objective, decay, self._free, self._coordinates, samples)
 
-        multiply = self._plain_objective.curvature(Precision.FULL).apply
+        multiply = plain.curvature(Precision.FULL).apply
         v, product, counted = backend.vector(found.size), backend.vector(found.size), 0.0
-        for direction in found.directions(tuning.POSTERIOR.trace_samples):
+        for direction in found.directions(tuned.trace_samples):
             backend.upload(direction, v)
             multiply(v, product)
             counted += backend.inner(v, product)
@@ -153,43 +146,25 @@ class _Laplace:
         wanted = determined * values / (values - determined if determined < values else 1)
         return found.scaled(wanted / counted if counted > 0 else 1), decay, determined
 
-    def _objective(self, may_be_whole: bool) -> Objective:
-        """That of the sample, in standard coordinates. The Gram matrix of chunks is of weights."""
-        space, rows = self._space, self._sample.rows()
-        criterion, size = Criterion.of(self._loss, self._model), space.chunk_size(self._sample)
-        options = criterion.reads_logits, None, Precision.FULL, None
-
-        def new(extent: Extent, lent: Lent | None = None) -> BatchObjective:
-            return BatchObjective(space.backend, self._model, space.weights, extent, *options, lent)
-
-        is_one = size == rows.extent.count
-        self._sample.streams = not is_one
-        self._plain_objective: BatchObjective | Chunked = (
-            new(rows.extent)
-            if is_one and may_be_whole
-            else Chunked(space.backend, space.weights, rows.extent, Layout(size, 1), new)
-        )
-        self._plain_objective.move_to(rows, criterion, Moment(0, 0))
+    def _standard(self, objective: Objective) -> Objective:
         if self._coordinates.are_plain:
-            return self._plain_objective
-        return Standardized(self._plain_objective, Transform(space.backend, self._coordinates), 0)
+            return objective
+        return Standardized(objective, Transform(self._space.backend, self._coordinates), 0)
 
     def _enough_rows(self) -> int:
+        size, tuned = self._model.size, tuning.POSTERIOR
         if not self._is_exact:
-            return tuning.POSTERIOR.quick_rows
-        size = self._model.size
-        residuals = max(
-            tuning.POSTERIOR.quick_flops / size**2, tuning.POSTERIOR.residuals_per_weight * size
-        )
+            return tuned.quick_rows
+        residuals = max(tuned.quick_flops / size**2, tuned.residuals_per_weight * size)
         return math.ceil(residuals / self._model.shapes[-1].units)
 
     def _observations(self) -> Observations:
         values = self._counts.mean() if self._has_joint_labels else self._counts.sum()
-        return Observations(self._examples, float(values), are_labels=bool(self._labels_loss))
+        return Observations(len(self._data), float(values), are_labels=bool(self._labels_loss))
 
     def _likeliest(self, spectrum: Spectrum) -> float:
         """The decay with the highest evidence, among those that rounding does not hide."""
-        loss, data = self._squares.sum() / 2 / self._examples, self._observations()
+        loss, data = self._squares.sum() / 2 / len(self._data), self._observations()
         found = Evidence.of(data, spectrum, loss, loss, self._squared_norm, 0)
         return max(found.suggestion, RESOLUTION * spectrum.trace)
 
@@ -202,15 +177,11 @@ class _Laplace:
 
     def _residuals(self) -> tuple[np.ndarray, np.ndarray]:
         evaluator, data = self._learner.evaluator(), self._data
-        counts, squares, boost = (
-            np.zeros(len(self._scales)),
-            np.zeros(len(self._scales)),
-            _boost(data),
-        )
+        counts, squares = np.zeros((2, len(self._scales)))
         passes = evaluator.forward_passes(data, self._learner.device_weights())
         for rows, forward in zip(evaluator.chunks(data), passes, strict=True):
             assert isinstance(rows, Rows)
-            weights = boost * _weights_of_targets(rows.examples)
+            weights = _weights_of_targets(rows.examples)
             errors = as_rows(forward.output(-1).astype(float) - rows.examples.targets)
             counts += weights.sum(axis=0)
             squares += np.sum(weights * np.where(weights, errors / self._scales, 0) ** 2, axis=0)
@@ -232,7 +203,7 @@ class _Laplace:
         freedom = counts - determined * shares / (shares.sum() or 1)
         # A net that passes through every point leaves none. The prior, which the decay relates to
         # the noise, then has the size of the weights.
-        implied = decay * self._squared_norm * self._examples / counts.sum()
+        implied = decay * self._squared_norm * len(self._data) / counts.sum()
         variances = (self._squares + np.clip(1 - freedom, 0, 1) * implied) / np.maximum(freedom, 1)
         variances[counts == 0] = variances[counts > 0].max()
         return np.maximum(variances, float(np.finfo(self._learner.format.dtype).eps) ** 2)
@@ -266,13 +237,6 @@ def _cross_entropy_of(learner: Learner) -> LossFunction | None:
 def _some(data: Dataset, count: int) -> Dataset:
     """At most so many of the examples, and always the same ones."""
     return data if len(data) <= count else data.rows().sample(count, 0).subset()
-
-
-def _boost(data: Dataset) -> float:
-    """The factor that gives the weights which are not 0 a mean of at least 1."""
-    if data.weights is None or not data.weights.any():
-        return 1.0
-    return max(1.0, np.count_nonzero(data.weights) / float(data.weights.sum(dtype=float)))
 
 
 def _weights_of_targets(examples: Dataset) -> np.ndarray:

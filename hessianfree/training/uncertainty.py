@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from hessianfree.backend import Precision
 from hessianfree.curvature.covariance import Covariance, DenseCovariance
 from hessianfree.curvature.moderation import moderated
 from hessianfree.curvature.posterior import Posterior
 from hessianfree.curvature.predictive import Predictive
+from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.model import Model, Site
 from hessianfree.nonlinearities import Logistic
-from hessianfree.objective.data import Dataset, Rows, Source
+from hessianfree.objective import Objective
+from hessianfree.objective.batch import BatchObjective, Lent, Moment
+from hessianfree.objective.chunked import Chunked, Layout
+from hessianfree.objective.criterion import Criterion
+from hessianfree.objective.data import Dataset, Extent, Rows, Source
 from hessianfree.objective.results import joined
 from hessianfree.training import tuning
 from hessianfree.training.learner import Learner
@@ -42,6 +49,20 @@ class Workspace:
             tuning.POSTERIOR.arrays * values + more
         )
         return math.ceil(len(data) / math.ceil(len(data) / max(fitting, 1)))
+
+    def objective(self, data: Dataset, loss: LossFunction, is_split: bool) -> Objective:
+        """That of all the examples: in chunks if it `is_split`, or if they need that."""
+        rows, criterion, size = data.rows(), Criterion.of(loss, self.model), self.chunk_size(data)
+        options = criterion.reads_logits, None, Precision.FULL, None
+
+        def new(extent: Extent, lent: Lent | None = None) -> BatchObjective:
+            return BatchObjective(self.backend, self.model, self.weights, extent, *options, lent)
+
+        data.streams = size < len(data)
+        chunked = partial(Chunked, self.backend, self.weights, rows.extent, Layout(size, 1), new)
+        objective = chunked() if is_split or data.streams else new(rows.extent)
+        objective.move_to(rows, criterion, Moment(0, 0))
+        return objective
 
     def moments(
         self, data: Dataset, covariance: Covariance, logits: bool = False

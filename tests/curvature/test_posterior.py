@@ -157,9 +157,9 @@ def test_each_input_may_have_its_own_decay():
 
 
 @pytest.mark.parametrize("method", ["exact", "kfac"])
-@pytest.mark.parametrize("name", ["missing targets", "lstm"])
-def test_chunks_change_nothing(name, method, monkeypatch):
-    net, x, y = built(name)
+@pytest.mark.parametrize("name", ["missing targets", "rnn"])
+def test_chunks_change_nothing(name, method, monkeypatch, use_gpu):
+    net, x, y = built(name, use_gpu=use_gpu)
     net.fit_posterior(x, y, DECAY, method)
     whole = own_part(net, x)
     tune(monkeypatch, tuning, "POSTERIOR", chunk_values=600)
