@@ -62,6 +62,24 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weights
 
 
+def checked_gradients(dy: Any, shape: tuple[int, ...], names: np.ndarray | None) -> np.ndarray:
+    """`dy` with the axes (rows, outputs, features). `names` are those of the features."""
+    columns = list(getattr(dy, "columns", ()))
+    if names is not None and set(columns) == set(names):
+        dy = dy[list(names)]
+    values = validation.real_array("dy", dy, np.float64)
+    validation.require_finite("dy", values, allow_nan=True)
+    rows, outputs, features = shape
+    allowed = [(rows, features)] * (outputs == 1) + [shape]
+    allowed += [(rows, outputs), *[(rows,)] * (outputs == 1)] * (features == 1)
+    if values.shape not in allowed:
+        raise ValueError(
+            f"dy must have shape {allowed[0]}, not {values.shape}; give NaN for a derivative that "
+            "was not measured"
+        )
+    return values.reshape(shape)
+
+
 def dense(X: Any) -> np.ndarray:
     """All rows of a matrix that may be sparse."""
     if not sparse.issparse(X):

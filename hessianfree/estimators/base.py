@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree import nn
 from hessianfree.estimators import arguments, increments
+from hessianfree.estimators.gradients import GradientTrainer
 from hessianfree.estimators.reestimation import first_block, last_block
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.scaling import Scaling
@@ -231,14 +232,19 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
             raise
 
     def _table(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str]:
-        """The rows in the user's units, and the nonlinearity of the output layer."""
+        """The distinct rows in the user's units, and the nonlinearity of the output layer."""
+        rows, output = self._rows(X, y, sample_weight, is_warm)
+        return Table.merged(*rows), output
+
+    def _rows(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str]:
+        """The same, with the rows as they were given."""
         X, y = validate_data(
             self, X, y, reset=not is_warm, accept_sparse="csr", dtype=np.float64, multi_output=True
         )
         X = arguments.dense(X)
         targets, output = self._encode(arguments.dense(y), is_warm)
         weights = self._weights(targets, arguments.checked_weights(sample_weight, len(X)))
-        return Table.merged(X, targets, weights), output
+        return Table(X, targets, weights), output
 
     def _start(self, table: Table, output: str) -> FFNet:
         """Forget any earlier fit, and return a new net for these rows."""
@@ -295,7 +301,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self.net_.W = net.W.copy()
         self.n_iter_, self._epochs = passes, self._epochs + passes
 
-    def _fit(self, table: Table, output: str, is_warm: bool) -> None:
+    def _fit(self, table: Table, output: str, is_warm: bool, dy: np.ndarray | None = None) -> None:
         if is_warm:
             net = self._successor(table, output)
             start = last = Decays(self.alpha_, self.relevance_)
@@ -308,6 +314,8 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
             start = last = Decays.first(self.n_features_in_)
 
         trainer = self._trainer(net, table, output != "linear", is_warm)
+        if dy is not None:
+            trainer = self._with_gradients(trainer, table, dy)
         weights = net.W.copy()
         history, decays = trainer.train(self.alpha, self.max_iter, start, self._epochs)
         if is_warm and trainer.is_worse_than(weights):
@@ -318,7 +326,10 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self._weigh_inputs(net, decays.relevance)
 
         self._keep(net, output, len(history.train_error))
-        self._fit_posterior(trainer.table.weighed(self.relevance_))
+        if isinstance(trainer, GradientTrainer):
+            self.net_._learner.posterior = trainer.posterior(self.net_, decays)
+        else:
+            self._fit_posterior(trainer.table.weighed(self.relevance_))
         self.loss_curve_ = history.train_error
         self.validation_loss_curve_ = history.test_error if self.early_stopping else None
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
@@ -379,14 +390,27 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
     def _trainer(self, net: FFNet, table: Table, stratify: bool, is_warm: bool) -> Trainer:
         table, held_out = self._scaled(table), None
         if self.early_stopping:
-            rng = np.random.default_rng(self._seed)  # a warm start holds out the same rows
-            table, held_out = table.split(self.validation_fraction, stratify, rng)
+            table, held_out = self._split(table, stratify)
         decay = DecayState()
         if is_warm:  # after a fit with a given alpha, the search starts from that
             last = getattr(self, "_decay", None)
             decay = DecayState(**last) if last else DecayState(self.alpha_ / table.total)
         patience = self.n_iter_no_change
         return Trainer(net, table, held_out, self.tol, patience, self._damping, decay)
+
+    def _with_gradients(self, trainer: Trainer, table: Table, dy: np.ndarray) -> Trainer:
+        """`dy` has a matrix of outputs by inputs for each of the table's rows, in their units."""
+        gradients = (dy * self._inputs.scale / self._targets.scale[:, None]).swapaxes(1, 2)
+        gradients[:, self._inputs.is_constant] = np.nan
+        if self.early_stopping:
+            gradients = self._split(table._replace(inputs=gradients), False)[0].inputs
+        if np.isnan(gradients).all():
+            return trainer
+        return GradientTrainer(**vars(trainer), gradients=gradients)
+
+    def _split(self, table: Table, stratify: bool) -> tuple[Table, Table]:
+        rng = np.random.default_rng(self._seed)  # a warm start holds out the same rows
+        return table.split(self.validation_fraction, stratify, rng)
 
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         outputs = self._computed(X, FFNet.predict)

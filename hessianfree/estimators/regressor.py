@@ -1,14 +1,16 @@
 """The regressor."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 
+from hessianfree.estimators import arguments
 from hessianfree.estimators.base import SHARED_DOC, HFEstimator
+from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.support.pipeline import Form, Pipeline
 
@@ -20,6 +22,42 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
     """
 
     __doc__ = (__doc__ or "").rstrip(" ") + SHARED_DOC
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        dy: ArrayLike | None = None,
+    ) -> Self:
+        """Train a net. If that fails or is interrupted, the estimator stays as it was.
+
+        Parameters
+        ----------
+        X : array_like or sparse matrix of shape (rows, features)
+        y : array_like of shape (rows,) or (rows, outputs)
+        sample_weight : array_like of shape (rows,), optional
+            How many observations each row stands for. Weights with a mean below 1 are scaled up
+            to that mean.
+        dy : array_like of shape (rows, features) or (rows, outputs, features), optional
+            Measured derivatives of `y` by `X`, in their units, with NaN for any that are missing.
+            Those by each feature are weighted by their own noise, which the fit estimates.
+
+        Returns
+        -------
+        self
+        """
+        if dy is None:
+            return super().fit(X, y, sample_weight)
+        with self._undone_on_failure():
+            is_warm = self.warm_start and hasattr(self, "net_")
+            (inputs, targets, weights), output = self._rows(X, y, sample_weight, is_warm)
+            names, width = getattr(self, "feature_names_in_", None), targets.shape[1]
+            dy = arguments.checked_gradients(dy, (*targets.shape, inputs.shape[1]), names)
+            both = Table.merged(inputs, np.hstack([targets, dy.reshape(len(dy), -1)]), weights)
+            table, flat = both._replace(targets=both.targets[:, :width]), both.targets[:, width:]
+            self._fit(table, output, is_warm, flat.reshape(-1, *dy.shape[1:]))
+        return self
 
     def predict(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """Predict the targets.
