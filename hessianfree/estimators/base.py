@@ -401,7 +401,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
     def _with_gradients(self, trainer: Trainer, table: Table, dy: np.ndarray) -> Trainer:
         """`dy` has a matrix of outputs by inputs for each of the table's rows, in their units."""
         gradients = (dy * self._inputs.scale / self._targets.scale[:, None]).swapaxes(1, 2)
-        gradients[:, self._inputs.is_constant] = np.nan
+        gradients[:, self._inputs.is_constant[:, None] | self._targets.is_constant] = np.nan
         if self.early_stopping:
             gradients = self._split(table._replace(inputs=gradients), False)[0].inputs
         if np.isnan(gradients).all():

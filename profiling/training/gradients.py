@@ -23,9 +23,10 @@ PROBLEMS = {
 
 
 def gradients(function: Callable[..., np.ndarray], x: np.ndarray) -> np.ndarray:
-    """By a complex step, which is exact."""
-    step = 1e-30
-    return np.transpose([function(*(x + 1j * step * e).T).imag for e in np.eye(x.shape[1])]) / step
+    """By central differences."""
+    steps = 1e-5 * np.ptp(x, axis=0)
+    changes = [function((x + h).T) - function((x - h).T) for h in np.diag(steps)]
+    return np.transpose(changes) / (2 * steps)
 
 
 def measure(name: str, seed: int, use_gpu: bool, most_rows: int | None) -> dict[str, Any]:
