@@ -41,6 +41,9 @@ WHOLE = (
     "control/test_loop_derivatives.py::test_products_are_never_rounded",
     "control/test_step_plants.py::test_many_starts_are_worked_in_chunks",
     "control/test_step_plants.py::test_minibatches_a_test_plant_a_curriculum_and_debugging",
+    # Measured gradients combined with what is also tested alone
+    "estimators/test_sensitivities.py::test_several_targets",
+    "estimators/test_sensitivities.py::test_a_warm_start",
     # Second checks of derivatives that are compared with PyTorch's
     "curvature/test_random_architectures.py::test_the_matrix_is_symmetric",
     "curvature/test_derivatives.py::test_against_finite_differences",
@@ -72,6 +75,9 @@ SOME_CASES = {
     "cuda/test_overflow.py": {
         "test_an_overflow_does_not_reach_the_next_update": "dense|bf16",
         "test_a_warm_start_that_overflows_does_not_spoil_the_solve": "dense|recurrent-bf16-whole",
+    },
+    "estimators/test_sensitivities.py": {
+        "test_a_linear_model_has_the_slope_of_exact_gradients": "cpu|64"
     },
     "nets/test_jacobian.py": {"test_every_layer_against_pytorch": "cpu|images|gated"},
     "curvature/test_derivatives.py": {

@@ -44,6 +44,7 @@ ON_THE_CPU = [
     "--tuning-runs 1 --rows 20 --peers AdamW",
     "pytorch/race_physics --seconds 0.1 --tuning 0.01 --seeds 1 --points 40 --width 3",
     "training/estimators --tables iris friedman2 --rows 40 --alphas 1",
+    "training/gradients --problems friedman --rows 5",
     "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
     "training/race_tables --tables borehole diabetes --rows 40 --splits 1",
 ]
