@@ -63,9 +63,11 @@ def test_a_scaling_is_extended_as_if_it_had_seen_all_rows():
 
 @pytest.mark.parametrize("class_weight", ["balanced", {1: 5}])
 def test_class_weights_are_those_of_logistic_regression(class_weight):
-    x, y = datasets.make_classification(200, 5, weights=[0.85], class_sep=0.5, random_state=0)
+    x, y = datasets.make_classification(
+        200, 5, n_redundant=0, weights=[0.85], class_sep=0.5, random_state=0
+    )
     x = scale(x)
-    ours = hf.HFClassifier((), alpha=0, tol=0, max_iter=30, class_weight=class_weight)
+    ours = hf.HFClassifier((), alpha=0, tol=1e-12, random_state=0, class_weight=class_weight)
     theirs = LogisticRegression(C=1e12, tol=1e-10, class_weight=class_weight)
     found, expected = (model.fit(x, y).predict_proba(x) for model in (ours, theirs))
     np.testing.assert_allclose(found, expected, atol=1e-4)
