@@ -188,7 +188,7 @@ def _twin(net: FFNet) -> RNNet:
 def _reestimated(twin: RNNet, decays: Decays, posterior: Posterior, noise: float) -> Decays:
     first, total = first_block(twin), posterior.effective_parameters
     variances = sum(direction**2 for direction in posterior.covariance.directions())
-    shares = (1 - decays.alpha * variances).clip(0)
+    shares = np.maximum(1 - decays.alpha * variances, 0)
     by_input = first.matrix(shares).sum(axis=1) * total / (shares.sum() or 1)
     effective = EffectiveParameters(total, by_input, math.nan)
     return decays.reestimated(twin.W.astype(float), first, effective, noise)

@@ -18,7 +18,7 @@ from hessianfree.nonlinearities import Linear, Logistic, Nonlinearity, ReLU, Tan
 from hessianfree.nonlinearities.base import formula_of
 
 # For each nonlinearity f, the a and b with f'' = (a + b f) f'.
-_BENDS = {Tanh: (0, -2), Logistic: (1, -2), ReLU: (0, 0)}
+_BENDS: dict[type, tuple[int, int]] = {Tanh: (0, -2), Logistic: (1, -2), ReLU: (0, 0)}
 
 
 def with_tangents(layers: Sequence[Layer]) -> list[Layer]:

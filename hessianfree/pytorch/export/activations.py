@@ -97,7 +97,7 @@ class Formula(torch.nn.Module):
             elif operation == "number":
                 values.append(x.new_full((), number))
             elif operation == "if_negative":
-                values.append(torch.where(operands[0] < 0, *operands[1:]))
+                values.append(torch.where(operands[0] < 0, operands[1], operands[2]))
             else:
                 values.append(getattr(torch, operation.replace("power", "pow"))(*operands))
         return values[-1]

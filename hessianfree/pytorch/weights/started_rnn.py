@@ -16,7 +16,7 @@ class StartedRNN(torch.nn.RNN):
         super().__init__(**settings)
         self.suffixes = ["_l0", "_l0_reverse"][: 1 + self.bidirectional]
         for suffix in self.suffixes:
-            start = torch.nn.Parameter(torch.zeros_like(self.bias_ih_l0))
+            start = torch.nn.Parameter(torch.zeros_like(self.get_parameter("bias_ih_l0")))
             self.register_parameter(f"start{suffix}", start)
 
     def forward(self, input: Any, hx: Tensor | None = None) -> Any:
