@@ -26,6 +26,8 @@ class Backward(TorchFunctionMode):
     Attributes
     ----------
     is_called : bool
+    left : dict
+        The gradients as the first call has left them, if it has read any.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -36,6 +38,7 @@ class Backward(TorchFunctionMode):
         self._owed: list[Tensor] = []
         self._own: dict[Tensor, Tensor] = {}
         self._foreign: dict[Tensor, Tensor] = {}
+        self.left: dict[Tensor, Tensor] = {}
 
     def take(self) -> Tensor | None:
         """The sum of the last call's losses, whose graph it then lets go of."""
@@ -45,14 +48,15 @@ class Backward(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         is_first, self._is_first = self._is_first, False
-        left = _gradients(self._own) if is_first else {}
+        if is_first:
+            self.left = _gradients(self._own)
         for parameter in self._own:
             parameter.grad = None
         if not is_first:
             _write(self._foreign)
         elif error[0] is None and self._total is not None:
             self._serve_others()
-            _require_parallel(self._own, left)
+            _require_parallel(self._own, self.left)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.flat import joined
+from hessianfree.pytorch.flat import joined, real
 
 
 class Box(NamedTuple):
@@ -105,7 +105,7 @@ def _sides(bounds: tuple[Any, Any] | None, parameter: Tensor) -> tuple[Tensor, T
     if parameter.is_complex():
         if bounds is not None:
             raise ValueError("a complex parameter cannot have bounds")
-        parameter = torch.view_as_real(parameter.detach().resolve_conj())
+        parameter = real(parameter.detach())
     low, high = (
         torch.as_tensor(missing if side is None else side, dtype=parameter.dtype)
         for side, missing in zip(bounds or (None, None), (-math.inf, math.inf), strict=True)

@@ -34,7 +34,7 @@ class Closure:
         backward, is_first, self._is_first = self._backward, self._is_first, False
         with backward if is_first or backward.is_called else nullcontext():
             returned = self._function()
-        if (loss := _loss_among(returned, backward.take())) is None:
+        if (loss := loss_among(returned, backward.take())) is None:
             return returned
         terms = None
         with torch._C.DisableTorchFunction(), suppress(NotConvexError):
@@ -51,7 +51,7 @@ class Closure:
         return is_wanted and is_sound(terms, loss, self._parameters, self._verdicts)
 
 
-def _loss_among(returned: Any, total: Tensor | None) -> Tensor | None:
+def loss_among(returned: Any, total: Tensor | None) -> Tensor | None:
     """Other optimizers lower what ``backward`` was called on. A closure may return just a copy."""
     is_lone = isinstance(returned, Tensor) and not returned.ndim
     if total is None:

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from hessianfree.optimizers.decay import DecayState
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.layout import real
+from hessianfree.pytorch.backward import scalar
+from hessianfree.pytorch.flat import length, real
+from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.problem import Callables, call_loss, half_sum_of_squares
+from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.split import Split
 from hessianfree.pytorch.state import note, numbers_of
 from hessianfree.support import validation
@@ -40,31 +45,18 @@ class Decay:
         self.automatic = [parameter for parameter, asked in self._asked.items() if asked == "auto"]
         self.state = DecayState(**numbers_of(optimizer).get("decay", {}))
 
-    def strengths(self) -> dict[Tensor, float]:
-        """Those that are not 0. Each adds ``strength / 2 * |parameter|²`` to the loss."""
-        found = {p: self.state.strength if x == "auto" else x for p, x in self._asked.items()}
-        return {parameter: float(strength) for parameter, strength in found.items() if strength}
+    def strengths(self, ranks: int) -> dict[Tensor, float]:
+        """Those that are not 0. Each adds ``strength / 2 * |parameter|²`` to a rank's loss.
 
-    def penalty(self) -> float:
-        """What that comes to now."""
-        return sum(s / 2 * _squared_norm([p]) for p, s in self.strengths().items())
+        A number is meant for each rank's loss, as in PyTorch. The automatic one is for their sum.
+        """
+        share = self.state.strength / ranks
+        found = {p: share if asked == "auto" else asked for p, asked in self._asked.items()}
+        return {parameter: float(strength) for parameter, strength in found.items() if strength}
 
     def squared_norm(self) -> float:
         """That of the `automatic` parameters."""
         return _squared_norm(self.automatic)
-
-    def added_to(self, parts: Sequence[Callables]) -> list[Callables]:
-        """The parts of a batch, the first of which has the penalty too."""
-        (forward, loss), *others = parts
-        if not (strengths := self.strengths()):
-            return list(parts)
-
-        def residuals() -> list[Tensor]:
-            return [math.sqrt(strength) * p.reshape(1, -1) for p, strength in strengths.items()]
-
-        if loss is None:
-            return [(lambda: _with_residuals(forward(), residuals()), None), *others]
-        return [(forward, _with_penalty(loss, residuals)), *others]
 
     def follow_steps(self, loss: float, own_gain: float, rows: int) -> None:
         """Take in the mean loss of some whitened steps, after so many rows in all.
@@ -77,7 +69,7 @@ class Decay:
         gap = max(own_gain - tuned.usual_gain * abs(loss), tuned.gap_memory * numbers.get("gap", 0))
         note(self._optimizer, gap=gap * are_labels)
         if squared_norm := self.squared_norm():
-            per_row = sum(parameter.numel() for parameter in self.automatic) / rows
+            per_row = sum(map(length, self.automatic)) / rows
             self.state.chance = [1, 0.0]  # both losses are of the same rows
             reading = Reading(loss, loss + gap, 1, per_row, squared_norm, are_labels, 0)
             follow_gap(self.state, reading)
@@ -87,6 +79,56 @@ class Decay:
     def keep(self) -> None:
         """Store the state."""
         note(self._optimizer, decay=vars(self.state).copy())
+
+
+class Penalty:
+    """A decay as a term of one step's loss, for the parameters that the user's own loss reads."""
+
+    def __init__(self, decay: Decay, ranks: Ranks) -> None:
+        self._decay, self._ranks = decay, ranks
+        self.is_zero = not decay.strengths(1)
+        self._used: set[int] = set()
+
+    def added_to(self, parts: Sequence[Callables]) -> list[Callables]:
+        """The parts of a batch. The last has it, for by then all have shown what they read."""
+        if self.is_zero:
+            return list(parts)
+        *others, (forward, loss) = (
+            (self._noted(forward), None if loss is None else self._noted(partial(call_loss, loss)))
+            for forward, loss in parts
+        )
+        if loss is None:
+            return [*others, (lambda: _with_residuals(forward(), self._residuals()), None)]
+        return [*others, (forward, lambda outputs: _with_squares(loss(outputs), self._residuals()))]
+
+    def value(self) -> float:
+        """What it comes to now, over all ranks."""
+        if self.is_zero:
+            return 0.0
+        own = sum(strength / 2 * _squared_norm([p]) for p, strength in self._strengths())
+        return self._ranks.totals(own)[0]
+
+    def _strengths(self) -> list[tuple[Tensor, float]]:
+        strengths = self._decay.strengths(self._ranks.size)
+        return [(p, strength) for p, strength in strengths.items() if id(p) in self._used]
+
+    def _residuals(self) -> list[Tensor]:
+        return [math.sqrt(strength) * p.reshape(1, -1) for p, strength in self._strengths()]
+
+    def _noted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same function, whose first result shows what it reads."""
+        is_first = True
+
+        def call(*arguments: Any) -> Any:
+            nonlocal is_first
+            result = function(*arguments)
+            if is_first:
+                tensors = (x for x in tree_leaves(result) if isinstance(x, Tensor))
+                self._used.update(Graph(x for x in tensors if x.requires_grad).leaves)
+            is_first = False
+            return result
+
+        return call
 
 
 def checked_decay(group: dict[str, Any]) -> float | str:
@@ -102,17 +144,15 @@ def _squared_norm(parameters: Sequence[Tensor]) -> float:
     return float(sum(real(p.detach()).double().square().sum() for p in parameters))
 
 
-def _with_penalty(
-    loss: Callable[..., Tensor], residuals: Callable[[], list[Tensor]]
-) -> Callable[[Any], Tensor]:
-    return lambda outputs: call_loss(loss, outputs) + half_sum_of_squares(residuals())
+def _with_squares(loss: Any, residuals: list[Tensor]) -> Tensor:
+    return scalar(loss) + half_sum_of_squares(residuals) if residuals else loss
 
 
 def _with_residuals(found: Any, residuals: list[Tensor]) -> Any:
     """What a `Closure` has returned, with further squares."""
     if not isinstance(found, Split):
         return found, residuals
-    penalty = half_sum_of_squares(residuals)
+    loss = _with_squares(found.loss, residuals)
     if not found.is_sum_of_squares:
-        return found._replace(loss=found.loss + penalty)
-    return found._replace(outputs=[*found.outputs, *residuals], loss=found.loss + penalty.detach())
+        return found._replace(loss=loss)
+    return found._replace(outputs=[*found.outputs, *residuals], loss=loss.detach())

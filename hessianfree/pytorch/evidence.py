@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.pytorch.backend import TorchMatrices
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, parted
+from hessianfree.pytorch.flat import joined, length, parted, real
 from hessianfree.pytorch.gram import TorchGram
 from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.linearization import Linearization, WholeLinearization
@@ -39,7 +38,7 @@ class Trainee:
     def __init__(self, optimizer: Any, decay: Decay, linearize: Linearizer) -> None:
         self._optimizer, self._decay, self._linearize = optimizer, decay, linearize
         self._parameters = trainable(optimizer.param_groups)
-        self.size = sum(parameter.numel() for parameter in self._parameters)
+        self.size = sum(map(length, self._parameters))
         if stored := decay.state.search:
             decay.state.search = stored | {"phase": _PHASES[stored["phase"]]}
 
@@ -90,7 +89,7 @@ class Trainee:
     def evidence(self) -> Evidence:
         with self._linearize() as (problem, linear):
             automatic = set(self._decay.automatic)
-            masks = [torch.full_like(p, p in automatic) for p in problem.parameters]
+            masks = [torch.full_like(real(p), p in automatic) for p in problem.parameters]
             spectrum = _spectrum(problem, linear, joined(masks, problem.weights))
         squared_norm = self._decay.squared_norm()
         return Evidence.of(self.data, spectrum, self.loss, self.loss, squared_norm, self.strength)
@@ -142,11 +141,9 @@ def _observations(problem: WholeProblem, linear: WholeLinearization) -> Observat
 
 def _spectrum(problem: WholeProblem, linear: WholeLinearization, free: Tensor) -> Spectrum:
     """That of G, for the weights where `free` is 1."""
-    backend = TorchMatrices(linear.dtype, linear.device)
     if linear.side > SEARCH.exact_side:
+        backend = TorchMatrices(linear.dtype, linear.device)
         objective: Any = TorchObjective(backend, problem, linear, free, None, None)
         return Spectrum.estimated(objective, free, SEARCH.products)
     (gram := TorchGram(linear)).rescale(free)
-    values = torch.linalg.eigvalsh(gram.matrix).cpu().numpy()
-    is_resolved = values > np.finfo(backend.dtype).eps * values.max()
-    return Spectrum(values * is_resolved, np.ones(len(values)))
+    return Spectrum.of(gram.matrix.to("cpu", linear.dtype).numpy())

@@ -13,6 +13,11 @@ def joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def real(tensor: Tensor) -> Tensor:
+    """A view in which a complex number is two."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def length(tensor: Tensor) -> int:
     """How many entries of a vector it takes."""
     return tensor.numel() * (1 + tensor.is_complex())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.bounds import Box
-from hessianfree.pytorch.layout import real
+from hessianfree.pytorch.flat import real
 
 _NAMES = "latest", "average", "start"
 
@@ -39,9 +39,10 @@ class Iterates:
         """Inside, the parameters are where a gradient is due. After, they are the average."""
         values, tuned = self._values(), tuning.WHITENED
         surplus = (tuned.first_lead - tuned.last_lead) / (1 + updates / tuned.lead_half_life)
+        lead = tuned.last_lead + surplus
         self._adopt_edits(values, may_wait)
         try:
-            torch._foreach_lerp_(values, self.latest, tuned.last_lead + surplus)
+            torch._foreach_lerp_(self._free(values), self._free(self.latest), lead)
             torch.clear_autocast_cache()
             yield
         finally:
@@ -64,7 +65,8 @@ class Iterates:
 
     def restart(self) -> None:
         """Take back all steps."""
-        torch._foreach_copy_([*self.latest, *self.average], 2 * self.start)
+        for each in self.latest, self.average:
+            torch._foreach_copy_(self._free(each), self._free(self.start))
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of all three."""
@@ -81,6 +83,10 @@ class Iterates:
 
     def _values(self) -> list[Tensor]:
         return [real(parameter.data) for parameter in self._parameters]
+
+    def _free(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those of the parameters that are not frozen."""
+        return [x for x, p in zip(tensors, self._parameters, strict=True) if p.requires_grad]
 
     def _adopt_edits(self, values: list[Tensor], may_wait: bool) -> None:
         """Start again from each weight that is not as the last step left it."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hessianfree.nn.parameters import Block
 from hessianfree.pytorch import tuning
+from hessianfree.pytorch.flat import real
 
 
 class Layer(NamedTuple):
@@ -65,11 +66,6 @@ class Layout:
         for view, part in zip(self.views(order), parts, strict=True):
             view.copy_(part.view_as(view))
         return order
-
-
-def real(tensor: Tensor) -> Tensor:
-    """A view in which a complex number is two."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _has_bias(weight: Tensor, later: Sequence[Tensor]) -> bool:

@@ -8,8 +8,7 @@ from torch import Tensor
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined
-from hessianfree.pytorch.layout import real
+from hessianfree.pytorch.flat import joined, real
 from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.settings import Settings, StepChoice
 from hessianfree.pytorch.state import note, numbers_of

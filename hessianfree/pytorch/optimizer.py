@@ -1,6 +1,5 @@
 """The Hessian-free optimizer for PyTorch."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,13 +15,12 @@ from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import checked_bounds
 from hessianfree.pytorch.closure import Closure
 from hessianfree.pytorch.covariance import covariance
-from hessianfree.pytorch.decay import Decay, checked_decay
+from hessianfree.pytorch.decay import Decay, Penalty, checked_decay
 from hessianfree.pytorch.evidence import Trainee
 from hessianfree.pytorch.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.minibatches import Minibatches
-from hessianfree.pytorch.parts import SummedLinearization, SummedProblem, problem_of
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Callables, Problem, WholeProblem
+from hessianfree.pytorch.parts import linearized, problem_of
+from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Group, Settings, StepChoice, require_known_keys, trainable
@@ -215,38 +213,34 @@ class HessianFree(torch.optim.Optimizer):
             In float64, with a row for each entry of each parameter that is not frozen, and two for
             a complex one. It is infinite for those that the data leave open. Bounds do not count.
         """
-        candidates = self._candidates()
+        candidates, parts = self._candidates(), _parts_of(forward, loss)
         # A likelihood needs its own curvature.
-        parts = _with_closures(_parts_of(forward, loss), candidates, {}, not absolute_sigma)
-        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
-            problem = problem_of(candidates, parts, replay, ranks)
-            if not isinstance(problem, Problem):
+        with _linearized(candidates, parts, may_reweight=not absolute_sigma) as (_, linear):
+            if not isinstance(linear, Linearization):
                 raise ValueError("a covariance needs all the data in one piece, in one process")
-            with torch.no_grad():
-                linear = Linearization(problem, Planner())
-                return covariance(problem, linear, candidates, absolute_sigma)
+            return covariance(linear.problem, linear, candidates, absolute_sigma)
 
     def _solve(
         self, settings: Settings, candidates: list[Tensor], parts: list[Callables], decay: Decay
     ) -> tuple[Tensor, float]:
         """Take a step that is not whitened. Return the loss before and after, without any decay."""
         solver = self._solver = self._solver or Solver()
-        may_trace = parts[0][1] is None and not decay.strengths()
+        penalty = Penalty(decay, ranks := Ranks(candidates))
+        may_trace = parts[0][1] is None and penalty.is_zero
         trace = solver.captures.trace(candidates, solver.planner) if may_trace else None
-        parts = decay.added_to(_with_closures(parts, candidates, solver.verdicts))
-        penalty = decay.penalty()
-        with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
+        parts = penalty.added_to(_with_closures(parts, candidates, solver.verdicts))
+        with Replay(candidates[0].device) as replay, ranks:
             with Batch() as batch:
                 problem = problem_of(candidates, parts, replay, ranks, trace)
             batch.extend(len(parts), ranks)
+            before = problem.returned - penalty.value()
             with torch.no_grad():
                 solver.step(self, problem, settings, trace)
         self._minibatches.review(self, problem, batch, solver.suits_whitening)
         assert self.last_choice is not None and self.last_update is not None
         curvature = "gauss-newton" if problem.has_split else "hessian"
         self.last_choice = StepChoice(*self.last_choice[:3], curvature)
-        copies = ranks.group.size() if ranks.group else 1  # each rank has added the penalty
-        return problem.returned - copies * penalty, self.last_update.loss - copies * decay.penalty()
+        return before, self.last_update.loss - penalty.value()
 
     def _candidates(self) -> list[Tensor]:
         if not (candidates := trainable(self.param_groups)):
@@ -272,17 +266,14 @@ def _parts_of(forward: Any, loss: Any) -> list[Callables]:
 
 @contextmanager
 def _linearized(
-    candidates: Sequence[Tensor], parts: Sequence[Callables]
+    candidates: Sequence[Tensor], parts: Sequence[Callables], may_reweight: bool = True
 ) -> Iterator[tuple[WholeProblem, WholeLinearization]]:
     """The user's own problem, outside a step."""
-    with Replay(candidates[0].device) as replay, Ranks(candidates) as ranks:
-        problem = problem_of(candidates, _with_closures(parts, candidates, {}), replay, ranks)
+    parts = _with_closures(parts, candidates, {}, may_reweight)
+    with Replay(candidates[0].device, only_looks=True) as replay, Ranks(candidates) as ranks:
+        problem = problem_of(candidates, parts, replay, ranks)
         with torch.no_grad():
-            if isinstance(problem, SummedProblem):
-                yield problem, SummedLinearization(problem, defaultdict(Planner))
-            else:
-                assert isinstance(problem, Problem)
-                yield problem, Linearization(problem, Planner())
+            yield problem, linearized(problem)
 
 
 def _with_closures(

@@ -39,6 +39,14 @@ def problem_of(
     return SummedProblem(candidates, parts, replay, ranks, own) if ranks.group else own
 
 
+def linearized(problem: WholeProblem) -> WholeLinearization:
+    """Its linearization, with nothing known from earlier steps."""
+    if isinstance(problem, SummedProblem):
+        return SummedLinearization(problem, defaultdict(Planner))
+    assert isinstance(problem, Problem)
+    return Linearization(problem, Planner())
+
+
 class SummedProblem(WholeProblem):
     """It has all the parameters, for each part may use others.
 
@@ -63,8 +71,11 @@ class SummedProblem(WholeProblem):
             self.returned = part.returned
             return [part.loss, part.count, part.has_kinks, not part.has_split]
 
-        with ranks.together(), nullcontext() if only else replay.first():
+        if only:  # whose call has met the other ranks, which may have several parts
             found = self._each(facts)
+        else:
+            with ranks.together(), replay.first():
+                found = self._each(facts)
         self.loss, count, kinked, unsplit = ranks.totals(*map(sum, zip(*found, strict=True)))
         self.returned = self.returned.new_tensor(self.loss)
         self.count, self.has_kinks, self.has_split = int(count), bool(kinked), not unsplit

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hessianfree.pytorch.closure import scalar
+from hessianfree.pytorch.backward import scalar
 from hessianfree.pytorch.flat import joined, parted, pulled_back
 from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.graph_checks import require_fresh, require_recorded

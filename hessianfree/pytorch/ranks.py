@@ -43,6 +43,11 @@ class Ranks:
         """That of this process."""
         return self.group.rank() if self.group else 0
 
+    @property
+    def size(self) -> int:
+        """How many there are."""
+        return self.group.size() if self.group else 1
+
     def sum(self, tensor: Tensor) -> Tensor:
         """That over all ranks. It may overwrite `tensor`."""
         if self.group:
@@ -70,7 +75,7 @@ class Ranks:
     def require_alike(self, weights: Tensor) -> None:
         """Refuse parameters that are not copies of each other."""
         if self.group:
-            mean = self.sum(weights.to(torch.float64, copy=True)) / self.group.size()
+            mean = self.sum(weights.to(torch.float64, copy=True)) / self.size
             if any(self.totals(not torch.allclose(mean.to(weights), weights, 1e-3, 1e-6))):
                 raise ValueError(
                     "the ranks have different parameters: put all of them in the module that "

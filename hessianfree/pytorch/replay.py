@@ -24,7 +24,7 @@ class Replay:
     """Lets the first call advance random numbers and buffers, and later calls repeat it.
 
     So a step has one dropout mask, and updates batch norm's running statistics once. A step that
-    fails does not even do that.
+    fails does not even do that, nor does a replay that `only_looks`.
 
     Attributes
     ----------
@@ -32,10 +32,10 @@ class Replay:
         Those with derivatives that the first call has used within an ``autograd.Function``.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, only_looks: bool = False) -> None:
         self._is_on_gpu, self._has_recurrence = device.type == "cuda", False
         self._before = self._after = _Moment(_generators(device))
-        self._is_narrowed = False
+        self._only_looks, self._is_narrowed = only_looks, False
         self.unrecorded: list[Tensor] = []
 
     def __enter__(self) -> Self:
@@ -48,7 +48,7 @@ class Replay:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._settings:
             # A backward pass may have run modules again, if they use checkpointing.
-            if error_type is None:
+            if error_type is None and not self._only_looks:
                 self._after.restore()
                 return
             if not self._is_narrowed:

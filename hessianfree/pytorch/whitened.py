@@ -17,10 +17,10 @@ from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
 from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, parted
-from hessianfree.pytorch.gradients import loss_and_gradients
+from hessianfree.pytorch.flat import joined, parted, real
+from hessianfree.pytorch.gradients import Gradients
 from hessianfree.pytorch.iterates import Iterates
-from hessianfree.pytorch.layout import Layout, real
+from hessianfree.pytorch.layout import Layout
 from hessianfree.pytorch.problem import Callables
 from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.statistics import RunningStatistics
@@ -54,6 +54,7 @@ class WhitenedSteps:
         self.backend, layout = kind(widest.dtype, widest.device), Layout(parameters)
         self._layout, self._sizes = layout, StepSizes.of(curvature)
         self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
+        self._gradients = Gradients()
         self._watched: Sequence[torch.nn.Module] | None = None
         self._start_whitening()
 
@@ -70,7 +71,7 @@ class WhitenedSteps:
         may_wait = is_check or not self.backend.runs_ahead
         with self._iterates.probed(updates, may_wait), self._statistics.guarded():
             with Batch(self._watched) as batch, Ranks(self.parameters) as ranks:
-                loss, moved = self._take_gradient(parts, ranks)
+                loss, users = self._take_gradient(parts, ranks)
             batch.extend(len(parts), ranks)
             self._watched = batch.modules
             if may_wait and batch.repeats(earlier):
@@ -78,13 +79,15 @@ class WhitenedSteps:
                 return None
             if may_wait:
                 self._require_finite(loss)
+            else:
+                self._statistics.restore_unless(loss.isfinite())
             self.rows, self.fingerprint = batch.rows or 0, batch.fingerprint
             self._losses.append(loss)
             if is_check and not self._passes_check(decay):
                 return loss
             size = self._sizes.at(updates + 1, batch.rows)
-            self._move(moved, size, decay, ranks.group.size() if ranks.group else 1)
-            self._iterates.follow(moved, updates + 1, box)
+            self._move(users, size, decay, ranks.size)
+            self._iterates.follow(list(users), updates + 1, box)
         if may_wait:
             self.report = UpdateReport(loss.item(), size, 0, 0, Precision.FULL)
         return loss
@@ -104,6 +107,7 @@ class WhitenedSteps:
         ]
         return self._iterates.state_dict() | {
             "whitening": whitening | {"arrays": arrays},
+            "must_watch": self._gradients.must_watch,
             "sizes": asdict(self._sizes),
             "losses": list(map(float, self._losses)),
             "own_gains": list(map(float, self._own_gains)),
@@ -118,6 +122,7 @@ class WhitenedSteps:
         self._whitening.load_state_dict(state["whitening"] | {"arrays": arrays})
         self._sizes, self.fingerprint = StepSizes(**state["sizes"]), state["fingerprint"]
         self._losses, self._own_gains = list(state["losses"]), list(state["own_gains"])
+        self._gradients.must_watch = state["must_watch"]
 
     def _start_whitening(self) -> None:
         layout, settings = self._layout, tuning.WHITENED.whitening
@@ -126,38 +131,43 @@ class WhitenedSteps:
         self._parts = layout.views(self._whitening.vector)
         self._losses, self._own_gains = [], []
 
-    def _take_gradient(self, parts: Sequence[Callables], ranks: Ranks) -> tuple[Tensor, list[int]]:
-        """Write it to the whitening's vector. Return the loss, and which parameters it has used."""
-        free = [i for i, parameter in enumerate(self.parameters) if parameter.requires_grad]
+    def _take_gradient(
+        self, parts: Sequence[Callables], ranks: Ranks
+    ) -> tuple[Tensor, dict[int, float]]:
+        """Write it to the whitening's vector. Return the loss, and how many ranks use what."""
+        free = {i: each for i, each in enumerate(self.parameters) if each.requires_grad}
         vector, losses, used = self._whitening.vector.zero_(), [], set[int]()
+        is_early = self._whitening.updates < 2
         with ranks.together():
-            for callables in parts:
-                loss, gradients = loss_and_gradients(*callables, [self.parameters[i] for i in free])
+            for number, part in enumerate(parts):
+                loss, gradients = self._gradients.of(number, part, list(free.values()), is_early)
                 pairs = zip(free, gradients, strict=True)
                 found = {i: real(x.detach().to_dense()) for i, x in pairs if x is not None}
                 torch._foreach_add_([self._parts[i] for i in found], list(found.values()))
                 losses.append(loss)
                 used.update(found)
-        if not ranks.group:
-            return sum(losses[1:], losses[0]), sorted(used)
-        ranks.sum(vector)
-        return ranks.sum(torch.stack(losses).sum().to(vector)), free
+        loss = sum(losses[1:], losses[0])
+        if ranks.group:
+            ranks.sum(vector)
+            loss = ranks.sum(loss.to(vector, copy=True))
+        counts = ranks.totals(*(index in used for index in free))
+        return loss, {index: count for index, count in zip(free, counts, strict=True) if count}
 
-    def _move(self, moved: list[int], size: float, decay: Decay, ranks: int) -> None:
+    def _move(self, users: dict[int, float], size: float, decay: Decay, ranks: int) -> None:
         """Turn the gradient into a step of the latest weights."""
         vector, latest = self._whitening.vector, self._iterates.latest
         gradient = vector.clone() if decay.automatic else None
-        strengths, shrunk = decay.strengths(), set(decay.automatic)
-        for index in moved if strengths else ():
+        strengths, shrunk = decay.strengths(ranks), set(decay.automatic)
+        for index in users if strengths else ():
             if strength := strengths.get(parameter := self.parameters[index]):
-                self._parts[index].add_(real(parameter.data), alpha=ranks * strength)
+                self._parts[index].add_(real(parameter.data), alpha=users[index] * strength)
             if decay.state.shrinkage and parameter in shrunk:
                 latest[index].mul_(1 - size * decay.state.shrinkage)
         self._whitening.apply(Precision.FULL)
         if gradient is not None:
-            self._own_gains.append(size * gradient.dot(vector))
+            self._own_gains.append(size * gradient.dot(vector).nan_to_num(0, 0, 0))
         torch._foreach_add_(
-            [latest[i] for i in moved], [self._parts[i] for i in moved], alpha=-size
+            [latest[i] for i in users], [self._parts[i] for i in users], alpha=-size
         )
 
     def _passes_check(self, decay: Decay) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -144,7 +145,9 @@ RANK_CASES = [
 
 def check_rank(rank, store):
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    distributed.init_process_group(
+        "gloo", f"file://{store}", timedelta(minutes=2), world_size=2, rank=rank
+    )
     torch.manual_seed(0)
     x, y = data()
     own = [slice(0, 120), slice(120, 300)][rank]
@@ -158,6 +161,23 @@ def check_rank(rank, store):
         expected = losses(one, 4, partial(form, alone, x, y))
         assert losses(other, 4, partial(form, shared, x[own], y[own])) == pytest.approx(expected)
         torch.testing.assert_close(flat(shared), flat(alone), rtol=0, atol=1e-6)
+
+    # A number's decay is each rank's own, as a mean loss needs. The automatic one is of their sum.
+    for name, decay, steps in ("auto", 3, 3), ("whitening", 3, 4), ("auto", "auto", 20):
+        alone = nn.Linear(3, 2).double()
+        alone.unused = nn.Parameter(torch.ones(2).double())
+        shared = DistributedDataParallel(copy.deepcopy(alone), find_unused_parameters=True)
+        one, other = (
+            HessianFree(each.parameters(), preconditioner=name, weight_decay=strength)
+            for each, strength in [(alone, 6 if decay == 3 else decay), (shared, decay)]
+        )
+        spans = [[slice(0, 100)], [slice(100, 200), slice(200, 300)]][rank]  # one has more parts
+        expected = losses(one, steps, partial(residuals, alone, x, y))
+        assert losses(other, steps, parts(residuals, shared, x, y, spans)) == pytest.approx(
+            expected
+        )
+        assert other.automatic_decay == pytest.approx(one.automatic_decay, 1e-3)
+        assert (shared.module.unused == 1).all()
 
     # On changing batches of a net with buffers, the ranks choose alike and stay the same.
     model = mlp("cpu", nn.BatchNorm1d(64), sizes=(3, 64, 2), dtype=torch.float32)
