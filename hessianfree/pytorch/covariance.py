@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
+from hessianfree.pytorch.calls.problem import Problem
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.root import Root
 from hessianfree.pytorch.flat import length
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.problem import Problem
-from hessianfree.pytorch.root import Root
 
 
-def covariance(
-    problem: Problem, linear: Linearization, parameters: Sequence[Tensor], absolute_sigma: bool
-) -> Tensor:
+def covariance(linear: Linearization, parameters: Sequence[Tensor], absolute_sigma: bool) -> Tensor:
     """That of all entries of `parameters`, of which the problem may use only some."""
+    problem = linear.problem
     if (size := sum(map(length, parameters))) > (most := tuning.SOLVES.precise_side):
         raise ValueError(f"a covariance is of at most {most:,} parameters, not {size:,}")
     linear.require_gradient()

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from hessianfree.optimizers.decay import DecayState
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.backward import scalar
+from hessianfree.pytorch.calls.backward import scalar
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.problem import Callables, call_loss, half_sum_of_squares
+from hessianfree.pytorch.calls.split import Split
 from hessianfree.pytorch.flat import length, real
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.problem import Callables, call_loss, half_sum_of_squares
 from hessianfree.pytorch.ranks import Ranks
-from hessianfree.pytorch.split import Split
 from hessianfree.pytorch.state import note, numbers_of
 from hessianfree.support import validation
 from hessianfree.training.gap import Reading, follow_gap

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.pytorch.backend import TorchMatrices
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.problem import WholeProblem
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, length, parted, real
-from hessianfree.pytorch.gram import TorchGram
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.objective import TorchObjective
-from hessianfree.pytorch.problem import WholeProblem
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.flat import joined, length, parted, real, widest
 from hessianfree.pytorch.settings import trainable
+from hessianfree.pytorch.solves.gram import TorchGram
+from hessianfree.pytorch.solves.objective import TorchObjective
 from hessianfree.pytorch.state import note, numbers_of
 from hessianfree.training.evidence import Evidence, Observations
 from hessianfree.training.search import Fit, Search
@@ -114,8 +114,8 @@ class Trainee:
         return search
 
     def _weights(self) -> Tensor:
-        widest = max((p.real for p in self._parameters), key=Tensor.element_size)
-        return joined([parameter.data for parameter in self._parameters], widest).clone()
+        values = [parameter.data for parameter in self._parameters]
+        return joined(values, widest(values).real).clone()
 
     def _assign(self, weights: Any) -> None:
         with torch.no_grad():

@@ -18,6 +18,11 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def widest(tensors: Sequence[Tensor]) -> Tensor:
+    """One whose real numbers have the most digits."""
+    return max(tensors, key=lambda tensor: tensor.dtype.to_real().itemsize)
+
+
 def length(tensor: Tensor) -> int:
     """How many entries of a vector it takes."""
     return tensor.numel() * (1 + tensor.is_complex())

@@ -11,21 +11,21 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hessianfree.optimizers.strategies import UpdateReport
-from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import checked_bounds
-from hessianfree.pytorch.closure import Closure
+from hessianfree.pytorch.calls.closure import Closure
+from hessianfree.pytorch.calls.problem import Callables, WholeProblem
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.calls.split import Verdicts
 from hessianfree.pytorch.covariance import covariance
 from hessianfree.pytorch.decay import Decay, Penalty, checked_decay
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.parts import linearized, problem_of
 from hessianfree.pytorch.evidence import Trainee
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.minibatches import Minibatches
-from hessianfree.pytorch.parts import linearized, problem_of
-from hessianfree.pytorch.problem import Callables, WholeProblem
 from hessianfree.pytorch.ranks import Ranks
-from hessianfree.pytorch.replay import Replay
 from hessianfree.pytorch.settings import Group, Settings, StepChoice, require_known_keys, trainable
-from hessianfree.pytorch.solver import Solver
-from hessianfree.pytorch.split import Verdicts
+from hessianfree.pytorch.solves.solver import Solver
+from hessianfree.pytorch.whitening.batches import Batch
+from hessianfree.pytorch.whitening.minibatches import Minibatches
 from hessianfree.support import validation
 
 _NEEDS_CLOSURE = (
@@ -218,7 +218,7 @@ class HessianFree(torch.optim.Optimizer):
         with _linearized(candidates, parts, may_reweight=not absolute_sigma) as (_, linear):
             if not isinstance(linear, Linearization):
                 raise ValueError("a covariance needs all the data in one piece, in one process")
-            return covariance(linear.problem, linear, candidates, absolute_sigma)
+            return covariance(linear, candidates, absolute_sigma)
 
     def _solve(
         self, settings: Settings, candidates: list[Tensor], parts: list[Callables], decay: Decay

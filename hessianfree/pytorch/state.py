@@ -11,8 +11,8 @@ from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.gauss_newton import GaussNewtonState
 from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.safeguards import Safeguards, UnitFreeSafeguards
+from hessianfree.pytorch.calls.problem import WholeProblem
 from hessianfree.pytorch.flat import joined, parted
-from hessianfree.pytorch.problem import WholeProblem
 
 
 class State:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from hessianfree.demos.shock import gradient
-from hessianfree.pytorch import HessianFree, cuda_graphs
+from hessianfree.pytorch import HessianFree
+from hessianfree.pytorch.derivatives import cuda_graphs
 from tests.pytorch.test_jacobian import GENERAL, ONE_PASS, Bench
 from tests.pytorch.test_optimizer import flat, mlp, normal, pytestmark  # noqa: F401
 

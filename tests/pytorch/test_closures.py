@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from hessianfree.demos.shock import gradient
 from hessianfree.pytorch import HessianFree
-from hessianfree.pytorch.closure import Closure
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem
-from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch.calls.closure import Closure
+from hessianfree.pytorch.calls.problem import Problem
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.planner import Planner
 from tests.pytorch.test_optimizer import (  # noqa: F401
     both_types,
     flat,

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from hessianfree.pytorch import HessianFree, whitened
+from hessianfree.pytorch import HessianFree
 from hessianfree.pytorch.backend import QueuedMatrices
+from hessianfree.pytorch.whitening import whitened
 from tests.pytorch.test_models import batches, net, started, train
 from tests.pytorch.test_optimizer import assert_same, flat, losses, normal, parameter, retune
 
@@ -42,9 +43,9 @@ def test_decay_does_not_hide_a_loss_without_parameters(device):
 
 
 def test_a_complex_parameter_has_the_automatic_decay_of_two_real_ones(device):
-    x, y = (torch.randn(12, n, dtype=torch.complex128).to(device) for n in (8, 1))
+    x, y = (torch.randn(80, n, dtype=torch.complex128).to(device) for n in (40, 1))
     y = y + x[:, :3].sum(1, keepdim=True)
-    z, pairs = parameter(device, [[0j]] * 8, torch.complex128), parameter(device, [[[0, 0]]] * 8)
+    z, pairs = parameter(device, [[0j]] * 40, torch.complex128), parameter(device, [[[0, 0]]] * 40)
     one, other = (HessianFree([each], weight_decay="auto") for each in (z, pairs))
     losses(one, 25, lambda: x @ z - y)
     losses(other, 25, lambda: x @ torch.view_as_complex(pairs) - y)
@@ -107,6 +108,14 @@ def test_whitened_steps_refuse_stale_graphs_and_hidden_weights(device, backward)
         run([a, b], lambda: b - stale)
     with pytest.raises(ValueError, match="use_reentrant=False"):
         run(model.parameters(), lambda: model[2:](checkpoint(model[:2], x, use_reentrant=True)))
+
+
+def test_a_state_dict_keeps_the_digits_of_the_widest_parameter(device):
+    a, b = parameter(device, [1.0, 2], torch.float32), parameter(device, [0.1, 0.2])
+    losses(optimizer := HessianFree([a, b], preconditioner="whitening"), 5, lambda: (a, b - 3))
+    (c, d), loaded = copy.deepcopy(([a, b], optimizer))
+    loaded.load_state_dict(optimizer.state_dict())
+    assert losses(loaded, 3, lambda: (c, d - 3)) == losses(optimizer, 3, lambda: (a, b - 3))
 
 
 def test_a_bad_batch_leaves_no_trace_if_the_host_does_not_wait(device, monkeypatch):

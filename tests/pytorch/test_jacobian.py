@@ -8,12 +8,12 @@ from torch.utils.checkpoint import checkpoint
 
 from hessianfree.demos.shock import gradient
 from hessianfree.pytorch import HessianFree
-from hessianfree.pytorch.gram import Sketch, TorchGram
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem
-from hessianfree.pytorch.replay import Replay
-from hessianfree.pytorch.sites import Site
+from hessianfree.pytorch.calls.problem import Problem
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.planner import Planner
+from hessianfree.pytorch.derivatives.sites import Site
+from hessianfree.pytorch.solves.gram import Sketch, TorchGram
 from tests.pytorch.test_optimizer import normal, pytestmark, retune  # noqa: F401
 
 ROWS = 24

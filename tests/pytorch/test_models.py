@@ -15,14 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hessianfree.backend import NumpyBackend, Precision
 from hessianfree.curvature.whitening import Whitening
 from hessianfree.nn.parameters import Block
-from hessianfree.pytorch import HessianFree, whitened
+from hessianfree.pytorch import HessianFree
 from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
-from hessianfree.pytorch.kfac import TorchKFAC
+from hessianfree.pytorch.calls.problem import Problem
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.planner import Planner
 from hessianfree.pytorch.layout import Layout
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem
-from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch.solves.kfac import TorchKFAC
+from hessianfree.pytorch.whitening import whitened
 from tests.pytorch.test_optimizer import assert_same, flat, retune
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")

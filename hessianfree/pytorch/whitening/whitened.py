@@ -14,17 +14,17 @@ from hessianfree.curvature.whitening import Whitening
 from hessianfree.optimizers.strategies import UpdateReport
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
-from hessianfree.pytorch.batches import Batch
 from hessianfree.pytorch.bounds import Box
+from hessianfree.pytorch.calls.problem import Callables
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, parted, real
-from hessianfree.pytorch.gradients import Gradients
-from hessianfree.pytorch.iterates import Iterates
+from hessianfree.pytorch.flat import joined, parted, real, widest
 from hessianfree.pytorch.layout import Layout
-from hessianfree.pytorch.problem import Callables
 from hessianfree.pytorch.ranks import Ranks
-from hessianfree.pytorch.statistics import RunningStatistics
-from hessianfree.pytorch.step_sizes import StepSizes
+from hessianfree.pytorch.whitening.batches import Batch
+from hessianfree.pytorch.whitening.gradients import Gradients
+from hessianfree.pytorch.whitening.iterates import Iterates
+from hessianfree.pytorch.whitening.statistics import RunningStatistics
+from hessianfree.pytorch.whitening.step_sizes import StepSizes
 
 
 class WhitenedSteps:
@@ -49,9 +49,9 @@ class WhitenedSteps:
         self.parameters, self.rows = parameters, 0
         self.fingerprint: Tensor | float | None = None
         self.report: UpdateReport | None = None
-        widest = max((real(p.data) for p in parameters), key=Tensor.element_size)
-        kind = TorchMatrices if widest.device.type == "cpu" else QueuedMatrices
-        self.backend, layout = kind(widest.dtype, widest.device), Layout(parameters)
+        like = widest(parameters)
+        kind = TorchMatrices if like.device.type == "cpu" else QueuedMatrices
+        self.backend, layout = kind(like.dtype.to_real(), like.device), Layout(parameters)
         self._layout, self._sizes = layout, StepSizes.of(curvature)
         self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
         self._gradients = Gradients()

@@ -17,30 +17,25 @@ from hessianfree.optimizers.options import Options
 from hessianfree.optimizers.preconditioners import DiagonalPower, GivenInverse
 from hessianfree.optimizers.stepper import Stepper
 from hessianfree.optimizers.strategies import LongSolves, ShortSolves, UpdateReport
-from hessianfree.pytorch import scaling
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.bounds import Box
-from hessianfree.pytorch.capture import Capture, Captures
-from hessianfree.pytorch.gram import Sketch, TorchGram, sampled_diagonal
-from hessianfree.pytorch.kfac import TorchKFAC
-from hessianfree.pytorch.levenberg_marquardt import LevenbergMarquardt
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.newton import Hessian, SaddleFreeNewton
-from hessianfree.pytorch.objective import TorchObjective
-from hessianfree.pytorch.parts import SummedLinearization, SummedProblem
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem, WholeProblem
-from hessianfree.pytorch.projections import Projections
-from hessianfree.pytorch.settings import (
-    Settings,
-    choose,
-    choose_for_hessian,
-    sizes_of,
-    suits_whitening,
-)
-from hessianfree.pytorch.split import Verdicts
+from hessianfree.pytorch.calls.problem import Problem, WholeProblem
+from hessianfree.pytorch.calls.split import Verdicts
+from hessianfree.pytorch.calls.trace import Trace
+from hessianfree.pytorch.derivatives.capture import Capture, Captures
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.parts import SummedLinearization, SummedProblem
+from hessianfree.pytorch.derivatives.planner import Planner
+from hessianfree.pytorch.settings import Settings
+from hessianfree.pytorch.solves import scaling
+from hessianfree.pytorch.solves.choice import choose, choose_for_hessian, sizes_of, suits_whitening
+from hessianfree.pytorch.solves.gram import Sketch, TorchGram, sampled_diagonal
+from hessianfree.pytorch.solves.kfac import TorchKFAC
+from hessianfree.pytorch.solves.levenberg_marquardt import LevenbergMarquardt
+from hessianfree.pytorch.solves.newton import Hessian, SaddleFreeNewton
+from hessianfree.pytorch.solves.objective import TorchObjective
+from hessianfree.pytorch.solves.projections import Projections
 from hessianfree.pytorch.state import State
-from hessianfree.pytorch.trace import Trace
 
 # Noise and routes follow from how a model is built, but weights of zero may hide that at first.
 _PROBED_STEPS = 1, 2, 8

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.graph import Edge, Graph
-from hessianfree.pytorch.passes import Passes, as_slice
-from hessianfree.pytorch.routes import Route
+from hessianfree.pytorch.calls.graph import Edge, Graph
+from hessianfree.pytorch.derivatives.passes import Passes, as_slice
+from hessianfree.pytorch.derivatives.routes import Route
 
 
 class Term(NamedTuple):

@@ -14,10 +14,10 @@ from hessianfree.curvature.gram import has_fewer_weights
 from hessianfree.curvature.inverse import DampedInverse, rounding_margin
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchBackend
-from hessianfree.pytorch.jacobian import Jacobian
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.passes import as_slice
-from hessianfree.pytorch.root import Root
+from hessianfree.pytorch.derivatives.jacobian import Jacobian
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.passes import as_slice
+from hessianfree.pytorch.derivatives.root import Root
 
 # The diagonal is estimated from so many backward passes.
 _SAMPLES = 8

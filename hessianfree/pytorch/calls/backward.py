@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from hessianfree.pytorch.calls.graph import nodes_behind
 from hessianfree.pytorch.flat import joined
-from hessianfree.pytorch.graph import nodes_behind
 
 _SIGNATURES = {each: inspect.signature(each) for each in (Tensor.backward, torch.autograd.backward)}
 _READ_GRAD: Any = Tensor.grad.__get__  # type: ignore[union-attr]

@@ -5,8 +5,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from hessianfree.pytorch.calls.problem import WholeProblem
 from hessianfree.pytorch.flat import length
-from hessianfree.pytorch.problem import WholeProblem
 
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
 # for good by a start at which the outputs were huge.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.graph import VIEWS, operation_of
+from hessianfree.pytorch.calls.graph import VIEWS, operation_of
 
 _LINEAR = VIEWS | {"Add", "Sub", "Rsub", "Neg", "Sum", "Nansum", "Mean", "Cumsum", "Trace"}
 _LINEAR |= {"Stack", "Cat", "Repeat", "Clone", "ToCopy", "Copy", "CopySlices", "Tril", "Triu"}

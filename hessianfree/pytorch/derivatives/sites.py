@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch.graph import Edge, Graph
+from hessianfree.pytorch.calls.graph import Edge, Graph
 
 # The names under which autograd saves the two matrices. They are a product's last two operands.
 _PRODUCTS = {

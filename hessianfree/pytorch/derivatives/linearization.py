@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
+from hessianfree.pytorch.calls.problem import Evaluation, Problem, WholeProblem
+from hessianfree.pytorch.derivatives.jacobian import Jacobian
+from hessianfree.pytorch.derivatives.passes import Passes
+from hessianfree.pytorch.derivatives.planner import Planner
 from hessianfree.pytorch.flat import joined
-from hessianfree.pytorch.jacobian import Jacobian
-from hessianfree.pytorch.passes import Passes
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Evaluation, Problem, WholeProblem
 
 # A column of J is only rounding if so many products with it cannot be repeated to this share.
 _PROBES, _NOISE_SHARE = 4, 0.03

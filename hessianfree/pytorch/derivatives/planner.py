@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.jacobian import Assembler, Block, Jacobian
-from hessianfree.pytorch.passes import Passes, as_slice
-from hessianfree.pytorch.routes import Route, Router
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.derivatives.jacobian import Assembler, Block, Jacobian
+from hessianfree.pytorch.derivatives.passes import Passes, as_slice
+from hessianfree.pytorch.derivatives.routes import Route, Router
 
 
 class Planner:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.jacobian import Jacobian
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.passes import as_slice
+from hessianfree.pytorch.derivatives.jacobian import Jacobian
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.passes import as_slice
 
 #: Some rows of H or B, and the square blocks that lie along the diagonal there.
 Stretch = tuple[range, Tensor]

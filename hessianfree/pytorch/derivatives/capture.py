@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch import cuda_graphs, tuning
+from hessianfree.pytorch import tuning
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.problem import Problem, half_sum_of_squares
+from hessianfree.pytorch.calls.trace import Trace
+from hessianfree.pytorch.derivatives import cuda_graphs
+from hessianfree.pytorch.derivatives.jacobian import Assembler, Jacobian
+from hessianfree.pytorch.derivatives.linearization import Linearization
+from hessianfree.pytorch.derivatives.passes import Passes
+from hessianfree.pytorch.derivatives.planner import Planner
 from hessianfree.pytorch.flat import joined, parted
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.jacobian import Assembler, Jacobian
-from hessianfree.pytorch.linearization import Linearization
-from hessianfree.pytorch.passes import Passes
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Problem, half_sum_of_squares
-from hessianfree.pytorch.trace import Trace
 
 
 class Capture:

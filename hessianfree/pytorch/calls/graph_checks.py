@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hessianfree.pytorch.graph import VIEWS, Graph, nodes_behind, operation_of
+from hessianfree.pytorch.calls.graph import VIEWS, Graph, nodes_behind, operation_of
 
 
 def require_recorded(

@@ -14,8 +14,8 @@ from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.bounds import Box, least_in_box
-from hessianfree.pytorch.gram import Factored, TorchGram
-from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.pytorch.solves.gram import Factored, TorchGram
+from hessianfree.pytorch.solves.objective import TorchObjective
 
 
 class _Trial(NamedTuple):

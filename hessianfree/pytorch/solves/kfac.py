@@ -17,12 +17,12 @@ from hessianfree.curvature.kfac_inverse import KFACInverse
 from hessianfree.optimizers.preconditioners import Point, Preconditioner
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchMatrices
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.problem import Problem, WholeProblem
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.sites import Site, sites_at
 from hessianfree.pytorch.flat import joined, joined_gradients
-from hessianfree.pytorch.graph import Graph
 from hessianfree.pytorch.layout import Layer, Layout
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.problem import Problem, WholeProblem
-from hessianfree.pytorch.sites import Site, sites_at
 
 
 class TorchKFAC(Preconditioner[Any]):

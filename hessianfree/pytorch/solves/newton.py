@@ -14,9 +14,9 @@ from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.preconditioners import Preconditioner
 from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.gram import formed_by_products
-from hessianfree.pytorch.linearization import WholeLinearization
-from hessianfree.pytorch.objective import TorchObjective
+from hessianfree.pytorch.derivatives.linearization import WholeLinearization
+from hessianfree.pytorch.solves.gram import formed_by_products
+from hessianfree.pytorch.solves.objective import TorchObjective
 
 
 class Spectrum(NamedTuple):

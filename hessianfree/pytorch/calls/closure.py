@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch.backward import Backward, scalar
-from hessianfree.pytorch.graph import operation_of
-from hessianfree.pytorch.split import Split, Verdicts, is_sound
-from hessianfree.pytorch.terms import NotConvexError, Terms
+from hessianfree.pytorch.calls.backward import Backward, scalar
+from hessianfree.pytorch.calls.graph import operation_of
+from hessianfree.pytorch.calls.split import Split, Verdicts, is_sound
+from hessianfree.pytorch.calls.terms import NotConvexError, Terms
 
 
 class Closure:

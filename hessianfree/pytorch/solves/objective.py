@@ -8,12 +8,13 @@ from torch import Tensor
 
 from hessianfree.backend import Precision
 from hessianfree.objective import Curvature
-from hessianfree.pytorch import scaling, tuning
+from hessianfree.pytorch import tuning
 from hessianfree.pytorch.backend import TorchBackend
 from hessianfree.pytorch.bounds import Box
-from hessianfree.pytorch.capture import Capture
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.problem import WholeProblem
+from hessianfree.pytorch.calls.problem import WholeProblem
+from hessianfree.pytorch.derivatives.capture import Capture
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.solves import scaling
 
 
 class TorchObjective:

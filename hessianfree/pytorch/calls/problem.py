@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hessianfree.pytorch.backward import scalar
-from hessianfree.pytorch.flat import joined, parted, pulled_back
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.graph_checks import require_fresh, require_recorded
-from hessianfree.pytorch.replay import Replay
-from hessianfree.pytorch.split import Split
-from hessianfree.pytorch.trace import Trace
+from hessianfree.pytorch.calls.backward import scalar
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.graph_checks import require_fresh, require_recorded
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.calls.split import Split
+from hessianfree.pytorch.calls.trace import Trace
+from hessianfree.pytorch.flat import joined, parted, pulled_back, widest
 
 # Sums in another order, even at low precision, differ by less than this share.
 _REPEATABLE = 1e-3
@@ -59,13 +59,7 @@ class Evaluation:
         results, structure = (
             ([returned], None) if type(returned) is Tensor else tree_flatten(returned)
         )
-        tensors = [result for result in results if isinstance(result, Tensor)]
-        if not tensors or (loss is None and len(tensors) < len(results)):
-            strays = [result for result in results if not isinstance(result, Tensor)]
-            raise TypeError(
-                "the callable must return the loss, a tensor or a tuple of tensors, not "
-                + (type(strays[0]).__name__ if strays else "an empty one")
-            )
+        tensors = tensors_among(results, allows_others=loss is not None)
         self.outputs = [tensor for tensor in tensors if tensor.requires_grad]
         self.leaves, self.is_sum_of_squares = [], loss is None
         if loss is None:
@@ -135,9 +129,8 @@ class WholeProblem:
         torch.autograd.graph.increment_version(self.parameters)
 
     def _take_weights(self) -> None:
-        widest = max((p.real for p in self.parameters), key=lambda p: p.element_size())
         self._storages = [p.data for p in self.parameters]
-        self.weights = joined(self._storages, widest).clone()
+        self.weights = joined(self._storages, widest(self._storages).real).clone()
         self._values = parted(self.weights, self.parameters)
 
     @contextmanager
@@ -241,6 +234,17 @@ class Problem(WholeProblem):
                 RuntimeWarning,
                 stacklevel=6,
             )
+
+
+def tensors_among(results: Sequence[Any], allows_others: bool) -> list[Tensor]:
+    """Those that a callable has returned, or an error."""
+    strays = [result for result in results if not isinstance(result, Tensor)]
+    if len(strays) == len(results) or (strays and not allows_others):
+        raise TypeError(
+            "the callable must return the loss, a tensor or a tuple of tensors, not "
+            + (type(strays[0]).__name__ if strays else "an empty one")
+        )
+    return [result for result in results if isinstance(result, Tensor)]
 
 
 def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:

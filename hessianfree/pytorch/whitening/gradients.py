@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hessianfree.pytorch.backward import Backward, scalar
-from hessianfree.pytorch.closure import loss_among
-from hessianfree.pytorch.graph_checks import require_fresh, require_recorded
-from hessianfree.pytorch.problem import Callables, call_loss, half_sum_of_squares
-from hessianfree.pytorch.replay import Replay
+from hessianfree.pytorch.calls.backward import Backward, scalar
+from hessianfree.pytorch.calls.closure import loss_among
+from hessianfree.pytorch.calls.graph_checks import require_fresh, require_recorded
+from hessianfree.pytorch.calls.problem import (
+    Callables,
+    call_loss,
+    half_sum_of_squares,
+    tensors_among,
+)
+from hessianfree.pytorch.calls.replay import Replay
 
 #: A loss, and its gradient by each parameter, or None if it does not depend on that.
 Slopes = tuple[Tensor, Sequence[Tensor | None]]
@@ -121,13 +126,7 @@ def _loss_of(returned: Any, loss: Callable[..., Tensor] | None) -> Tensor:
         return scalar(call_loss(loss, tree_map_only(Tensor, Tensor.clone, returned)))
     if (lone := loss_among(returned, None)) is not None:
         return lone
-    results = tree_leaves(returned)
-    if not results or not all(isinstance(result, Tensor) for result in results):
-        raise TypeError(
-            "the callable must return the loss, a tensor or a tuple of tensors, not "
-            + type(returned).__name__
-        )
-    return half_sum_of_squares(results)
+    return half_sum_of_squares(tensors_among(tree_leaves(returned), allows_others=False))
 
 
 def _reported(returned: Any) -> Tensor | None:

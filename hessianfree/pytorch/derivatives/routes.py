@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.graph import Edge, Graph
-from hessianfree.pytorch.passes import as_slice
-from hessianfree.pytorch.sites import Site, sites_at, source_of
+from hessianfree.pytorch.calls.graph import Edge, Graph
+from hessianfree.pytorch.derivatives.passes import as_slice
+from hessianfree.pytorch.derivatives.sites import Site, sites_at, source_of
 
 # One pass shows one digit of each owner in this base, as the exponent of its scale.
 _BASE = 32

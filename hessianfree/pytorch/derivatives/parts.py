@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch.linearization import Linearization, WholeLinearization
-from hessianfree.pytorch.planner import Planner
-from hessianfree.pytorch.problem import Callables, Evaluation, Problem, WholeProblem
+from hessianfree.pytorch.calls.problem import Callables, Evaluation, Problem, WholeProblem
+from hessianfree.pytorch.calls.replay import Replay
+from hessianfree.pytorch.calls.trace import Trace
+from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.planner import Planner
 from hessianfree.pytorch.ranks import Ranks
-from hessianfree.pytorch.replay import Replay
-from hessianfree.pytorch.trace import Trace
 
 T = TypeVar("T")
 # In one process. It only keeps the random numbers of one rank apart from the next one's.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
+from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.terms import Convex, Square, Terms
 from hessianfree.pytorch.flat import pulled_back
-from hessianfree.pytorch.graph import Graph
-from hessianfree.pytorch.terms import Convex, Square, Terms
 
 #: Whether the terms that were found along a path through a graph had the loss's gradient.
 Verdicts = dict[Hashable, bool]

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.batches import Batch
+from hessianfree.pytorch.calls.problem import Callables, WholeProblem
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, real
-from hessianfree.pytorch.problem import Callables, WholeProblem
+from hessianfree.pytorch.flat import joined, real, widest
 from hessianfree.pytorch.settings import Settings, StepChoice
 from hessianfree.pytorch.state import note, numbers_of
-from hessianfree.pytorch.whitened import WhitenedSteps
+from hessianfree.pytorch.whitening.batches import Batch
+from hessianfree.pytorch.whitening.whitened import WhitenedSteps
 
 
 class Minibatches:
@@ -80,8 +80,8 @@ class Minibatches:
             stored = steps.state_dict() | {"places": [places[p] for p in steps.parameters]}
             _forget(optimizer, "whitened")
             # PyTorch loads a parameter's state in that parameter's type.
-            first = steps.parameters[0]
-            optimizer.state[first] = optimizer.state[first] | {"whitened": stored}
+            holder = widest(steps.parameters)
+            optimizer.state[holder] = optimizer.state[holder] | {"whitened": stored}
 
     def _steps_for(self, optimizer: Any, candidates: Sequence[Tensor]) -> WhitenedSteps:
         """The last ones, unless a parameter is new to them. A frozen one keeps its place."""

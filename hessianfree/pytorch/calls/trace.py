@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hessianfree.pytorch.split import Split
+from hessianfree.pytorch.calls.split import Split
 
 _PLAIN = {bool, int, float, complex, str, NoneType, EllipsisType, torch.Size}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}

@@ -1,0 +1,1 @@
+"""Steps that solve with a curvature matrix, and are checked against the loss."""

@@ -1,0 +1,1 @@
+"""Steps along whitened gradients, for batches that keep changing."""
