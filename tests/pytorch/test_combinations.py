@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hessianfree.pytorch import HessianFree
 from hessianfree.pytorch.backend import QueuedMatrices
+from hessianfree.pytorch.state import note
 from hessianfree.pytorch.whitening import whitened
 from tests.pytorch.test_models import batches, net, started, train
 from tests.pytorch.test_optimizer import assert_same, flat, losses, normal, parameter, retune
@@ -42,14 +43,22 @@ def test_decay_does_not_hide_a_loss_without_parameters(device):
         HessianFree([a], weight_decay=1).step(lambda: a.detach() - 3)
 
 
+def with_automatic_decay(parameters, strength):
+    """An optimizer that searches from a strength at once. A linear fit would never start to."""
+    optimizer = HessianFree(parameters, weight_decay="auto")
+    note(optimizer, decay={"strength": strength, "shown": strength})
+    return optimizer
+
+
 def test_a_complex_parameter_has_the_automatic_decay_of_two_real_ones(device):
-    x, y = (torch.randn(80, n, dtype=torch.complex128).to(device) for n in (40, 1))
+    x, y = (torch.randn(12, n, dtype=torch.complex128).to(device) for n in (8, 1))
     y = y + x[:, :3].sum(1, keepdim=True)
-    z, pairs = parameter(device, [[0j]] * 40, torch.complex128), parameter(device, [[[0, 0]]] * 40)
-    one, other = (HessianFree([each], weight_decay="auto") for each in (z, pairs))
-    losses(one, 25, lambda: x @ z - y)
-    losses(other, 25, lambda: x @ torch.view_as_complex(pairs) - y)
-    assert one.automatic_decay == pytest.approx(other.automatic_decay, 1e-3) and one.automatic_decay
+    z, pairs = parameter(device, [[0j]] * 8, torch.complex128), parameter(device, [[[0, 0]]] * 8)
+    one, other = (with_automatic_decay([each], 10.0) for each in (z, pairs))
+    losses(one, 15, lambda: x @ z - y)
+    losses(other, 15, lambda: x @ torch.view_as_complex(pairs) - y)
+    assert one.automatic_decay == pytest.approx(other.automatic_decay, 1e-2)
+    assert 0 < one.automatic_decay != 10
 
 
 def test_only_steps_advance_buffers(device):

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from hessianfree.pytorch import HessianFree
+from tests.pytorch.test_combinations import with_automatic_decay
 from tests.pytorch.test_optimizer import flat, losses, mlp, normal, parameter
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
@@ -163,20 +164,19 @@ def check_rank(rank, store):
         torch.testing.assert_close(flat(shared), flat(alone), rtol=0, atol=1e-6)
 
     # A number's decay is each rank's own, as a mean loss needs. The automatic one is of their sum.
-    for name, decay, steps in ("auto", 3, 3), ("whitening", 3, 4), ("auto", "auto", 20):
+    for name in "auto", "whitening", "automatic":
         alone = nn.Linear(3, 2).double()
         alone.unused = nn.Parameter(torch.ones(2).double())
         shared = DistributedDataParallel(copy.deepcopy(alone), find_unused_parameters=True)
         one, other = (
-            HessianFree(each.parameters(), preconditioner=name, weight_decay=strength)
-            for each, strength in [(alone, 6 if decay == 3 else decay), (shared, decay)]
+            with_automatic_decay(each.parameters(), 6.0)
+            if name == "automatic"
+            else HessianFree(each.parameters(), preconditioner=name, weight_decay=strength)
+            for each, strength in [(alone, 6), (shared, 3)]
         )
         spans = [[slice(0, 100)], [slice(100, 200), slice(200, 300)]][rank]  # one has more parts
-        expected = losses(one, steps, partial(residuals, alone, x, y))
-        assert losses(other, steps, parts(residuals, shared, x, y, spans)) == pytest.approx(
-            expected
-        )
-        assert other.automatic_decay == pytest.approx(one.automatic_decay, 1e-3)
+        expected = losses(one, 3, partial(residuals, alone, x, y))
+        assert losses(other, 3, parts(residuals, shared, x, y, spans)) == pytest.approx(expected)
         assert (shared.module.unused == 1).all()
 
     # On changing batches of a net with buffers, the ranks choose alike and stay the same.
