@@ -102,7 +102,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
             elif classes is not None and not np.array_equal(unique_labels(classes), self.classes_):
                 raise ValueError(f"classes must stay {self.classes_.tolist()}, not be {classes}")
             self._partial_fit(X, y, sample_weight)
-            vars(self).pop("_given_classes", None)
+            self.__dict__.pop("_given_classes", None)
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:

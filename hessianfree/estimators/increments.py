@@ -20,7 +20,7 @@ _MANY = 2**40
 
 def train_further(
     net: FFNet, table: Table, decay: float, passes: int, state: dict[str, Any] | None
-) -> tuple[list[float], dict[str, Any]]:
+) -> tuple[list[float], dict[str, Any] | None]:
     """Make minibatch updates; return each pass's loss, and the optimizer's state for next time.
 
     K-FAC's running factors remember the earlier rows, and its steps suit the size of a batch.
