@@ -18,16 +18,16 @@ HIDDEN, DECAY = 16, 1e-4
 ADAM, LBFGS, LINEAR = 1000, 4000, 100
 
 
-def next_state(x: Any, u: Any, weights: Any) -> Any:
+def next_state(x: Any, u: Any, params: Any) -> Any:
     """A linear step, and a net's."""
-    a, b, _, into, bias, out = weights[:6]
+    a, b, _, into, bias, out = params[:6]
     return a @ x + b @ u + out @ jnp.append(jax.nn.swish(into @ jnp.append(x, u) + bias), 1)
 
 
-def output(x: Any, u: Any, weights: Any) -> Any:
+def output(x: Any, u: Any, params: Any) -> Any:
     """Likewise."""
-    into, bias, out = weights[6:]
-    return weights[2] @ x + out @ jnp.append(jax.nn.swish(into @ jnp.append(x, u) + bias), 1)
+    into, bias, out = params[6:]
+    return params[2] @ x + out @ jnp.append(jax.nn.swish(into @ jnp.append(x, u) + bias), 1)
 
 
 def fitted(u: np.ndarray, y: np.ndarray, order: int, seconds: float, seed: int) -> Any:
