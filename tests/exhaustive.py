@@ -56,7 +56,11 @@ SOME_CASES = {
         "test_every_variant_compiles": "sm_90-float-float-core",
         "test_a_formula_compiles_with_only_its_kernels_file": "float-float-activate",
     },
-    "identification/test_systems.py": {"test_a_system_is_identified": "first order|sensor"},
+    "identification/test_systems.py": {"test_a_system_is_identified": "first order"},
+    "nets/test_initial_states.py": {
+        "test_sequences_go_on_from_a_given_state": "cpu|learning lstm",
+        "test_a_learnt_start_in_windows_and_at_reduced_precision": "gru",
+    },
     "processes/test_processes.py": {"test_processes_agree": "2"},
     # Further shapes and types of a kernel
     "cuda/test_drivers.py": {"test_wide_scans_take_clusters_only_where_they_fit": "[78]}"},

@@ -28,11 +28,12 @@ def comparison(
         upper.plot(y_sim[:, index], linewidth=1, label="simulated")
         lower.plot(errors[:, index], ".", color="tab:red", markersize=1.5)
         for start, head in zip(starts, heads, strict=True):
-            upper.axvspan(start, start + head, color="gold", alpha=0.25, linewidth=0)
+            upper.axvspan(start, start + head, color="gold", alpha=0.25, label="sets the state")
         rmse = np.sqrt(np.nanmean(errors[:, index] ** 2))
         name = names[index] if names else "y" if outputs == 1 else f"y[{index}]"
         upper.set(ylabel=name, title=f"free-running RMSE {rmse:.3g}")
         lower.set(ylabel="error")
-    panels[0].legend(loc="upper left", ncols=2)
+    handles = [*panels[0].lines, panels[0].patches[0]]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     panels[-1].set_xlabel("step")
     return figure
