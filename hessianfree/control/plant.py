@@ -1,6 +1,7 @@
 """A plant that is given by its step function, with the task that a net is to do with it."""
 
 import copy
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -67,7 +68,7 @@ class StepPlant:
     Attributes
     ----------
     starts, steps, goal, settle, effort, signals
-        They may be set at any time, by a callback too.
+        They may be set or edited at any time, by a callback too.
     """
 
     def __init__(
@@ -147,8 +148,20 @@ class StepPlant:
         return f"<StepPlant of {states}, over {self.steps} steps>"
 
     @property
-    def _is_drawn(self) -> bool:
-        return any(map(callable, [self.starts, *self.signals.values()]))
+    def _draws(self) -> list[Callable[..., Any]]:
+        """The functions that draw its starts and signals."""
+        return [each for each in (self.starts, *self.signals.values()) if callable(each)]
+
+    def _checksum(self) -> int:
+        """Of its formulas and settings as they are now. Functions cannot be told apart."""
+        settings = {x: getattr(self, x) for x in ("starts", "steps", "goal", "settle", "effort")}
+        settings |= {f"signals[{name!r}]": values for name, values in self.signals.items()}
+        maps = self._step, self._observe, self._output
+        total = zlib.crc32(repr([x for x in maps if isinstance(x, FormulaMap)]).encode())
+        for name, given in sorted(settings.items()):
+            values = validation.real_array(name, [] if callable(given) else given, np.float64)
+            total = zlib.crc32(f"{name}{values.shape}".encode() + values.tobytes(), total)
+        return total
 
     def _dynamics(self, inputs: int, outputs: int) -> Dynamics:
         """Its functions, for a net with so many inputs and outputs."""

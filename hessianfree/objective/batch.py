@@ -86,7 +86,7 @@ class BatchObjective:
         if truncation is not None:
             model.require_causal("a truncation")
         self._windows = windows(extent.steps or 1, truncation)
-        self._skips_steps = truncation is not None and truncation.length < truncation.period
+        self._skips_steps = truncation is not None and truncation.skips_steps
         self._scale = 1 / extent.count
         self._total = backend.vector(1, np.float64)
         self._loss_gradients = Derivatives(self.forward)

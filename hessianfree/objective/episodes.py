@@ -60,8 +60,8 @@ class StepSource(PlantSource):
     @property
     def scored(self) -> Episodes:
         """Those that errors are measured on. If they are drawn, no update sees them."""
-        settings = [*vars(self.plant).values(), *self.plant.signals.values(), self._horizon]
-        if list(map(id, settings)) != list(map(id, self._settings)):
+        settings = [self.plant._checksum(), self.plant._draws, self._horizon]
+        if settings != self._settings:
             self._scored = self._episodes((0,))
             self._settings = settings
         return self._scored
@@ -76,7 +76,7 @@ class StepSource(PlantSource):
     @property
     def is_drawn(self) -> bool:
         """Whether each batch is new."""
-        return self.plant._is_drawn
+        return bool(self.plant._draws)
 
     def batch(self, indices: np.ndarray, *seed: int) -> Rows:
         """Some of the episodes. Their order is fixed, so that rounding cannot raise a loss."""

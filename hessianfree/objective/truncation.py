@@ -34,6 +34,11 @@ class Truncation(NamedTuple):
             )
         return cls(*(validation.whole_number(f"truncation[{i}]", value[i], 1) for i in range(2)))
 
+    @property
+    def skips_steps(self) -> bool:
+        """Whether some steps lie in no window."""
+        return self.length < self.period
+
 
 def windows(steps: int, truncation: Truncation | None) -> list[Window]:
     """The windows of a sequence. A step belongs to the first that holds it, or to none."""
@@ -53,8 +58,9 @@ def require_targets_in_windows(data: Dataset, found: Sequence[Window]) -> None:
         is_unowned[window.owned.start : window.owned.stop] = False
     if not is_unowned.any() or data.is_blank:
         return
-    lost = np.flatnonzero(is_unowned if data.has_target is None else is_unowned & data.has_target)
-    if lost.size:
+    if data.has_target is not None:  # a group of short sequences has only the first steps
+        is_unowned &= data.has_target[: len(is_unowned)]
+    if (lost := np.flatnonzero(is_unowned)).size:
         raise ValueError(
             f"the targets at {lost.size} steps, from step {lost[0]} on, lie in no window of the "
             "truncation (n, k), so nothing would be learnt from them: make k at least n, or give "

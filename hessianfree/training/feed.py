@@ -11,6 +11,7 @@ from hessianfree.backend import Precision
 from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
+from hessianfree.objective.episodes import StepSource
 from hessianfree.objective.sizes import Sizes
 from hessianfree.training import fingerprints, tuning
 from hessianfree.training.learner import Learner, Request, Scaled
@@ -112,12 +113,14 @@ class Feed:
         return [value]
 
     def fingerprint(self, method: str) -> list[int]:
-        """Plain data by which the examples are known again. A plant is known by its shape.
+        """Plain data by which the examples are known again; a `Plant`, by its shape.
 
         "rows" tells any other examples from these, in whatever order. "sample" reads only a few.
         "values" is what some older checkpoints have.
         """
         data = self._data
+        if isinstance(data, StepSource):
+            return [len(self), sum(self.gather(data.plant._checksum()))]
         if not isinstance(data, Dataset):
             return [len(self), data.steps or 1] if method == "rows" else [len(self)]
         shape = [len(self), *data.inputs.shape[1:]]

@@ -12,6 +12,7 @@ import numpy as np
 
 from hessianfree.nn.coordinates import output_blocks
 from hessianfree.objective.episodes import StepSource
+from hessianfree.objective.truncation import Truncation
 from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.training import tuning
@@ -36,6 +37,8 @@ def warm_up(
     is_plain = stepper_of(optimizer).traits().is_damped and not learner.calls_user_code(optimizer)
     if not isinstance(source, StepSource) or not is_plain:
         return
+    if (truncation := Truncation.parse(learner.truncation)) and truncation.skips_steps:
+        return  # the goals of a shorter horizon would lie in no window
     whole, drawn, (before,) = source.steps or 1, learner.weights.copy(), data.scores([None])
     halvings = min(max((whole // tuned.least_steps).bit_length() - 1, 0), tuned.most_halvings)
     with source.shortened(whole >> halvings):

@@ -111,6 +111,39 @@ def test_minibatches_a_test_plant_a_curriculum_and_debugging():
     assert net.inputs.shape == (2, 15, 2) and net.error(inputs=test) == min(history.test_error)
 
 
+def test_a_callback_may_edit_the_task_in_place():
+    plant, expected = pendulum(4, goal=np.array([np.pi, 0])), []
+
+    def edit(net, history):
+        expected.append(net.error(inputs=plant))
+        plant.goal /= 2
+        plant.starts[0] += 1
+
+    history = controller().run_epochs(plant, None, max_epochs=2, callback=edit, **QUIET)
+    assert history.train_error == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "other", [{"goal": 1}, {"starts": [0.5, 2]}, {"effort": 0.1}, {"step": {"x": "x - u"}}]
+)
+def test_the_checkpoint_of_another_task_is_refused(other):
+    def run(**options):
+        net = plants.controller(inputs=1, outputs=1)
+        net.run_epochs(plant_of(**options), None, max_epochs=1, checkpoint="run.npz", **QUIET)
+
+    run()
+    with pytest.raises(ValueError, match="training data differs"):
+        run(**other)
+    run()
+
+
+def test_a_new_net_may_have_a_truncation_that_skips_steps():
+    plant = plant_of(steps=20, goal=np.where(np.arange(20) % 10 < 8, np.nan, 1))
+    net = plants.controller(nn.Recurrent(2), inputs=1, outputs=1, truncation=(10, 2))
+    before = net.error(inputs=plant)
+    assert net.run_epochs(plant, None, max_epochs=2, **QUIET).train_error[-1] < before
+
+
 def test_a_measure_leaves_the_effort_out():
     net, plant = controller(), pendulum(4, effort=[0.5])
     history = net.run_epochs(plant, None, None, 1, test_err=hf.loss_funcs.SquaredError(), **QUIET)
