@@ -65,14 +65,19 @@ def in_windows(data: Source, window: Any, washout: Any, most_bytes: int) -> Sour
         raise ValueError("window and washout need float targets of shape (sequences, steps, units)")
     lengths = np.full(len(data), data.steps) if data.lengths is None else data.lengths
     size = data.steps if window is None else validation.whole_number("window", window, 1)
-    if washout is None:
-        washout = int(_WASHOUT_SHARE * min(size, lengths.min()))
-    if validation.whole_number("washout", washout, 0) >= lengths.min():
+    if washout is None:  # a short record has a shorter one, and leaves the others theirs
+        washout, firsts = int(_WASHOUT_SHARE * size), _WASHOUT_SHARE * np.minimum(size, lengths)
+    elif validation.whole_number("washout", washout, 0) < lengths.min():
+        firsts = np.full(len(data), washout)
+    else:
         raise ValueError(
             f"a washout of {washout} steps leaves nothing of sequence {lengths.argmin()}, "
             f"which has {lengths.min()}"
         )
-    found = [w._replace(scored=max(w.scored, washout)) for w in cut_windows(lengths, size, washout)]
+    found = [
+        each._replace(scored=max(each.scored, int(firsts[each.record])))
+        for each in cut_windows(lengths, size, washout)
+    ]
     if data.starts and len(found) > len(data):
         raise ValueError("WithState gives only a record's first window its state: leave window out")
     sizes = np.array([each.stop - each.start for each in found])

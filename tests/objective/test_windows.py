@@ -78,3 +78,9 @@ def test_bad_windows_are_refused(options, words):
 def test_only_sequences_have_windows():
     with pytest.raises(ValueError, match="RNNet"):
         hf.FFNet([1, 1]).run_epochs(np.zeros(9), np.zeros(9), window=3)
+
+
+def test_a_short_record_leaves_the_others_their_washout():
+    net = new_net()
+    net.run_epochs(*records(36, 6), max_epochs=1, print_period=None, window=20)
+    assert sorted(np.isnan(net.targets[:, :6, 0]).sum(axis=1)) == [1, 4, 4]
