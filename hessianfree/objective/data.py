@@ -143,7 +143,7 @@ class Dataset:
         chosen = np.random.default_rng(0).permutation(len(self))[:_SAMPLE]
         targets = self.targets
         count = min(_SAMPLE_BLOCKS, len(chosen)) if isinstance(targets, Stored) else 1
-        read = targets.source.sequences.real if isinstance(targets, Ragged) else targets.__getitem__
+        read = targets.sequences.real if isinstance(targets, Ragged) else targets.__getitem__
         blocks = map(read, np.array_split(chosen, count))
         known = sum((~np.isnan(block).all(axis=-1)).sum() for block in blocks)
         return float(known / len(chosen))
@@ -176,7 +176,9 @@ class Dataset:
         """An array with an entry per example, or a list of sequences if they differ in length."""
         if self.lengths is None or padded is None:
             return padded
-        return [sequence[:length] for sequence, length in zip(padded, self.lengths, strict=True)]
+        if isinstance(padded, Ragged):
+            return padded.sequences.each()
+        return [padded[index][:length] for index, length in enumerate(self.lengths)]
 
     def on_device(self, backend: Backend, array: Any) -> Array:
         """The inputs or the targets, an example per row. An autoencoder's are uploaded once."""
@@ -220,8 +222,8 @@ class Rows:
         """These examples as a data set: a copy, unless they are too many to copy."""
         if not self._are_many or isinstance(self.data.inputs, Ragged):
             return self._mapped(self.taken)
-        most = int(self.data.most_copied)
-        return self._mapped(lambda array: Stored(Selection(array, self.indices), array.dtype, most))
+        most, uncut = int(self.data.most_copied), Rows(self.data, self.indices)
+        return uncut._mapped(lambda x: Stored(Selection(x, self.indices), x.dtype, most))
 
     def sample(self, count: int, seed: int) -> "Rows":
         """So many of them, drawn at random."""

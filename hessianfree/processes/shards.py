@@ -1,5 +1,6 @@
 """Bringing the rows that each process was given into one form."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.data import Dataset, PlantSource, Source
 from hessianfree.processes.process_group import ProcessGroup
-from hessianfree.support.stored import Padded, Stored
+from hessianfree.support.ragged import padded, sequences_in
 
 
 def has_no_rows(*arrays: Any) -> bool:
@@ -57,14 +58,15 @@ def _padded(shard: Dataset, steps: int) -> Dataset:
             f"(sequences, steps, features), not {targets.dtype} of shape {targets.shape}"
         )
 
-    def pad(values: Any, filling: float) -> Any:
-        if isinstance(values, Stored):
-            padded = Padded(values, (steps, values.shape[2]), values.dtype, filling)
-            return Stored(padded, values.dtype, int(shard.most_copied))
-        widths = (0, 0), (0, steps - shape[1]), (0, 0)
-        return None if values is None else np.pad(values, widths, constant_values=filling)
-
     lengths = np.full(*shape) if shard.lengths is None else shard.lengths
-    longer = Dataset(pad(shard.inputs, 0), pad(targets, np.nan), lengths, pad(shard.weights, 0))
+    most_bytes = int(min(shard.most_copied, sys.maxsize))
+
+    def pad(values: Any, filling: float) -> Any:
+        if values is None:
+            return None
+        return padded(sequences_in(values, lengths), steps, filling, most_bytes)
+
+    weights = None if shard.weights is None else np.asarray(pad(shard.weights, 0))
+    longer = Dataset(pad(shard.inputs, 0), pad(targets, np.nan), lengths, weights)
     longer.most_copied, longer.starts = shard.most_copied, shard.starts
     return longer

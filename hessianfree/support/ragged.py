@@ -1,7 +1,7 @@
 """Sequences of different lengths, which take no more memory than their real steps."""
 
+import copy
 import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -32,22 +32,31 @@ class Packed:
         """Some of them."""
         return Packed(self.real(indices), self.lengths[indices])
 
+    def each(self) -> list[Any]:
+        """A list of them, without a copy."""
+        return np.split(self._values, self._starts[1:])
+
 
 class Listed:
     """Like `Packed`, for sequences that are too many to copy, and so stay where they lie."""
 
-    def __init__(self, sequences: Sequence[Any], width: int, dtype: np.dtype) -> None:
+    def __init__(self, sequences: Any, width: int, dtype: np.dtype) -> None:
         self._sequences, self.width, self.dtype = sequences, width, dtype
-        self.lengths = np.array([len(each) for each in sequences])
+        self._places = np.arange(len(sequences))
+        self.lengths = np.array([len(sequences[place]) for place in self._places])
 
     def real(self, indices: np.ndarray) -> np.ndarray:
-        read = (
-            validation.real_array("a sequence", self._sequences[i], self.dtype) for i in indices
-        )
+        chosen = (self._sequences[place] for place in self._places[indices])
+        read = (validation.real_array("a sequence", each, self.dtype) for each in chosen)
         return np.concatenate([each.reshape(-1, self.width) for each in read])
 
     def part(self, indices: np.ndarray) -> "Listed":
-        return Listed([self._sequences[index] for index in indices], self.width, self.dtype)
+        some = copy.copy(self)
+        some._places, some.lengths = self._places[indices], self.lengths[indices]
+        return some
+
+    def each(self) -> list[Any]:
+        return [self._sequences[place] for place in self._places]
 
 
 Sequences: TypeAlias = Packed | Listed
@@ -75,15 +84,19 @@ class Ragged(Stored):
 
     source: _Padding
 
+    @property
+    def sequences(self) -> Sequences:
+        """Without their padding."""
+        return self.source.sequences
+
     def part(self, indices: np.ndarray, steps: int) -> "np.ndarray | Ragged":
         """Some of the sequences, padded to so many steps."""
-        source = self.source
-        return padded(source.sequences.part(indices), steps, source.value, self._most_bytes)
+        return padded(self.sequences.part(indices), steps, self.source.value, self._most_bytes)
 
     @cached_property
     def survey(self) -> np.ndarray:
         least, greatest = extremes = np.full((2, *self.shape[1:]), np.nan, self.dtype)
-        sequences = self.source.sequences
+        sequences = self.sequences
         for length in np.unique(sequences.lengths):
             alike = np.flatnonzero(sequences.lengths == length)
             for chosen in np.array_split(
@@ -93,6 +106,15 @@ class Ragged(Stored):
                 for pick, out in (np.fmin, least[:length]), (np.fmax, greatest[:length]):
                     pick(out, pick.reduce(block), out=out)
         return extremes
+
+
+def sequences_in(array: Any, lengths: np.ndarray) -> Sequences:
+    """The inverse of `padded`. Of any other `Stored`, all the steps are real."""
+    if isinstance(array, Ragged):
+        return array.sequences
+    if isinstance(array, Stored):
+        return Listed(array, array.shape[2], array.dtype)
+    return Packed(np.asarray(array)[np.arange(array.shape[1]) < lengths[:, None]], lengths)
 
 
 def padded(sequences: Sequences, steps: int, value: float, most_bytes: int) -> np.ndarray | Ragged:

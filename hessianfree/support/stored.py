@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.support import validation
-
 # Blocks this small stay in the cache while they are converted and checked.
 _BLOCK_BYTES = 2**22
 
@@ -102,24 +100,6 @@ class Stored:
             np.fmin(least, np.fmin.reduce(block), out=least)
             np.fmax(greatest, np.fmax.reduce(block), out=greatest)
         return extremes[:, 0]
-
-
-class Padded:
-    """Sequences as one array, in which each is padded to `shape` with `value` as it is read."""
-
-    def __init__(
-        self, sequences: Any, shape: tuple[int, int], dtype: np.dtype, value: float
-    ) -> None:
-        self.shape, self.dtype = (len(sequences), *shape), dtype
-        self._sequences, self._value = sequences, value
-
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        chosen = range(len(self._sequences))[rows] if isinstance(rows, slice) else rows
-        padded = np.full((len(chosen), *self.shape[1:]), self._value, self.dtype)
-        for row, index in zip(padded, chosen, strict=True):
-            sequence = validation.real_array("a sequence", self._sequences[index], self.dtype)
-            row[: len(sequence)] = sequence.reshape(len(sequence), -1)
-        return padded
 
 
 class Selection:

@@ -9,6 +9,10 @@ import hessianfree as hf
 from hessianfree import loss_funcs, nl, nn
 from hessianfree.objective import grouping
 from hessianfree.objective.chunked import Grouped
+from hessianfree.objective.data import Dataset
+from hessianfree.processes.shards import _padded
+from hessianfree.support.ragged import Ragged
+from hessianfree.support.stored import Stored
 from tests.conftest import tune
 
 LENGTHS = [3, 31, 1, 4, 10, 3, 2, 9, 3]
@@ -115,3 +119,44 @@ def test_a_cached_batch_does_not_follow_edits():
     y[0] += 1
     assert net.error(net.W) == before
     assert net.inputs.shape == (100, 200, 2)
+
+
+def test_groups_go_with_a_truncation_that_skips_steps(monkeypatch):
+    x, y = sequences([4, 8, 4, 32])
+    for each in y:
+        each[np.arange(len(each)) % 4 < 2] = np.nan
+
+    def gradient(wanted):
+        group(monkeypatch, wanted)
+        net = new_net("plain", truncation=(4, 2))
+        net.cache_minibatch(x, y)
+        return net.calc_grad()
+
+    np.testing.assert_allclose(gradient(True), gradient(False))
+
+
+@pytest.mark.parametrize("limit", [None, 2**20])
+@pytest.mark.parametrize("name", ["cache_minibatch", "error"])
+def test_a_replaced_method_is_given_the_sequences(name, limit):
+    def trained(replaces):
+        net = new_net("plain", memory_limit=limit)
+        if replaces:
+            setattr(net, name, lambda *a, **k: getattr(hf.RNNet, name)(net, *a, **k))
+        optimizer = hf.opt.HessianFree(2, preconditioner=None, weight_decay=0)
+        return net.run_epochs(*sequences(LENGTHS), optimizer, 1, print_period=None).train_error
+
+    assert trained(True) == pytest.approx(trained(False))
+
+
+@pytest.mark.parametrize("form", ["padded", "ragged", "stored"])
+def test_a_shard_keeps_no_padding_for_the_longest_of_another_process(form):
+    lengths = {"padded": [3, 4, 2], "ragged": LENGTHS, "stored": [3, 3, 3]}[form]
+    x, y = sequences(lengths)
+    shard = new_net("plain")._learner.checked_data(x, y)
+    if form == "stored":
+        shard = Dataset(*(Stored(np.array(each), np.dtype(float), 100) for each in (x, y)))
+    longer = _padded(shard, 50)
+    assert isinstance(longer.inputs, Ragged)
+    found = longer.rows(np.array([2, 0])).subset().rows(np.array([1])).examples
+    np.testing.assert_array_equal(found.inputs[0], np.pad(x[0], [(0, 47), (0, 0)]))
+    np.testing.assert_array_equal(found.targets[0], [*y[0], *[[np.nan]] * 47])
