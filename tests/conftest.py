@@ -13,6 +13,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import pytest
 
+from hessianfree.backend import cpu_scans
 from hessianfree.cuda.driver import device, libraries
 from tests import emulator
 from tests.exhaustive import is_exhaustive
@@ -101,6 +102,12 @@ def use_gpu(request):
     if request.param:
         request.getfixturevalue("gpu")
     return request.param
+
+
+@pytest.fixture
+def cpu_steps(monkeypatch):
+    """The CPU takes the step-by-step loops, which are the oracles of all scans."""
+    tune(monkeypatch, cpu_scans, "SCANS", most_products=0)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import pytest
 import hessianfree as hf
 from hessianfree import nl, nn
 from hessianfree.backend import cpu_cell_scans, cpu_scans
-from tests.conftest import tune
 
 LAYERS = {
     **{
@@ -35,7 +34,7 @@ def results(name, size, count):
 
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (5, 3), (40, 1), (17, 9)])
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_scan_gives_what_the_steps_give(name, size, count, monkeypatch):
+def test_a_scan_gives_what_the_steps_give(name, size, count, monkeypatch, request):
     module, called = cpu_cell_scans if name in ("lstm", "gru") else cpu_scans, set()
     loops = {"_forward", "_linear", "_jvp", "_vjp"} & set(vars(module))
     for each in loops:
@@ -45,7 +44,7 @@ def test_a_scan_gives_what_the_steps_give(name, size, count, monkeypatch):
     assert called == loops
 
     called.clear()
-    tune(monkeypatch, cpu_scans, "SCANS", most_products=0)
+    request.getfixturevalue("cpu_steps")
     for found, expected in zip(compiled, results(name, size, count), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-11)
     assert not called

@@ -11,6 +11,8 @@ from hessianfree.cuda.driver.kernels import NARROW
 from tests.cases import direction
 from tests.internals import backend_of, objective_of
 
+pytestmark = pytest.mark.usefixtures("cpu_steps")
+
 TOLERANCE = {Precision.FULL: 1e-5, Precision.TF32: 3e-3, Precision.BF16: 3e-2}
 
 

@@ -95,11 +95,13 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-11)
 
 
-@pytest.fixture(params=["cpu", "gpu scans", "gpu steps"])
+@pytest.fixture(params=["cpu", "cpu steps", "gpu scans", "gpu steps"])
 def on_gpu(request, monkeypatch):
     if request.param == "gpu steps":
         monkeypatch.setattr(gates.GpuGates, "can_scan_cell", lambda *_: False)
-    return request.param != "cpu" and bool(request.getfixturevalue("gpu"))
+    if request.param == "cpu steps":
+        request.getfixturevalue("cpu_steps")
+    return "gpu" in request.param and bool(request.getfixturevalue("gpu"))
 
 
 # The maths
@@ -207,7 +209,7 @@ def test_debugging_agrees(name, cell):
     ("width", "count", "steps"),
     [(1, 1, 1), (19, 3, 6), (gates.CELL_WIDTH, 2, 2), (gates.CELL_WIDTH + 1, 3, 3)],
 )
-def test_every_precision_equals_the_loops(width, count, steps, cell, thread_order):
+def test_every_precision_equals_the_loops(width, count, steps, cell, thread_order, cpu_steps):
     cpu, gpu = (build([cell(width)], np.float32, use_gpu=flag) for flag in (False, True))
     for net in cpu, gpu:
         net.cache_minibatch(*data(net, [steps] * count))
