@@ -7,8 +7,6 @@ import numpy as np
 
 from hessianfree import nn
 from hessianfree.ffnet import FFNet
-from hessianfree.loss_funcs import SquaredError, StructuralDamping
-from hessianfree.optimizers import HessianFree
 from hessianfree.rnnet import RNNet
 from hessianfree.support import pictures, validation
 from hessianfree.training import History
@@ -103,33 +101,19 @@ def adding(
     rng, steps = np.random.default_rng(seed), validation.whole_number("T", T, 2)
     inputs, targets = addition_task(rng, 5000, steps)
     fresh, answers = addition_task(rng, 1000, steps)
-    optimizer = HessianFree()
-    net = RNNet(
-        [nn.Input(2), nn.Recurrent(32), nn.Dense(1)],
-        loss_type=[SquaredError(), StructuralDamping(1 / 30, optimizer=optimizer)],
-        W_init_params={"coeff": 0.3},
-        W_rec_params={"coeff": 1.0},
-        use_gpu=use_gpu,
-        rng=rng,
-    )
+    net = RNNet([nn.Input(2), nn.Recurrent(32), nn.Dense(1)], use_gpu=use_gpu, rng=rng)
 
     def is_solved(net: FFNet, history: History) -> bool:
         wrong = np.mean(abs(net.predict(fresh) - answers)[:, -1] > 0.04)
         print(f"{history.seconds[-1]:5.1f} s  {wrong:.1%} of fresh sequences are wrong")
         return bool(wrong < 0.01)
 
-    net.run_epochs(
-        *(inputs, targets, optimizer),
-        minibatch_size=500,
-        print_period=None,
-        max_time=seconds,
-        callback=is_solved,
-    )
+    run = net.run_epochs(inputs, targets, print_period=None, max_time=seconds, callback=is_solved)
     if plots:
         figure = pictures.new_figure(9, 4)
         curve, scatter = figure.subplots(1, 2)
-        curve.semilogy(optimizer.plots["training error (log)"])
-        curve.set(xlabel="update", ylabel="loss on the minibatch")
+        curve.semilogy(run.train_error)
+        curve.set(xlabel="epoch", ylabel="training loss")
         scatter.plot(answers[:, -1], net.predict(fresh)[:, -1], ".", markersize=3)
         scatter.set(xlabel="mean of the two marked values", ylabel="output on fresh sequences")
         figure.suptitle(f"The addition task with {steps} steps")
