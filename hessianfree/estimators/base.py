@@ -343,7 +343,9 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         net.W = for_scaled_inputs(net.W, first_block(net), change)
 
     def _fit_posterior(self, table: Table) -> None:
-        learner, prior = self.net_._learner, laplace.Prior(self.alpha_ / table.size)
+        decays, learner = Decays(self.alpha_, self.relevance_), self.net_._learner
+        alpha = decays.of_prior if isinstance(self.net_.loss, SquaredError) else decays.alpha
+        prior = laplace.Prior(alpha / table.size)
         rows = table.inputs, Weighted(table.targets, table.counts)
         learner.posterior = laplace.fit_posterior(learner, *rows, prior, is_quick=True)
         learner.let_go()

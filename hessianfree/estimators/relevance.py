@@ -32,6 +32,9 @@ class RelevanceTuning:
     # that fits the noise wherever weights outnumber rows.
     over_estimate: float = 2.5
     over_estimate_for_labels: float = 2
+    # Decays that were fitted to the rows make a regression too sure. Its intervals cover what they
+    # should with this share of them as the prior.
+    prior_share: float = 0.2
     # An input's decay is drawn to the typical one, as if by so many more effective parameters. It
     # has half a say in what is typical with so many of its own.
     pooling: float = 0.5
@@ -63,6 +66,11 @@ class Decays(NamedTuple):
     def first(cls, inputs: int) -> Self:
         """Those that a new net starts with."""
         return cls(RELEVANCE.first_alpha, np.ones(inputs))
+
+    @property
+    def of_prior(self) -> float:
+        """The `alpha` for a regression's error bars."""
+        return self.alpha * (RELEVANCE.prior_share if (self.relevance != 1).any() else 1)
 
     def revived(self) -> Self:
         """Those to start with on other rows, which may have more noise, or use other inputs."""
