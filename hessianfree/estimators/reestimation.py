@@ -35,7 +35,7 @@ class Reestimation:
     ----------
     decays : Decays
     is_settled : bool
-        Whether the evidence has stopped rising. The decays then stay as they are.
+        Whether the fit has stopped gaining. The decays then stay as they are.
     """
 
     def __init__(
@@ -47,19 +47,21 @@ class Reestimation:
         self._is_regression = isinstance(net.loss, SquaredError)
         self._varying = max(np.count_nonzero(np.ptp(table.targets, axis=0)), 1)
         self._values = table.total * (1 if isinstance(net.loss, CrossEntropy) else self._varying)
-        self._least_gain = tol * max(self._values, self._tuned.least_values)
+        self._tol, self._least_gain = tol, tol * max(self._values, self._tuned.least_values)
         self._evidences: list[float] = []
+        self._underfits: list[float] = []
         self.decays, self.is_settled = Decays.first(len(decays.relevance)), False
         net.optimizer, optimizer.preconditioner = optimizer, "kronecker"
         self._adopt(decays)
 
     @staticmethod
-    def suits(net: FFNet, table: Table) -> bool:
+    def suits(net: FFNet, table: Table, curvature_rows: int) -> bool:
         """Whether there are enough rows, and the curvature is cheap enough."""
-        tuned = relevance.RELEVANCE
-        side = min(net.W.size, table.targets.size)
-        is_affordable = table.size <= tuned.rows[1] and side <= tuned.largest_side
-        return table.size >= tuned.rows[0] and is_affordable
+        tuned, (least, most) = relevance.RELEVANCE, relevance.RELEVANCE.rows
+        residuals = table.targets[:curvature_rows].size
+        side = min(net.W.size, residuals)
+        is_affordable = side <= tuned.largest_side and residuals * side**2 <= tuned.most_work
+        return least <= table.size <= most and is_affordable
 
     def update(self, age: int) -> float:
         """Make the next update after so many; return the loss."""
@@ -80,8 +82,7 @@ class Reestimation:
     def _reestimate(self) -> None:
         tuned, loss = self._tuned, self._loss()
         if self._is_regression and 2 * loss > self._most_noise:
-            self._optimizer.preconditioner = "auto"
-            self._adopt(self.decays.weakened())
+            self._weaken(loss)
             return
         weights, effective = self._net.W.astype(float), self._effective_parameters()
         misfit = self._table.total * loss + self.decays.alpha / 2 * weights @ weights
@@ -97,6 +98,14 @@ class Reestimation:
         self.is_settled = max(self._evidences) - earlier <= self._least_gain
         if not self.is_settled:
             self._adopt(self.decays.reestimated(weights, self._first, effective, noise))
+
+    def _weaken(self, loss: float) -> None:
+        """Help a net across a plateau, until it turns out to be too small for the data."""
+        self._underfits.append(loss)
+        earlier = min(self._underfits[: -self._tuned.patience], default=math.inf)
+        self.is_settled = abs(earlier - loss) <= self._tol * loss
+        self._optimizer.preconditioner = "auto"
+        self._adopt(self.decays.weakened())
 
     def _effective_parameters(self) -> EffectiveParameters:
         learner, rows = self._net._learner, self._optimizer.curvature_batch

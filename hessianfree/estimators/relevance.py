@@ -18,9 +18,10 @@ class RelevanceTuning:
     """When and how the decays are re-estimated."""
 
     # Fewer rows cannot tell inputs apart. With more, useless inputs cost little. The Gram matrix
-    # has at most so many rows.
+    # has at most so many rows, and takes at most so many multiplications.
     rows: tuple[int, int] = 32, 50_000
     largest_side: int = 2048
+    most_work: float = 2.5e10
     # A weak decay and a head start let the net find a signal that has no trend. The first estimate
     # would take it for noise.
     first_alpha: float = 0.03

@@ -49,7 +49,7 @@ class Trainer:
             curvature_batch=_CURVATURE_ROWS,
             weight_decay=alpha if isinstance(alpha, str) else alpha / self.table.total,
         )
-        if alpha == "auto" and Reestimation.suits(self.net, self.table):
+        if alpha == "auto" and Reestimation.suits(self.net, self.table, _CURVATURE_ROWS):
             history, decays = self._with_relevance(optimizer, start, range(age, age + epochs))
             self.decay = DecayState(decays.alpha / self.table.total)
         else:

@@ -69,6 +69,10 @@ def test_the_reported_decays_are_those_of_the_fit():
     np.testing.assert_allclose(model.predict(x), ridge, atol=1e-3)
 
 
+def test_a_net_that_is_too_small_stops_early():
+    assert hf.HFRegressor((), random_state=0).fit(*wave(300)).n_iter_ < 50
+
+
 def test_a_weight_is_a_repeated_row():
     (x, y), counts = wave(noise=0.1), 1 + np.arange(60) % 3
     weighted = hf.HFRegressor(**QUICK).fit(x, y, counts)
