@@ -90,14 +90,14 @@ class Reestimation:
             misfit = self._values / 2 * math.log(misfit) if misfit else -math.inf
             variance = 2 * loss * self._table.total / max(self._values - effective.total, 1)
             self._optimizer.preconditioner = "auto" if variance < tuned.precise else "kronecker"
-            noise = tuned.over_estimate * variance
+            factors = tuned.over_estimate * variance, tuned.later_factor
         else:
-            noise = tuned.over_estimate_for_labels
+            factors = tuned.over_estimate_for_labels, 1
         self._evidences.append(-misfit - effective.log_determinant / 2)
         earlier = max(self._evidences[: -tuned.patience], default=-math.inf)
         self.is_settled = max(self._evidences) - earlier <= self._least_gain
         if not self.is_settled:
-            self._adopt(self.decays.reestimated(weights, self._first, effective, noise))
+            self._adopt(self.decays.reestimated(weights, self._first, effective, *factors))
 
     def _weaken(self, loss: float) -> None:
         """Help a net across a plateau, until it turns out to be too small for the data."""

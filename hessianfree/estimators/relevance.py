@@ -33,6 +33,9 @@ class RelevanceTuning:
     # that fits the noise wherever weights outnumber rows.
     over_estimate: float = 2.5
     over_estimate_for_labels: float = 2
+    # A regression's later weights get this much more again. Large ones behind small first weights
+    # make the net a polynomial, which extrapolates wildly.
+    later_factor: float = 1.6
     # Decays that were fitted to the rows make a regression too sure. Its intervals cover what they
     # should with this share of them as the prior.
     prior_share: float = 0.2
@@ -83,7 +86,12 @@ class Decays(NamedTuple):
         return self._replace(alpha=max(self.alpha / RELEVANCE.stride, _TINY))
 
     def reestimated(
-        self, weights: np.ndarray, first: Block, effective: EffectiveParameters, noise: float
+        self,
+        weights: np.ndarray,
+        first: Block,
+        effective: EffectiveParameters,
+        noise: float,
+        later_factor: float = 1,
     ) -> Self:
         """A step towards ``noise * effective parameters / |weights|²``, for each group of weights.
 
@@ -93,7 +101,7 @@ class Decays(NamedTuple):
         squares = np.square(first.matrix(weights), dtype=float).sum(axis=1)
         # One more weight of size 1 keeps this finite where a bias of 0 is all that there is.
         others = (effective.total - counts.sum() + 1) / (weights @ weights - squares.sum() + 1)
-        alpha = float(_towards(self.alpha, noise * others))
+        alpha = float(_towards(self.alpha, later_factor * noise * others))
 
         logs = np.log(counts / (squares * self.relevance**2).clip(_TINY))
         typical = np.average(logs, weights=counts / (counts + tuned.half_say))

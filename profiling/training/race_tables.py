@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rows", type=int, help="train on only so many of each table")
-    parser.add_argument("--splits", type=int, help="use only so many of each table")
+    parser.add_argument("--splits", type=int, default=3, help="use only so many of each table")
     parser.add_argument("--cache", type=Path, help="a folder for the Gaussian process's scores")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("results/race_tables.json"))
