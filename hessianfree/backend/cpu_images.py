@@ -17,7 +17,7 @@ class NumpyImages(Backend):
     def convolution(
         self, stencil: Stencil, image: Array, channels: int, precision: Precision
     ) -> Convolution:
-        return TiledConvolution(self, stencil, image, channels, precision)
+        return _CellwiseConvolution(self, stencil, image, channels, precision)
 
     def flatten(self, image: Array, out: Array) -> None:
         count, channels = len(out), image.shape[1]
@@ -43,6 +43,22 @@ class NumpyImages(Backend):
         self, stencil: Stencil, patches: Array, lines: range, out: Array, increment: bool
     ) -> None:
         by_cell = patches.reshape(-1, stencil.cells, out.shape[1]).swapaxes(0, 1)
+        _scatter(stencil, by_cell, lines, out, increment)
+
+    def fold_product(
+        self,
+        stencil: Stencil,
+        cotangent: Array,
+        filters: Array,
+        lines: range,
+        room: Array,
+        out: Array,
+        increment: bool,
+    ) -> None:
+        """`fold` of ``cotangent @ filters.T``, a cell at a time. `room` is as large as that."""
+        product = room.reshape(stencil.cells, len(room), -1)[0]
+        cells = filters.reshape(stencil.cells, out.shape[1], -1)
+        by_cell = (np.matmul(cotangent, cell.T, out=product) for cell in cells)
         _scatter(stencil, by_cell, lines, out, increment)
 
     def max_pool(self, stencil: Stencil, x: Array, choices: Array, out: Array) -> None:
@@ -91,6 +107,19 @@ class NumpyImages(Backend):
         places = np.arange(out.size // len(indices)).reshape(-1, 1, out.shape[1])
         survives = _mixed(of_example[:, None], places) >> 32 >= int(p * 2**32)
         out[...] = survives.reshape(out.shape) / (1 - p)
+
+
+class _CellwiseConvolution(TiledConvolution):
+    """With few channels, folding whole patches would take longer than all the products."""
+
+    _backend: NumpyImages
+
+    def transpose(self, cotangent: Array, filters: Array, increment: bool = False) -> None:
+        for lines, rows, tile in self._tiles():
+            adds = increment or rows.start > 0
+            self._backend.fold_product(
+                self._stencil, cotangent[rows], filters, lines, tile, self._image, adds
+            )
 
 
 def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:

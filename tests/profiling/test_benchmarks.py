@@ -26,6 +26,7 @@ ON_THE_CPU = [
     "control/race_plants --problems pendulum --seconds 0 --seeds 1 --contestants numpy pytorch",
     "curvature/cg_iteration --cpu --workloads tiny --peers torch",
     "curvature/cg_iteration --cpu --workloads lenet lstm mixed-scale --tiny-layers --peers",
+    "curvature/cpu_convolution --nets odd --batch 2",
     "curvature/predecessor --repeats 1",
     "curvature/sequence_length --cpu --steps 5 10 --batch 8",
     "curvature/small_recurrences --no-jax --repeats 1 --nets GRU-8:9x9 --precision float64",
@@ -34,6 +35,7 @@ ON_THE_CPU = [
     "optimizers/preconditioner_choice --nets 2-16-16-1 Recurrent-12 --seconds 0.1",
     "optimizers/race_autoencoder --data digits --seconds 0.01 --seeds 2 --peer-batch 4",
     "optimizers/race_convolution --seconds 0.01 --seeds 1 --rates 0.01 --batch 4",
+    "optimizers/race_demo --seconds 0.01 --rates 0.01",
     "optimizers/race_memory --tasks order multiplication --steps 10 --sequences 50 --units 3 "
     "--seconds 0.01 --peer-seconds 0.01 --seeds 1 --peers Adam",
     "optimizers/race_mixed_scale --seconds 0.01 --rates 0.01 --depth 2 --side 16",
