@@ -45,7 +45,7 @@ class Reestimation:
         self._first, self._tuned = first_block(net), relevance.RELEVANCE
         self._gram = Gram(net._learner.backend, net.W.size)
         self._is_regression = isinstance(net.loss, SquaredError)
-        self._varying = max(np.count_nonzero(np.ptp(table.targets, axis=0)), 1)
+        self._varying = int(np.count_nonzero(np.ptp(table.targets, axis=0))) or 1
         self._values = table.total * (1 if isinstance(net.loss, CrossEntropy) else self._varying)
         self._tol, self._least_gain = tol, tol * max(self._values, self._tuned.least_values)
         self._evidences: list[float] = []
@@ -111,7 +111,8 @@ class Reestimation:
         learner, rows = self._net._learner, self._optimizer.curvature_batch
         with learner.locked():
             self._gram.form(learner.own_objective().part(rows or self._table.size, 0))
-            return EffectiveParameters.of(self._gram, self._optimizer.weight_decay, self._first)
+            decay = self.decays.alpha / self._table.total
+            return EffectiveParameters.of(self._gram, decay, self._first)
 
     def _adopt(self, decays: Decays) -> None:
         net, change = self._net, decays.relevance / self.decays.relevance
