@@ -63,7 +63,7 @@ def _dry_twin(kind: Any) -> type:
     primitives = Backend.__abstractmethods__ - MemoryFacts.__abstractmethods__ - set(dir(_Shapes))
     primitives -= {"convolution"}  # which allocates, and computes with the others
     primitives |= {name for name in dir(Backend) if name.startswith("scan_")} - {"scan_operand"}
-    primitives.add("fold_product")
+    primitives |= {"fold_product"}
     return type(f"Dry{kind.__name__}", (_Shapes, kind), dict.fromkeys(primitives, _skip))
 
 
