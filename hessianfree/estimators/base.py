@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from hessianfree import nn
 from hessianfree.estimators import arguments, increments
 from hessianfree.estimators.gradients import GradientTrainer
+from hessianfree.estimators.increments import Tally
 from hessianfree.estimators.reestimation import first_block, last_block
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.scaling import Scaling
@@ -92,11 +93,13 @@ SHARED_DOC = """
 class HFEstimator(SavedEstimator, BaseEstimator, ABC):
     """A chain of dense layers on standardised inputs."""
 
-    # Of the rows so far: how many, a checksum of the last whole fit's, and the state of the
-    # optimizer that has added later ones. Released pickles have none of these.
+    # Of the rows so far: how many, their `Tally`, checksums of the last whole fit's, the state of
+    # the optimizer that has added later ones, and the names in y. Released pickles have none.
     _observations: float = increments.ENOUGH_ROWS
-    _checksum: int | None = None
+    _tally: tuple[float, float] = (0, 0)
+    _checksums: dict[str, int] | None = None
     _stream: dict[str, Any] | None = None
+    _target_names: tuple[str, ...] | None = None
 
     def __init__(
         self,
@@ -144,12 +147,13 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         """
         with self._undone_on_failure():
             is_warm = self.warm_start and hasattr(self, "net_")
-            table, output = self._table(X, y, sample_weight, is_warm)
+            table, output, tally = self._table(X, y, sample_weight, is_warm)
             is_few = table.total < increments.ENOUGH_ROWS and table.total <= self._observations
-            if is_warm and is_few and table.checksum != self._checksum:
-                self._add(table, output, self.max_iter)
+            are_new = table.checksums["inputs"] != (self._checksums or {}).get("inputs")
+            if is_warm and is_few and are_new:
+                self._add(table, output, tally, self.max_iter)
             else:
-                self._fit(table, output, is_warm)
+                self._fit(table, output, tally, is_warm)
         return self
 
     def partial_fit(
@@ -186,9 +190,11 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         """
         check_is_fitted(self, "net_")
         with self._undone_on_failure():
-            table = self._scaled(self._table(X, y, sample_weight, is_warm=True)[0])
+            table = self._table(X, y, sample_weight, is_warm=True)[0]
+            if (given := table.targets.shape[1]) != (fitted := self.net_.shape[-1]):
+                raise ValueError(f"y must have {fitted} column(s), as in the fit, not {given}")
             self.net_ = self._net_for_one_call()
-            self._fit_posterior(table)
+            self._fit_posterior(self._scaled(table))
         return self
 
     def __sklearn_tags__(self) -> Any:
@@ -200,9 +206,18 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         return _plain(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "net_" in state:  # released pickles have one decay for all inputs
-            state = {"relevance_": np.ones(state["n_features_in_"])} | state
         super().__setstate__(_from_plain(state))
+        if "net_" in state and "relevance_" not in state:
+            self._upgrade()
+
+    def _upgrade(self) -> None:
+        """A released pickle has one decay, and its warm starts may have used constant columns."""
+        self.relevance_: np.ndarray = np.ones(self.n_features_in_)
+        net, inputs, targets = self.net_, self._inputs, self._targets
+        is_read = first_block(net).matrix(net.W).any(axis=1)
+        is_written = last_block(net).whole(net.W).any(axis=0)
+        self._inputs: Scaling = inputs._replace(is_constant=inputs.is_constant & ~is_read)
+        self._targets: Scaling = targets._replace(is_constant=targets.is_constant & ~is_written)
 
     def _fitted_state(self) -> dict[str, Any]:
         state = _plain(super()._fitted_state())  # a file's arrays hold only numbers
@@ -218,7 +233,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         """Targets with a column for each output, and the nonlinearity of the output layer."""
 
     def _weights(self, targets: np.ndarray, sample_weight: np.ndarray) -> np.ndarray:
-        """How many observations each row stands for."""
+        """How much each row matters."""
         return sample_weight
 
     @contextmanager
@@ -231,31 +246,66 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
             self.__dict__ = before
             raise
 
-    def _table(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str]:
-        """The distinct rows in the user's units, and the nonlinearity of the output layer."""
-        rows, output = self._rows(X, y, sample_weight, is_warm)
-        return Table.merged(*rows), output
+    def _table(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str, Tally]:
+        """The distinct rows in the user's units, the output layer's nonlinearity, and a tally."""
+        rows, output, tally = self._rows(X, y, sample_weight, is_warm)
+        return Table.merged(*rows), output, tally
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str]:
+    def _rows(self, X: Any, y: Any, sample_weight: Any, is_warm: bool) -> tuple[Table, str, Tally]:
         """The same, with the rows as they were given."""
+        y = self._in_known_order(y, is_warm)
         X, y = validate_data(
             self, X, y, reset=not is_warm, accept_sparse="csr", dtype=np.float64, multi_output=True
         )
         X = arguments.dense(X)
         targets, output = self._encode(arguments.dense(y), is_warm)
-        weights = self._weights(targets, arguments.checked_weights(sample_weight, len(X)))
-        return Table(X, targets, weights), output
+        counts = arguments.checked_weights(sample_weight, len(X))
+        weights = self._weights(targets, counts)
+        tally = Tally(int(np.count_nonzero(weights)), float(weights.sum()))
+        counts = weights * (counts.sum() / tally.weight)  # importance is no more evidence
+        return Table(X, targets, counts), output, tally
+
+    def _in_known_order(self, y: Any, is_warm: bool) -> Any:
+        """A table of targets, with its columns in the order of the first fit's."""
+        names = tuple(map(str, getattr(y, "columns", ())))
+        if not is_warm:
+            self._target_names = names or None
+        known = self._target_names or ()
+        if names == known or sorted(names) != sorted(known) or len(set(names)) < len(names):
+            return y
+        return np.asarray(y)[:, [names.index(name) for name in known]]
 
     def _start(self, table: Table, output: str) -> FFNet:
         """Forget any earlier fit, and return a new net for these rows."""
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
         self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
-        self._inputs = Scaling.of(table.inputs, table.counts, _INPUT_REACH)
-        self.relevance_: np.ndarray = np.ones(self.n_features_in_)
-        self._targets = Scaling.identity(table.targets.shape[1])
-        if output == "linear":
-            self._targets = Scaling.of(table.targets, table.counts)
+        self._inputs, self._targets = self._scalings(table, output, 0)
+        self.relevance_ = np.ones(self.n_features_in_)
         return self._new_net(table.targets.shape[1], output)
+
+    def _scalings(self, table: Table, output: str, earlier: float) -> tuple[Scaling, Scaling]:
+        """Of the inputs and the targets, for these rows and so many earlier observations."""
+
+        def of(name: str, values: np.ndarray, reach: float = np.inf) -> Scaling:
+            if earlier:
+                return getattr(self, name).extended(values, table.counts, earlier, reach)
+            return Scaling.of(values, table.counts, reach)
+
+        inputs = of("_inputs", table.inputs, _INPUT_REACH)
+        if output == "linear":
+            return inputs, of("_targets", table.targets)
+        return inputs, Scaling.identity(table.targets.shape[1])
+
+    def _rescale_constants(self, net: FFNet, table: Table, output: str, earlier: float) -> None:
+        """Columns that have been constant so far get their units from these rows."""
+        inputs, targets = self._scalings(table, output, earlier)
+        net.W = self._without_constants(net)
+        is_new = self._inputs.is_constant & ~inputs.is_constant
+        relevance = self.relevance_[~self._inputs.is_constant].max(initial=0) or 1
+        self.relevance_ = np.where(is_new, relevance, self.relevance_)
+        inputs = inputs._replace(scale=inputs.scale / self.relevance_)
+        self._inputs = self._inputs.with_columns_of(inputs, self._inputs.is_constant)
+        self._targets = self._targets.with_columns_of(targets, self._targets.is_constant)
 
     def _successor(self, table: Table, output: str) -> FFNet:
         """A new net with the weights of the last."""
@@ -268,29 +318,34 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         if self.early_stopping:
             raise ValueError("partial_fit holds no rows out, so it needs early_stopping=False")
         is_warm = hasattr(self, "net_")
-        table, output = self._table(X, y, sample_weight, is_warm)
+        table, output, tally = self._table(X, y, sample_weight, is_warm)
         if not is_warm:
             self.net_: FFNet = self._start(table, output)
             self.alpha_: float = increments.STREAM_ALPHA
             self.loss_curve_: list[float] = []
-        elif self._observations < increments.ENOUGH_ROWS and self._checksum is None:
-            # A stream's first rows tell its units poorly, and the net has yet to rely on them.
-            columns = table.inputs, table.counts, self._observations
-            self._inputs = self._inputs.extended(*columns, _INPUT_REACH)
-            if output == "linear":
-                self._targets = self._targets.extended(table.targets, *columns[1:])
         earlier = self.loss_curve_
-        self._add(table, output, 1)
+        self._add(table, output, tally, 1)
         self.loss_curve_ = earlier + self.loss_curve_
 
-    def _add(self, table: Table, output: str, passes: int) -> None:
+    def _add(self, table: Table, output: str, tally: Tally, passes: int) -> None:
         """Train on rows that add to the earlier ones. `alpha` is shared among them all."""
         net = self._successor(table, output)
+        if self._observations < increments.ENOUGH_ROWS and self._checksums is None:
+            # A stream's first rows tell its units poorly, and the net has yet to rely on them.
+            self._inputs, self._targets = self._scalings(table, output, self._observations)
+        else:
+            self._rescale_constants(net, table, output, self._observations)
+        if self.alpha != "auto":
+            self.alpha_ = float(self.alpha)
+            self._weigh_inputs(net, np.ones(self.n_features_in_))
+        elif self._stream is None:  # these rows may use inputs that the fit has all but dropped
+            self._weigh_inputs(net, Decays(self.alpha_, self.relevance_).revived().relevance)
         self._observations += table.total
-        self.alpha_ = self.alpha_ if self.alpha == "auto" else float(self.alpha)
+        so_far = tally.plus(self._tally)
+        self._tally, emphasis = (*so_far,), tally.mean / so_far.mean
         decay = self.alpha_ / max(self._observations, increments.ENOUGH_ROWS)
         self.loss_curve_, self._stream = increments.train_further(
-            net, self._scaled(table), decay, passes, self._stream
+            net, self._scaled(table), emphasis, decay, passes, self._stream
         )
         self.validation_loss_curve_: list[float] | None = None
         self._keep(net, output, passes)
@@ -301,16 +356,19 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self.net_.W = net.W.copy()
         self.n_iter_, self._epochs = passes, self._epochs + passes
 
-    def _fit(self, table: Table, output: str, is_warm: bool, dy: np.ndarray | None = None) -> None:
+    def _fit(
+        self, table: Table, output: str, tally: Tally, is_warm: bool, dy: np.ndarray | None = None
+    ) -> None:
         if is_warm:
             net = self._successor(table, output)
+            self._rescale_constants(net, table, output, 0)
             start = last = Decays(self.alpha_, self.relevance_)
-            if table.checksum != self._checksum or not last.alpha:
+            if table.checksums != self._checksums or not last.alpha:
                 start = last.revived()
             self._weigh_inputs(net, np.ones(self.n_features_in_))
         else:
             net = self._start(table, output)
-            net.W = self._fresh_weights(net)
+            net.W = self._without_constants(net)
             start = last = Decays.first(self.n_features_in_)
 
         trainer = self._trainer(net, table, output != "linear", is_warm)
@@ -334,7 +392,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self.validation_loss_curve_ = history.test_error if self.early_stopping else None
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
         self._damping, self._stream = trainer.damping, None
-        self._observations, self._checksum = table.total, table.checksum
+        self._observations, self._tally, self._checksums = table.total, (*tally,), table.checksums
 
     def _weigh_inputs(self, net: FFNet, relevance: np.ndarray) -> None:
         """Make it a part of the inputs' scaling, without a change to the predictions."""
@@ -378,11 +436,11 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
                 f"y now ask for {new[1:]}"
             )
 
-    def _fresh_weights(self, net: FFNet) -> np.ndarray:
+    def _without_constants(self, net: FFNet) -> np.ndarray:
         weights = net.W.copy()
         # Zeros here have no gradient: a constant input stays unused, and a constant output exact.
         first_block(net).matrix(weights)[self._inputs.is_constant] = 0
-        last_block(net).matrix(weights)[:, self._targets.is_constant] = 0
+        last_block(net).whole(weights)[:, self._targets.is_constant] = 0
         return weights
 
     def _scaled(self, table: Table) -> Table:
@@ -414,21 +472,25 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         rng = np.random.default_rng(self._seed)  # a warm start holds out the same rows
         return table.split(self.validation_fraction, stratify, rng)
 
+    def _units(self) -> tuple[Scaling, Scaling]:
+        """The scalings of a prediction, in which constant columns play no part."""
+        return self._inputs.with_constant_scale(np.inf), self._targets.with_constant_scale(0)
+
     def _outputs(self, X: ArrayLike) -> np.ndarray:
         outputs = self._computed(X, FFNet.predict)
-        return self._targets.undo(outputs)
+        return self._units()[1].undo(outputs)
 
     def _derivatives(self, X: ArrayLike) -> np.ndarray:
         """Of the outputs by the inputs."""
-        found = self._computed(X, FFNet.jacobian)
-        return found * self._targets.scale[:, None] / self._inputs.scale
+        found, (inputs, targets) = self._computed(X, FFNet.jacobian), self._units()
+        return found * targets.scale[:, None] / inputs.scale
 
     def _computed(self, X: ArrayLike, of: Callable[[FFNet, np.ndarray], np.ndarray]) -> np.ndarray:
         """``of(net, inputs)``, for rows in the user's units."""
         check_is_fitted(self, "net_")
         X = validate_data(self, X, reset=False, accept_sparse="csr", dtype=np.float64)
-        net, chunks = self._net_for_one_call(), map(self._inputs.apply, arguments.dense_chunks(X))
-        return np.concatenate([of(net, inputs) for inputs in chunks])
+        net, units = self._net_for_one_call(), self._units()[0]
+        return np.concatenate([of(net, units.apply(rows)) for rows in arguments.dense_chunks(X)])
 
     def _net_for_one_call(self) -> FFNet:
         net = copy.copy(self.net_)

@@ -156,7 +156,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
     def _pipeline(self) -> Pipeline:
         net = self._fitted_net()
         form: Form = "two classes" if net.shape[-1] == 1 else "columns"
-        return Pipeline(net, self._inputs, self._targets, form)
+        return Pipeline(net, *self._units(), form)
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:
         check_classification_targets(y)
@@ -191,15 +191,15 @@ class HFClassifier(ClassifierMixin, HFEstimator):
         labels = self.classes_.tolist()
         codes = targets[:, 0].astype(int) if len(labels) == 2 else targets.argmax(axis=1)
         if isinstance(asked, str) and asked == "balanced":
-            factors = [1 / (total or 1) for total in np.bincount(codes, sample_weight)]
+            totals = np.bincount(codes, sample_weight)
+            factors = [totals[totals > 0].mean() / (total or 1) for total in totals]
         elif isinstance(asked, Mapping) and asked.keys() <= set(labels):
             factors = [validation.non_negative("class_weight", asked.get(x, 1)) for x in labels]
         else:
             raise ValueError(
                 f'class_weight must be "balanced" or a dict with keys of {labels}, not {asked!r}'
             )
-        weights = checked_weights(sample_weight * np.take(factors, codes), len(codes))
-        return weights * (sample_weight.sum() / weights.sum())  # importance is no more evidence
+        return checked_weights(sample_weight * np.take(factors, codes), len(codes))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -51,12 +51,12 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
             return super().fit(X, y, sample_weight)
         with self._undone_on_failure():
             is_warm = self.warm_start and hasattr(self, "net_")
-            (inputs, targets, weights), output = self._rows(X, y, sample_weight, is_warm)
+            (inputs, targets, weights), output, tally = self._rows(X, y, sample_weight, is_warm)
             names, width = getattr(self, "feature_names_in_", None), targets.shape[1]
             dy = arguments.checked_gradients(dy, (*targets.shape, inputs.shape[1]), names)
             both = Table.merged(inputs, np.hstack([targets, dy.reshape(len(dy), -1)]), weights)
             table, flat = both._replace(targets=both.targets[:, :width]), both.targets[:, width:]
-            self._fit(table, output, is_warm, flat.reshape(-1, *dy.shape[1:]))
+            self._fit(table, output, tally, is_warm, flat.reshape(-1, *dy.shape[1:]))
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
@@ -105,7 +105,7 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
     def _pipeline(self) -> Pipeline:
         net = self._fitted_net()
         form: Form = "vector" if net.shape[-1] == 1 else "columns"
-        return Pipeline(net, self._inputs, self._targets, form)
+        return Pipeline(net, *self._units(), form)
 
     def _encode(self, y: Any, is_warm: bool) -> tuple[np.ndarray, str]:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")

@@ -41,6 +41,14 @@ class Scaling(NamedTuple):
         rows = np.vstack([self.mean - spread, self.mean + spread, values])
         return self.of(rows, np.r_[earlier / 2, earlier / 2, counts], reach)
 
+    def with_columns_of(self, other: Self, columns: np.ndarray) -> Self:
+        """The same, but the `other` in the columns that a mask picks."""
+        return type(self)(*(np.where(columns, *pair) for pair in zip(other, self, strict=True)))
+
+    def with_constant_scale(self, scale: float) -> Self:
+        """The same with this scale for the constant columns, which have none of their own."""
+        return self._replace(scale=np.where(self.is_constant, scale, self.scale))
+
     def apply(self, values: np.ndarray) -> np.ndarray:
         """From the user's units to the net's."""
         return (values - self.mean) / self.scale

@@ -45,9 +45,10 @@ class Table(NamedTuple):
         return float(self.counts.sum())
 
     @property
-    def checksum(self) -> int:
-        """A number that other inputs all but surely change."""
-        return zlib.crc32(np.ascontiguousarray(self.inputs).data)
+    def checksums(self) -> dict[str, int]:
+        """For the inputs and for the targets, a number that other ones all but surely change."""
+        columns = {"inputs": self.inputs, "targets": self.targets}
+        return {name: zlib.crc32(np.ascontiguousarray(x).data) for name, x in columns.items()}
 
     def for_net(self) -> tuple[np.ndarray, Any]:
         """Inputs and targets on which a net's loss is the mean over the observations."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hessianfree.objective.columns import Columns
+from hessianfree.objective.columns import Columns, require_same_row_order
 from hessianfree.support import validation
 
 
@@ -56,6 +56,12 @@ def require_paired(
                 "at most " * may_be_shorter,
             )
             raise ValueError(f"{label} must have {limit}{len(u)} steps, like its u, not {len(y)}")
+
+
+def require_same_order(u: Any, y: Any, columns: Columns) -> None:
+    """Refuse tables whose steps pair up in one way by label, and in another by position."""
+    for pair in zip(as_list(u), as_list(y), strict=True):
+        require_same_row_order("", *pair, columns)
 
 
 class Units(NamedTuple):

@@ -16,7 +16,6 @@ from hessianfree.identification.records import Records, Windows, delay, interpol
 from hessianfree.identification.search import Search
 from hessianfree.identification.states import initial_states
 from hessianfree.identification.system import System
-from hessianfree.objective.columns import require_same_row_order
 from hessianfree.objective.starts import SequenceState
 from hessianfree.rnnet import RNNet
 from hessianfree.saving.estimators import SavedEstimator
@@ -99,8 +98,7 @@ class StateSpaceModel(SavedEstimator):
         _require_enough(records)
         blank = self._net(inputs[0].shape[1], nn.StateSpace(outputs[0].shape[1], 1, 0), None)
         names = blank._learner.format.named_after(arguments.as_list(u), arguments.as_list(y))
-        for pair in zip(arguments.as_list(u), arguments.as_list(y), strict=True):
-            require_same_row_order("", *pair, names.input_columns)
+        arguments.require_same_order(u, y, names.input_columns)
         with _device_of(blank) as device:
             search = Search(
                 device, order, hidden, seconds, np.random.default_rng(self.random_state)
@@ -204,7 +202,7 @@ class StateSpaceModel(SavedEstimator):
         return self._as_given(outputs)[0], end
 
     def score(self, u: Any, y: Any) -> float:
-        """R² of a simulation, as the mean over the outputs.
+        """R² of a simulation, as the mean over the outputs that have been measured.
 
         The first 50 steps of each record, or its first half if that is less, set the initial state
         and are not scored.
@@ -214,6 +212,9 @@ class StateSpaceModel(SavedEstimator):
             np.concatenate([each[head:] for each, head in zip(records, heads, strict=True)])
             for records in (measured, simulated)
         )
+        if not (is_measured := ~np.isnan(y).all(axis=0)).any():
+            raise ValueError("y has no measurement after the steps that set the initial state")
+        y, y_sim = y[:, is_measured], y_sim[:, is_measured]
         errors, variances = np.nanmean((y - y_sim) ** 2, axis=0), np.nanvar(y, axis=0)
         shares = np.divide(errors, variances, out=1.0 * (errors > 0), where=variances > 0)
         return float(1 - shares.mean())
@@ -337,6 +338,7 @@ class StateSpaceModel(SavedEstimator):
         inputs = arguments.matrices("u", u, columns.input_columns)
         measured = arguments.matrices("y", y, columns.target_columns)
         arguments.require_paired("y", inputs, measured)
+        arguments.require_same_order(u, y, columns.input_columns)
         heads = [min(tuning.FIT.head + self.delays_.max(), (len(x) + 1) // 2) for x in measured]
         runs = self._runs(inputs, [each[:head] for each, head in zip(measured, heads, strict=True)])
         return measured, [Units(*self._units[1]).undo(outputs) for outputs, _ in runs], heads

@@ -30,8 +30,6 @@ class Prior(NamedTuple):
     strength: float
     #: Whether it acts on the standard weights, as the automatic decay does, or on ``W``.
     is_standard: bool = False
-    #: For each input, a factor on the decay of the weights that read it.
-    input_factors: np.ndarray | None = None
 
     @classmethod
     def of_training(cls, learner: Learner) -> Self:
@@ -46,9 +44,8 @@ class Prior(NamedTuple):
     def coordinates(self, learner: Learner, data: Dataset, free: np.ndarray) -> Coordinates:
         """Those in which it is the same for all weights."""
         model, (first, *_, last) = learner.model, learner.model.shapes
-        factors = np.ones(first.width) if self.input_factors is None else self.input_factors
-        by_input = Units(np.zeros(first.width), np.sqrt(factors))
-        coordinates = Coordinates(model, by_input, np.ones(last.width), 1, True, free)
+        inputs = Units.standard(first.width)
+        coordinates = Coordinates(model, inputs, np.ones(last.width), 1, True, free)
         if self.strength and not self.is_standard:
             return coordinates
         feed = Feed(learner, data)
@@ -57,8 +54,5 @@ class Prior(NamedTuple):
         if scaled.coordinates is None:
             return coordinates
         standard = copy.copy(scaled.coordinates)
-        standard.is_loss_scaled, standard.sources = True, dict(standard.sources)
-        for block, (shift, scale) in coordinates.sources.items():
-            units = standard.sources.get(block, Units(shift, np.ones_like(scale)))
-            standard.sources[block] = units._replace(scale=units.scale * scale)
+        standard.is_loss_scaled = True
         return standard

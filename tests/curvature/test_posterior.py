@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 import hessianfree as hf
 from hessianfree import nn
 from hessianfree.curvature import covariance, kfac
-from hessianfree.training import laplace, tuning
+from hessianfree.training import tuning
 from tests.cases import CASES
 from tests.conftest import tune
 
@@ -145,15 +145,6 @@ def test_frozen_weights_are_certain():
     net.fit_posterior(x, y, DECAY)
     expected = reference(net, x, y, x, free=~net.mask)[1]
     np.testing.assert_allclose(own_part(net, x), expected, rtol=1e-5)
-
-
-def test_each_input_may_have_its_own_decay():
-    net, x, y = built("missing targets")
-    factors, prior = np.array([1e-2, 1, 1e3]), np.full(net.W.size, DECAY)
-    net.get_weights(prior, (0, 1))[0][...] *= factors[:, None]
-    asked = laplace.Prior(DECAY, input_factors=factors)
-    net._learner.posterior = laplace.fit_posterior(net._learner, x, y, asked)
-    np.testing.assert_allclose(own_part(net, x), reference(net, x, y, x, prior)[1], rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["exact", "kfac"])

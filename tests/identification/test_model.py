@@ -45,6 +45,15 @@ def model():
     return hf.StateSpaceModel(2, hidden=0, random_state=0).fit(us, list(ys))
 
 
+def test_a_score_counts_only_what_was_measured_and_pairs_steps_by_label(model):
+    wrong = Y.assign(force=Y.force.to_numpy()[::-1], gap=np.nan)
+    assert model.score(U, wrong) < 0
+    with pytest.raises(ValueError, match="no measurement after"):
+        model.score(U, Y * np.nan)
+    with pytest.raises(ValueError, match="same row labels in different orders"):
+        model.score(U, Y[::-1])
+
+
 def test_tables_of_any_lengths_and_units_with_gaps(model):
     assert model.delays_.tolist() == [0, 6] and (model.order_, model.hidden_) == (2, 0)
     assert model.feature_names_in_.tolist() == ["current", "pressure"]
