@@ -90,3 +90,23 @@ def test_later_targets_are_matched_by_name_or_refused(tmp_path):
     with pytest.raises(ValueError, match="y must have 2 column"):
         model.fit_posterior(X, y["a"])
     assert model.partial_fit(X, y[["b", "a"]]).score(X, y) > 0.8
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_a_call_that_fails_at_its_end_changes_nothing(method, monkeypatch):
+    model = hf.HFRegressor(**SMALL, warm_start=True).fit(X[:20] * [1, 0, 1], NOISE[:20])
+    twin = copy.deepcopy(model.partial_fit(X[:9] * [1, 0, 1], NOISE[:9]))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(hf.HFRegressor, "_keep", lambda *_: 1 / 0)
+        getattr(model, method)(X, both(X))
+    found, expected = (getattr(x, method)(X[:30], NOISE[:30]).predict(TEST) for x in (model, twin))
+    assert np.array_equal(found, expected)
+
+
+def test_a_released_pickle_keeps_the_constant_columns_that_it_has_come_to_use(selective):
+    state = selective.__getstate__()
+    del state["relevance_"]
+    for name in "_inputs", "_targets":
+        state[name] = (*state[name][:2], ~state[name][2])
+    (model := hf.HFRegressor()).__setstate__(state)
+    assert np.array_equal(model.predict(TEST), selective.predict(TEST))
