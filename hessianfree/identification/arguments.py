@@ -36,6 +36,8 @@ def matrices(name: str, values: Any, columns: Columns | None = None) -> list[np.
             width = columns.size if columns else "columns"
             raise ValueError(f"{label} must have shape (steps, {width}), not {given.shape}")
         validation.require_finite(label, given, allow_nan=True)
+        if name == "u" and (empty := np.isnan(matrix).all(axis=0)).any():
+            raise ValueError(f"column {empty.argmax()} of {label} has only NaN")
         if columns is None:
             columns = Columns("input" if name == "u" else "target", matrix.shape[1], None)
             columns = columns._replace(names=columns.names_after(as_list(values)))

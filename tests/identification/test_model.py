@@ -216,6 +216,7 @@ def test_other_bad_arguments_are_refused(model):
         r"shape \(steps, 2\)": lambda: model.simulate(X),
         "unknown: .'other'": lambda: model.simulate(U.rename(columns={"current": "other"})),
         r"u\[1\] is nan": lambda: model.step([1, np.nan]),
+        "column 1 of u has only NaN": lambda: model.simulate(U * [1, np.nan]),
         r"shape \(2,\)": lambda: model.step(1),
         "not among the parameters": lambda: model.set_params(depth=2),
     }
