@@ -67,10 +67,12 @@ def joined_gradients(
 ) -> Tensor:
     """As `joined`, with zeros for None."""
     pairs = zip(gradients, inputs, strict=True)
-    return joined([torch.zeros_like(x) if s is None else s.to_dense() for s, x in pairs], like)
+    return joined([torch.zeros_like(x) if found is None else found for found, x in pairs], like)
 
 
 def _entries(tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:  # under vmap, even a call that does nothing is slow
+        tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.stack([tensor.real, tensor.imag], -1)
     return tensor.flatten().to(like)

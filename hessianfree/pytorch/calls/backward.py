@@ -142,8 +142,7 @@ def _require_parallel(written: dict[Tensor, Tensor], left: dict[Tensor, Tensor])
         return
     like = next(iter(written)).new_empty(0, dtype=torch.float64)
     before, after = (
-        joined([each.get(p, 0 * written[p]).to_dense() for p in written], like)
-        for each in (written, left)
+        joined([each.get(p, 0 * written[p]) for p in written], like) for each in (written, left)
     )
     sizes = before.norm().item(), after.norm().item()
     if (before * sizes[1] - after * sizes[0]).norm() > 1e-5 * math.prod(sizes):

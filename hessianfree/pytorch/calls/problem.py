@@ -249,7 +249,7 @@ def tensors_among(results: Sequence[Any], allows_others: bool) -> list[Tensor]:
 
 def half_sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     """The loss of bare residuals."""
-    dtype = reduce(torch.promote_types, (tensor.real.dtype for tensor in tensors), torch.float32)
+    dtype = reduce(torch.promote_types, (each.dtype.to_real() for each in tensors), torch.float32)
     like = tensors[0] if tensors[0].dtype == dtype else tensors[0].new_empty(0, dtype=dtype)
     return joined(tensors, like).square().sum() / 2
 
