@@ -1,12 +1,12 @@
 """Weighted rows: merging and splitting them."""
 
 import math
-import zlib
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from hessianfree.objective.formats import Weighted
+from hessianfree.training.fingerprints import checksum
 
 
 class Table(NamedTuple):
@@ -48,7 +48,7 @@ class Table(NamedTuple):
     def checksums(self) -> dict[str, int]:
         """For the inputs and for the targets, a number that other ones all but surely change."""
         columns = {"inputs": self.inputs, "targets": self.targets}
-        return {name: zlib.crc32(np.ascontiguousarray(x).data) for name, x in columns.items()}
+        return {name: checksum(x) for name, x in columns.items()}
 
     def for_net(self) -> tuple[np.ndarray, Any]:
         """Inputs and targets on which a net's loss is the mean over the observations."""

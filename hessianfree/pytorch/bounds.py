@@ -58,10 +58,7 @@ def checked_bounds(group: dict[str, Any]) -> tuple[Any, Any] | None:
     if (bounds := group.get("bounds")) is None:
         return None
     try:
-        low, high = (
-            torch.as_tensor(missing if side is None else side, dtype=torch.float64).tolist()
-            for side, missing in zip(bounds, (-math.inf, math.inf), strict=True)
-        )
+        low, high = (side.tolist() for side in _as_tensors(bounds, torch.float64))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"bounds must be (low, high), each a number, an array or None, not {bounds!r}"
@@ -100,16 +97,21 @@ def least_in_box(
     return step, free
 
 
+def _as_tensors(bounds: tuple[Any, Any], dtype: torch.dtype) -> list[Tensor]:
+    """A side that is None is infinite."""
+    return [
+        torch.as_tensor(missing if side is None else side, dtype=dtype)
+        for side, missing in zip(bounds, (-math.inf, math.inf), strict=True)
+    ]
+
+
 def _sides(bounds: tuple[Any, Any] | None, parameter: Tensor) -> tuple[Tensor, Tensor]:
     """Both bounds, with an entry for each real number of a parameter."""
     if parameter.is_complex():
         if bounds is not None:
             raise ValueError("a complex parameter cannot have bounds")
         parameter = real(parameter.detach())
-    low, high = (
-        torch.as_tensor(missing if side is None else side, dtype=parameter.dtype)
-        for side, missing in zip(bounds or (None, None), (-math.inf, math.inf), strict=True)
-    )
+    low, high = _as_tensors(bounds or (None, None), parameter.dtype)
     try:
         sides = [side.to(parameter.device).expand(parameter.shape) for side in (low, high)]
     except RuntimeError:
