@@ -9,7 +9,7 @@ class Formula(PointwiseLoss):
     """A function of each output ``y`` and its target ``t``, summed over the outputs.
 
     It runs on both devices, and is saved with the net. Where the second derivative is negative,
-    the curvature is 0. It needs the extra ``formula``. ``docs/formulas.md`` lists what a formula
+    the curvature is 0. It needs the extra ``formula``. ``docs/your-own.md`` lists what a formula
     may contain.
 
     Parameters

@@ -11,7 +11,7 @@ from hessianfree.support.overrides import built_in
 class Formula(Pointwise):
     """A function of each unit's input ``x``, which runs on both devices and is saved with the net.
 
-    It needs the extra ``formula``. ``docs/formulas.md`` lists what a formula may contain.
+    It needs the extra ``formula``. ``docs/your-own.md`` lists what a formula may contain.
 
     Parameters
     ----------
