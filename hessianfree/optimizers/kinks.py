@@ -108,7 +108,7 @@ class Kinks:
         along = backend.inner(expected, step) / (backend.inner(step, step) or math.nan)
         backend.combine(1, expected, 1, gradient, expected)
         if rate == 1 or rate < tuned.short_step:
-            damping = tuned.schedule.adapt(damping, rate, along, backend.dtype)
+            damping = tuned.schedule.adapt(damping, rate, along, backend.dtype, before)
         strategy.look_ahead(point, damping + task.weight_decay, bool(rate))
         self.loss, self.rise = after, 1.0
         return Outcome(step, damping, UpdateReport(after, rate, iterations, 0, point.precision), 1)

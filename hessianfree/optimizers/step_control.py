@@ -46,14 +46,29 @@ class Schedule:
     #: this many times stronger has left nothing else with any. It jumps back within that range.
     reach: float
 
-    def adapt(self, damping: float, ratio: float, curvature: float, dtype: np.dtype) -> float:
-        """The next damping. `curvature` is that along the step, per squared length."""
+    def adapt(
+        self, damping: float, ratio: float, curvature: float, dtype: np.dtype, loss: float = 0
+    ) -> float:
+        """The next damping. `curvature` is that along the step, per squared length.
+
+        A `loss` in standard units keeps it from falling below `rounding_floor`.
+        """
         is_known = 0 < curvature < math.inf
         if ratio < POOR_RATIO:
             damping = max(damping * self.rise, curvature / self.reach if is_known else 0)
         elif ratio > GOOD_RATIO:
-            damping = min(damping * self.fall, curvature * self.reach if is_known else math.inf)
+            fallen = min(damping * self.fall, curvature * self.reach if is_known else math.inf)
+            damping = max(fallen, min(damping, rounding_floor(loss, dtype)))
         return bounded(damping, dtype)
+
+
+def rounding_floor(loss: float, dtype: np.dtype) -> float:
+    """The damping at which the gradient's rounding moves weights by at most ``eps**0.25``.
+
+    Where there is no curvature, as between collinear inputs, nothing else holds them. That rounding
+    is in proportion to the residuals, so a precise fit is not held back.
+    """
+    return float(np.finfo(dtype).eps) ** 0.75 * math.sqrt(min(abs(loss), 1))
 
 
 def bounded(damping: float, dtype: np.dtype) -> float:

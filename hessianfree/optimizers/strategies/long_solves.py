@@ -41,7 +41,7 @@ class LongSolves(Strategy):
         slope = backend.inner(system.gradient, chosen.vector)
         length = backend.inner(chosen.vector, chosen.vector)
         curvature = self._curvature_along(task, system, chosen, slope, length)
-        damping = self._schedule.adapt(task.damping, ratio, curvature, backend.dtype)
+        damping = self._schedule.adapt(task.damping, ratio, curvature, backend.dtype, before)
 
         share = task.share
         if share < 1:

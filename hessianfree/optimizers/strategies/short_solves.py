@@ -68,7 +68,7 @@ class ShortSolves(Strategy):
                 after = self._accelerate(task, system, trial)
             ratio = step_control.reduction_ratio(trial.before, after, expected, backend.dtype)
             along = trial.curvature / (trial.squared_length or math.nan) + task.weight_decay
-            damping = self._schedule(task).adapt(damping, ratio, along, backend.dtype)
+            damping = self._schedule(task).adapt(damping, ratio, along, backend.dtype, trial.before)
             if ratio >= step_control.POOR_RATIO:
                 break
         if task.point.is_typical:
