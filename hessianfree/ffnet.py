@@ -194,7 +194,9 @@ class FFNet:
             The measure of test error, instead of the loss.
         target_err : float, "auto" or None
             The run stops when the test error is below this. "auto" is 1e-6 of the targets'
-            variance, or 1e-6 for a cross-entropy.
+            variance (of the smallest column), or 1e-6 for a cross-entropy. A `StepPlant` must be on
+            its goal to 70% of the digits. For your own loss or `Plant`, it is 1e-6 of the first
+            error.
         plotting : bool
             Whether to write ``PREFIX_plots.pkl`` after each epoch.
         file_output : str or path, optional
@@ -220,7 +222,9 @@ class FFNet:
         comm : mpi4py.MPI.Intracomm, optional
             Processes that all make this call, each with its own rows of the data and of `test`, in
             any number. `minibatch_size` is their total. The weights start from rank 0's, and only
-            rank 0 prints and writes. An error in one process is raised in all.
+            rank 0 prints and writes. An error in one process is raised in all, and the first to run
+            out of `max_time` stops all. A process without rows gives empty arrays or None. Each
+            needs its own plant, and draws its own masks of dropout.
         window : int, optional
             For an `RNNet`: longer training sequences are cut into windows of so many steps, which
             overlap by the washout. Those then count as the rows.
@@ -238,6 +242,15 @@ class FFNet:
         OverflowError
             If training diverges. `W` then holds the best weights, as `restore_best` says, or else
             the last with a finite loss.
+
+        Notes
+        -----
+        - Held-out rows choose the weights only if the net drew its own start, and has held the same
+          rows out ever since. They never undo a callback's change.
+        - If a callback changes what the test error means, as by another loss, only later epochs
+          compete for the best weights.
+        - The first run rescales the start to the data's units, unless `W_init_params` gave its
+          ``coeff`` or ``biases``. Outputs get the targets' units only from a linear or ReLU layer.
         """
         started = time.perf_counter()
         optimizer = optimizer or self.optimizer or HessianFree()
@@ -465,6 +478,11 @@ class FFNet:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the architecture, the loss and the weights to one ``.npz`` file, for `hf.load`.
 
+        It also holds the mask, the truncation, the names of columns, the posterior, the random
+        state, a built-in optimizer's settings and damping, and attributes that you have put on the
+        net. An optimizer or a preconditioner of your own is left out, and so is a
+        `StructuralDamping`'s tie to such an optimizer.
+
         Parameters
         ----------
         path : str or path
@@ -517,7 +535,13 @@ class FFNet:
 
     @property
     def memory_limit(self) -> int | None:
-        """The most bytes to allocate on the net's device; None for most of what is free."""
+        """The most bytes to allocate on the net's device; None for most of what is free.
+
+        It may be changed between calls. Pickles and copies keep it, and files do not. If
+        minibatches do not fit, ``minibatch_size="auto"`` takes all rows, in chunks. Give arrays on
+        the GPU C-ordered and in the net's dtype: there is room for a converted copy of the training
+        data alone.
+        """
         return self._learner.memory_limit
 
     @memory_limit.setter
@@ -527,7 +551,11 @@ class FFNet:
 
     @property
     def input_columns(self) -> tuple[str, ...] | None:
-        """The names by which tables of inputs are matched; None until it is trained on one."""
+        """The names by which tables of inputs are matched; None until it is trained on one.
+
+        Names are kept as strings, and setting a list renames them. A table with the default names
+        0, 1, ... goes by position, as an array does. Repeated names must come in the same order.
+        """
         return self._learner.format.input_names
 
     @input_columns.setter

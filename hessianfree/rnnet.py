@@ -41,7 +41,8 @@ class RNNet(FFNet):
         a disturbance fades slowly.
     truncation : (n, k), optional
         Cuts derivatives off at the starts of windows of `k` steps, which end every `n` steps and at
-        the last. A target belongs to the first window that holds it.
+        the last. A target belongs to the first window that holds it. At steps in no window, a
+        target is refused, and losses on hidden layers are not trained.
     **kwargs
         As for `FFNet`.
 

@@ -44,6 +44,19 @@ def check_derivatives(
     Report
         True if nothing is wrong. Print it to see what was checked, and for each fault where it is,
         what was expected and the likely mistake.
+
+    Notes
+    -----
+    - A nonlinearity: its shapes and Jacobian, that its outputs repeat, and that examples do not
+      mix. With a state, also the three parts, chained over four steps. On a kink, either slope
+      passes.
+    - A `StepPlant`: that each function takes its rows one by one, and has finite slopes that
+      predict small changes.
+    - A `Plant`: that ``get_vecs`` returns the inputs that the net was given, and whether its loop
+      can be closed. As a layer, it is also checked as a nonlinearity.
+    - A loss: ``d_loss`` and ``d2_loss`` on every layer. The second must not be negative. A stand-in
+      for the second derivative gets only a note if it is never below that, or equals it where the
+      outputs meet the targets, as Gauss-Newton, Fisher and reweighted least-squares forms do.
     """
     kind = obj if isinstance(obj, type) else type(obj)
     rng = np.random.default_rng(seed)

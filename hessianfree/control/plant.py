@@ -45,14 +45,15 @@ class StepPlant:
         For each state's name, the formula of its next value. Or a NumPy function ``step(x, u)`` of
         a row of states and of commands for each start, which returns the next states.
     starts : array_like of shape (starts, states), or callable
-        A function ``starts(rng)`` draws new ones for each update.
+        A function ``starts(rng)`` draws new ones for each update. Errors are then measured on one
+        draw that no update sees.
     steps : int
     goal : array_like
         The wanted outputs, broadcast to (starts, steps, outputs). NaN leaves one free.
     settle : int
         The first steps, whose outputs do not count.
     effort : float, or one for each command
-        Adds ``effort / 2 * command²`` to the loss at every step.
+        Adds ``effort / 2 * command²`` to the loss at every step. ``test_err`` leaves it out.
     commands : str or list of str
         What the formulas call the net's outputs.
     observe, output : list of str, or callable
@@ -63,7 +64,8 @@ class StepPlant:
         broadcast to (starts, steps), or a function of ``rng`` that draws them. Formulas use the
         names, and functions get the signals as the columns of one more argument.
     define : dict
-        Names for numbers and for parts of formulas. Each may use the ones before it.
+        Names for numbers and for parts of formulas. Each may use the ones before it. Letter case
+        matters in all names of your own.
 
     Attributes
     ----------
@@ -129,6 +131,8 @@ class StepPlant:
         Returns
         -------
         Trajectories
+            The `states`, `outputs`, `observations` and `commands`, each of shape
+            (starts, steps, columns).
         """
         other = copy.copy(self)
         other.starts = self.starts if starts is None else starts

@@ -38,6 +38,9 @@ _SCALINGS, _LABELS = {"_inputs", "_targets"}, {"classes_", "feature_names_in_"}
 old_pickles.provide_names(of_estimators=True)
 
 SHARED_DOC = """
+    A standardised input is shrunk further if it reaches beyond ±4, so that a rare indicator does
+    not swamp the rest. A constant input is ignored, until later rows vary.
+
     Parameters
     ----------
     hidden_layer_sizes : int or sequence of int, default=(32,)
@@ -160,6 +163,9 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Make one pass over rows that add to all earlier ones, be they of a `fit` or not.
+
+        Sample weights count against those of all rows so far, but lose much of their effect in
+        calls of only a few rows.
 
         Parameters
         ----------

@@ -81,6 +81,9 @@ class HFClassifier(ClassifierMixin, HFEstimator):
     ) -> Self:
         """Make one pass over rows that add to all earlier ones, be they of a `fit` or not.
 
+        Sample weights count against those of all rows so far, but lose much of their effect in
+        calls of only a few rows.
+
         Parameters
         ----------
         X, y, sample_weight

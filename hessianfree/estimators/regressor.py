@@ -41,7 +41,8 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
             to that mean.
         dy : array_like of shape (rows, features) or (rows, outputs, features), optional
             Measured derivatives of `y` by `X`, in their units, with NaN for any that are missing.
-            Those by each feature are weighted by their own noise, which the fit estimates.
+            Those by each feature are weighted by their own noise, which the fit estimates. A warm
+            start with them fits only the rows that it is given.
 
         Returns
         -------

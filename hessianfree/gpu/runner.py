@@ -38,7 +38,8 @@ class BatchRunner:
     Parameters
     ----------
     memory_limit : int
-        The most bytes that inputs, intermediate values and results may take on the device.
+        The most bytes that inputs, intermediate values and results may take on the device. They
+        are freed when a call returns. The library's own scratch for sums and cuBLAS is not counted.
     """
 
     def __init__(self, memory_limit: int = 2**28) -> None:

@@ -50,6 +50,7 @@ class StateSpaceModel(SavedEstimator):
     max_time : float, optional
         Seconds after which `fit` ends with the best model so far. It is checked between updates.
     random_state : int, RandomState or Generator, optional
+        With one, a fit repeats exactly, unless `max_time` cuts it short.
     use_gpu : bool
         Whether the simulations and their derivatives run on the GPU.
 

@@ -17,6 +17,9 @@ class LossFunction:
 
     Each of `loss`, `d_loss` and `d2_loss` takes the list of every layer's output and the targets,
     and returns a list with an array or None for each layer.
+
+    It gets a whole batch or data set at once, NaN targets included. To be worked in chunks or in
+    several processes, it must be a sum over the examples.
     """
 
     def loss(self, activities: Sequence[np.ndarray], targets: np.ndarray) -> PerLayer:

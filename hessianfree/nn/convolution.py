@@ -23,6 +23,9 @@ from hessianfree.support import validation
 class Conv(Staged):
     """A convolution. As in PyTorch, it correlates: the filters are not flipped.
 
+    A side becomes ``(side + 2 * padding - span) // stride + 1``, where `span` is that of the
+    dilated filter. Several sources are added up.
+
     Parameters
     ----------
     channels : int

@@ -21,7 +21,8 @@ from hessianfree.support import validation
 class Dense(Staged):
     """A fully connected layer, ``activation(x @ W + b)``.
 
-    It takes an image as one row, by channel, then row, then column.
+    It takes an image as one row, by channel, then row, then column. In an autoencoder, its targets
+    may stay images.
 
     Parameters
     ----------

@@ -154,6 +154,12 @@ class LSTM(Gated):
         Whether the input, which must have `size` units, goes to every gate without a matrix.
     learn_start : bool
         Whether sequences that are given no initial state start in a learnt one, and not in zeros.
+
+    Notes
+    -----
+    In ``get_weights`` the gates lie side by side. The recurrent connection's bias acts at every
+    step, and starts 1 higher in f, which keeps the memory. A learnt start is the bias of
+    ``(post, post, 1)``, with the cells first, if the layer runs one way.
     """
 
     cell, gates = Cell.LSTM, Cell.LSTM.gates
@@ -173,6 +179,12 @@ class GRU(Gated):
         Whether the input, which must have `size` units, goes to every gate without a matrix.
     learn_start : bool
         Whether sequences that are given no initial state start in a learnt one, and not in zeros.
+
+    Notes
+    -----
+    In ``get_weights`` the gates lie side by side. The recurrent connection's bias acts at every
+    step, and starts 1 higher in z, which keeps the memory. A learnt start is the bias of
+    ``(post, post, 1)``, if the layer runs one way.
     """
 
     cell, gates = Cell.GRU, Cell.GRU.gates

@@ -12,6 +12,9 @@ from hessianfree.support.overrides import built_in, is_overridden
 class Nonlinearity:
     """A function applied to a layer's summed input. Subclass it to write your own, in NumPy.
 
+    If a batch is worked in chunks, it must treat each row on its own, and is also called on rows of
+    zeros.
+
     Parameters
     ----------
     stateful : bool

@@ -134,7 +134,10 @@ class SoftLIF(Pointwise):
 
 @built_in
 class Softmax(Nonlinearity):
-    """Turns each row into probabilities."""
+    """Turns each row into probabilities.
+
+    They are at least about 1e-15 in float32, or 1e-123 in float64, so their logarithms are finite.
+    """
 
     def activation(self, x: np.ndarray) -> np.ndarray:
         return rowwise.softmax(np.asarray(x))

@@ -67,6 +67,13 @@ class HessianFree(BuiltInOptimizer, PlainPickles):
     last_update : UpdateReport or None
         Of the last update whose loss was measured: the objective after it (or before a whitened
         step), its step length, CG iterations and precision.
+
+    Notes
+    -----
+    "auto" takes None for a plant with ``open_loop``, and for a subclass that replaces the net's
+    derivatives or CG. It takes neither "exact" with dropout or convolutions, nor whitened steps
+    with recurrence, images as targets or a `curvature_batch`. Where "exact" is dear it starts with
+    "kronecker", which gains as much far from a minimum.
     """
 
     _SETTINGS = (

@@ -55,9 +55,10 @@ class HessianFree(torch.optim.Optimizer):
         off.
     bounds : (low, high), optional
         Each is a number, an array that broadcasts to every parameter, or None. A group may have its
-        own. The parameters must start within them.
+        own. The parameters must start within them. Complex ones take no bounds.
     weight_decay : float or "auto"
         Steps lower the loss plus ``weight_decay / 2 * |parameter|²``. A group may have its own.
+        `step` returns the loss without it. A number counts once for each rank, as in PyTorch.
 
     Attributes
     ----------
@@ -174,6 +175,21 @@ class HessianFree(torch.optim.Optimizer):
         ValueError
             If the outputs do not depend on the parameters, the loss is not a finite scalar, or the
             parameters are on several devices. After any exception, they are as they were.
+
+        Notes
+        -----
+        - It follows the loss that ``backward`` is called on, and leaves no ``grad`` in its
+          parameters. Only whitened steps notice a clipped norm, and only the first two of those
+          check the closure.
+        - Frozen and unused parameters stay as they are, and shared ones count once.
+        - Buffers advance once a step. In training mode a batch norm normalises by the batch, and
+          the derivatives follow that.
+        - "auto" knows a batch by the inputs of the first module that is called. It whitens once
+          several in a row have been new, and checks steps again when one comes twice in a row. A
+          model without modules, or wholly inside a compiled function, stays with whitened steps
+          once they have begun.
+        - Weights that you edit or load between whitened steps replace both the average and the
+          noisy weights.
         """
         if (closure is None) == (forward is None):
             raise TypeError(_NEEDS_CLOSURE)

@@ -1,4 +1,10 @@
-"""Time one CG iteration beside JAX and PyTorch, after checking that all compute the same."""
+"""Time one CG iteration beside JAX and PyTorch, after checking that all compute the same.
+
+An iteration is a Gauss-Newton product and the vector updates, with the activations cached. A time
+is the median of at least 7 solves of 50 iterations, and ours includes a solve's start, snapshots
+and convergence checks. JAX has the whole loop under ``jit``, in the faster of its forms. The floor
+is the count of operations over cuBLAS's best rate.
+"""
 
 import argparse
 import importlib

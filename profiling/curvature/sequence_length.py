@@ -1,4 +1,7 @@
-"""Show that an RNNet's time and memory grow in proportion to the length of its sequences."""
+"""Show that an RNNet's time and memory grow in proportion to the length of its sequences.
+
+It measures a CG iteration of a 2-100-1 net, and the memory that the net and the solver hold.
+"""
 
 import argparse
 import gc

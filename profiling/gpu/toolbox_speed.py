@@ -1,4 +1,9 @@
-"""Time the GPU toolbox beside CuPy and a plain copy, after checking that both compute the same."""
+"""Time the GPU toolbox beside CuPy and a plain copy, after checking that both compute the same.
+
+A time is the wall time per call of up to 20 in a row, each with a new result, as the median of at
+least 5. Bandwidth is the least traffic that a case needs over its time, as a share of a copy's on
+the device in the same run. The runner's times are from the host and back, with a limit of 4 MiB.
+"""
 
 import argparse
 import importlib

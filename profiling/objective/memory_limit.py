@@ -1,4 +1,8 @@
-"""The memory that training takes under a limit, and what chunks and streaming cost."""
+"""The memory that training takes under a limit, and what chunks and streaming cost.
+
+The MNIST autoencoder trains on a full batch, with the default optimizer. A peak is both the net's
+own count and the fall in the driver's free memory; with `--cpu`, a smaller net's is by tracemalloc.
+"""
 
 import argparse
 import gc

@@ -1,4 +1,8 @@
-"""Show that sequences cost their steps: one long one among many short ones adds little."""
+"""Show that sequences cost their steps: one long one among many short ones adds little.
+
+It compares the time and the memory of training, scoring and predicting, with and without the long
+one. "auto" may choose another method for each.
+"""
 
 import argparse
 import gc

@@ -1,4 +1,8 @@
-"""Compare "auto" with the named preconditioners at equal time, over many shapes of problem."""
+"""Compare "auto" with the named preconditioners at equal time, over many shapes of problem.
+
+Nets fit smooth functions and filters on all rows, in float64, from one seed and on one thread. A
+cell is the test RMSE over the targets' deviation, after a quarter of the time and after all of it.
+"""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""Race a default HessianFree against tuned Adam and Muon on Martens' MNIST autoencoder."""
+"""Race a default HessianFree against tuned Adam and Muon on Martens' MNIST autoencoder.
+
+The goal is the lowest training error, so all have the same fixed weight decay and first weights. A
+peer has the best of eight settings for that error, which `--tune` searches again. Our clock covers
+checks, uploads, graph capture and the error after every epoch, and a peer's only its steps.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Race a default HessianFree against Adam, on the convolutional MNIST classifier of the demos."""
+"""Race a default HessianFree against Adam, on the convolutional MNIST classifier of the demos.
+
+The net has two convolutions with pooling, and dropout. All start from the same weights. Adam runs
+in BF16 with cuDNN, and its clock covers only its steps. Ours also covers the test after each epoch.
+"""
 
 import argparse
 import math

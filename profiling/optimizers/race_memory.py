@@ -2,6 +2,10 @@
 
 The tasks are those of Martens and Sutskever (2011). One is solved when under 1% of fresh sequences
 get a wrong answer. It runs on a GPU if PyTorch finds one.
+
+A sum or a product is wrong if it is off by more than 0.04. That test is on our clock alone. The
+peers have cuDNN, clipping, the best of four settings, and the start that our defaults take for long
+memories. `--ours short-damped` has the usual start, and structural damping of 1/30 by hand.
 """
 
 import argparse

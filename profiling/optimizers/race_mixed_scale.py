@@ -1,6 +1,10 @@
 """Race a default HessianFree against Adam on the shapes of Pelt and Sethian (2018).
 
 Adam runs twice: in PyTorch, and on the library's own kernels, which shows what the method adds.
+
+There are 256 training and 32 test images, under noise of deviation 1. All start from the same
+weights. Adam takes one image a step, with a rate that follows a cosine. In PyTorch it runs plain
+`Conv2d`s in TF32 as a CUDA graph, with cuDNN's default algorithms.
 """
 
 import argparse

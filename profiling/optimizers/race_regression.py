@@ -1,6 +1,10 @@
 """Race a default HessianFree against SciPy's Levenberg-Marquardt and scikit-learn's L-BFGS.
 
 The problems are small, smooth regressions in float64, on one thread, from the same weights.
+
+A 2-16-16-1 tanh net fits 1,000 points, and a 1-12-1 recurrent net 100 sequences of 20 steps. SciPy
+has ``least_squares(method="lm", x_scale=1)`` with an analytic Jacobian. Errors are the RMSE on
+fresh points, and a share is the time that we need for SciPy's error, over SciPy's time.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 Each peer is tuned on validation rows, and the best is then run on all the training rows. Results
 are added to a JSON file as they come. `--draw` makes the table and the picture from such files.
+
+Ours has no setting but `max_time`. A peer has a batch size and a decay that were set by hand, and
+tries three rates with a tenth of the rows held out; the table shows the other peers' test errors
+from those runs. Our clock covers all of `run_epochs` but compiling, and a peer's only its steps.
+The tasks "noisy" and "cluttered" run only if `--tasks` names them.
 """
 
 import argparse

@@ -2,6 +2,10 @@
 
 Both start from the same points, in float64, and stop without knowing the answer. A run succeeds if
 its sum of squares is within a millionth of the least, plus 1e-20 of the data's (of 1, if more).
+
+Each problem has its published starts, and ten at which each parameter is off by a random factor of
+up to ten. We step until the loss has stood still for 10 steps, or for 1,000. SciPy runs with its
+defaults, and "tight": with exact Jacobians, tolerances of 1e-15 and 20,000 evaluations.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 All methods have the same net, points and first weights, in float64. The clock includes their set-up
 but not the measuring of errors. On the CPU it is the time of one thread, so other programs hardly
 disturb it. A peer with settings gets the best of them, from shorter runs on another seed.
+
+An error is the relative L2 error against an exact or a spectral solution.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Cross-validated scores and fit times of the scikit-learn estimators, beside their peers."""
+"""Cross-validated scores and fit times of the scikit-learn estimators, beside their peers.
+
+An error is 1 - R², or the share of wrong labels, from five shuffled folds, or from one split of 80
+to 20 for a large table. The peers have scikit-learn's defaults, on standardised data.
+"""
 
 import argparse
 import warnings

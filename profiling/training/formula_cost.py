@@ -1,4 +1,8 @@
-"""Time training on the GPU with ``Formula("tanh(x)")``, beside the built-in tanh."""
+"""Time training on the GPU with ``Formula("tanh(x)")``, beside the built-in tanh.
+
+Each net trains with both in turn, and a figure is the median of the pairs' ratios. The formula's
+first compile is timed apart.
+"""
 
 import argparse
 import os

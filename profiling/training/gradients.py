@@ -1,4 +1,8 @@
-"""What measured gradients gain the regressor, on simulators in their physical units."""
+"""What measured gradients gain the regressor, on simulators in their physical units.
+
+Values and derivatives get noise, as a share of their sizes. A cell has the RMSE against the
+noiseless function, the cover of 95% intervals, and the CPU time of a fit, as means of three draws.
+"""
 
 import argparse
 import time

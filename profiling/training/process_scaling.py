@@ -1,7 +1,15 @@
 """Time training in several processes against one, and fit a model of compute against exchange.
 
 It starts mpiexec itself, with one BLAS thread a process. With --gpu it also times a product of the
-MNIST autoencoder on one GPU, and projects that to many.
+MNIST autoencoder on one GPU, and projects that to many. With P processes, B rows and S bytes of
+weights, the model of a product's time is::
+
+    B c / P  +  f  +  h  +  2 log2(P) α  +  2 (P - 1) / P · S / β
+
+c is the time of a row, f the fixed time, h the trip through pinned memory (0 if MPI is CUDA-aware),
+and α and β the link's latency and bandwidth. It leaves out the inversions of the preconditioner,
+which every process repeats. Compute and exchange both grow with the weights, so the batch that pays
+changes little with a dense net's size. A net that uses each weight n times needs an nth of it.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 Both get the same seconds of CPU time, so set OMP_NUM_THREADS=1. jax-sysid pins its own JAX: install
 it in another environment, and name that one's Python with --peer.
+
+Both fit the official training records. The first 50 steps of a test record set the state, and the
+rest run free. jax-sysid is told the order, 2, and has nets of 16 units; it was not tuned.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""`HFRegressor` beside a Gaussian process, boosting and an MLP: errors, error bars and CPU time."""
+"""`HFRegressor` beside a Gaussian process, boosting and an MLP: errors, error bars and CPU time.
+
+A simulator's RMSE is against its noiseless function, and "+20" has so many useless columns. A row
+is the mean of three draws, or of three of five folds. The peers are scikit-learn's, on standardised
+data. The Gaussian process has an RBF kernel with a length scale per input, and the likelier of two
+starts; the others have their defaults.
+"""
 
 import argparse
 import time

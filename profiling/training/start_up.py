@@ -1,4 +1,7 @@
-"""Time a new process from its import to the end of its first update on the GPU, twice."""
+"""Time a new process from its import to the end of its first update on the GPU, twice.
+
+The first has an empty compile cache, and the second a warm one. The import is timed apart.
+"""
 
 import argparse
 import os

@@ -28,7 +28,10 @@ from hessianfree.support.fair_lock import gpu_lock
 
 @gpu_lock
 def matmul(x1: Any, x2: Any, out: Any = None, *, stream: Any = None) -> Any:
-    """``x1 @ x2``, for vectors, matrices and stacks of them, at full precision."""
+    """``x1 @ x2``, for vectors, matrices and stacks of them, at full precision.
+
+    Products of integers are exact but slow, since cuBLAS has none.
+    """
     with Call.on(stream) as call:
         operands = {"x1": call.take_array("x1", x1), "x2": call.take_array("x2", x2)}
         return product(call, operands, out).result

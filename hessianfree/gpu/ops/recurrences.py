@@ -92,7 +92,10 @@ def recurrent_backward(
     seed: int | None = None,
     stream: Any = None,
 ) -> tuple[Any, Any]:
-    """The gradients of `recurrent` for `x` and for `weights`, from `grad`, which is that for y."""
+    """The gradients of `recurrent` for `x` and for `weights`, from `grad`, which is that for y.
+
+    It gives no gradient for the initial states.
+    """
     with bridged(stream) as bridge:
         forward, shape = _forward_pass(bridge, layers, x, weights, hidden, cells, seed, True)
         backend, model, grad = bridge.backend, forward.model, bridge.take("grad", grad, shape)

@@ -24,6 +24,11 @@ _SHORT_ROW = 8
 class ElementwiseKernel(Kernel):
     """A kernel that runs some C++ for each element, declared and called as in CuPy.
 
+    The outputs decide a letter's type, or else the input arrays, or else the numbers. An input that
+    an output could overwrite is copied first. The kernel is compiled for each set of types, and
+    again for a number in place of an array, for another rank of ``raw`` array, for views whose axes
+    do not merge into a few, and with 64-bit indices beyond 2³⁰ elements.
+
     Parameters
     ----------
     in_params, out_params : str

@@ -26,6 +26,16 @@ def to_torch(net: Any, index: int | None = None) -> Any:
     ------
     TypeError
         If the model has a layer, a nonlinearity or a forward pass of your own.
+
+    Notes
+    -----
+    A whole model's module takes a tensor of shape (batch, features), (batch, channels, height,
+    width) or (batch, steps, features), and can be trained further.
+
+    A `Dense` or `Conv` layer must have one source. A recurrent layer's module is ``batch_first``,
+    and takes the sources side by side; for ``skip_input``, its input matrix is a stack of
+    identities. Unless the bias that `nn.Recurrent` has for step 0 is zero, its module is a subclass
+    of ``RNN`` that holds it as ``start_l0``.
     """
     if index is not None:
         return layer_to_torch(net, index)
