@@ -327,7 +327,7 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         table, output, tally = self._table(X, y, sample_weight, is_warm)
         if not is_warm:
             self.net_: FFNet = self._start(table, output)
-            self.alpha_: float = increments.STREAM_ALPHA
+            self.alpha_: float = increments.STREAM.alpha
             self.loss_curve_: list[float] = []
         earlier = self.loss_curve_
         self._add(table, output, tally, 1)
@@ -349,10 +349,10 @@ class HFEstimator(SavedEstimator, BaseEstimator, ABC):
         self._observations += table.total
         so_far = tally.plus(self._tally)
         self._tally, emphasis = (*so_far,), tally.mean / so_far.mean
-        decay = self.alpha_ / max(self._observations, increments.ENOUGH_ROWS)
-        self.loss_curve_, self._stream = increments.train_further(
-            net, self._scaled(table), emphasis, decay, passes, self._stream
-        )
+        stream = increments.Stream(net, self._stream, self.alpha_, self._observations)
+        table = self._scaled(table)
+        self.loss_curve_ = [stream.run(table, emphasis) for _ in range(passes)]
+        self._stream = stream.state()
         self.validation_loss_curve_: list[float] | None = None
         self._keep(net, output, passes)
 
