@@ -231,6 +231,10 @@ def test_the_silverbox_comes_from_a_file_or_from_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "nonlinear_benchmarks", package)
     monkeypatch.setattr(datasets, "find", lambda name: Path(name).is_file() and name)
     ends = [[40_650, -105_711], [105_712, -127_399], [100, -40_574]]
+    with pytest.raises(ValueError, match="not the published Silverbox"):
+        datasets.silverbox()
+    wave, squares = np.cos(whole.u) @ whole.u, whole.u @ whole.u
+    monkeypatch.setattr(datasets, "SILVERBOX_SUMS", [[wave, -wave], [squares, squares]])
     for _ in "package", "file":
         assert [[part[0, 0], part[-1, 1]] for part in datasets.silverbox()] == ends
         np.savez("silverbox.npz", **vars(whole))

@@ -30,6 +30,8 @@ TANKS_URL = (
     "3b697e42-01a4-4979-a370-813a456c36f5"
 )
 TANKS_SHA256 = "ef2388ed822f3aef4aa80d6b0f2b466dd80b361786b3eafc7a2957c31ea323a7"
+# Its package hands over samples, not bytes. The sums of u and y by cos(step), and of squares.
+SILVERBOX_SUMS = [[3.3612, -2.8411], [67.9894, 373.4197]]
 
 
 class Images(NamedTuple):
@@ -101,6 +103,12 @@ def silverbox() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if any(np.shape(column) != (2**17,) for column in columns):
         raise ValueError(f"{path or 'the download'} must hold the 131,072 samples of u and of y")
     record = np.column_stack(columns).astype(float)
+    sums = np.cos(np.arange(len(record))) @ record, np.square(record).sum(axis=0)
+    if not path and not np.allclose(sums, SILVERBOX_SUMS, rtol=0, atol=1e-3):
+        raise ValueError(
+            "the download is not the published Silverbox record: renew it with "
+            "nonlinear_benchmarks.Silverbox(force_download=True)"
+        )
     return record[40_650:105_712], record[105_712:127_400], record[100:40_575]
 
 
