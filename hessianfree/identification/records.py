@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hessianfree.objective.windows import cut_windows, inputs_in, targets_in
+from hessianfree.objective.windows import Pieces, cut_windows
 
 
 class Windows(NamedTuple):
@@ -61,8 +61,8 @@ class Records(NamedTuple):
             size //= 2  # short records would be mostly padding
         size = -(-lengths.max() // -(-lengths.max() // size))  # an even split of the longest
         cuts = cut_windows(lengths, int(size), 0)
-        pairs = zip(inputs_in(cuts, self.inputs), targets_in(cuts, self.outputs), strict=True)
-        kept = [(u, y) for u, y in pairs if not np.isnan(y).all()]
+        u, y = Pieces(self.inputs, cuts, False), Pieces(self.outputs, cuts, hides_washout=True)
+        kept = [(u[i], y[i]) for i in range(len(cuts)) if not np.isnan(y[i]).all()]
         return type(self)([u for u, _ in kept], [y for _, y in kept])
 
     def sample(self, steps: int, size: int) -> Self:

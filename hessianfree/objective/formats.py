@@ -10,8 +10,8 @@ import numpy as np
 from hessianfree.control import StepPlant
 from hessianfree.control.loop import Dynamics
 from hessianfree.cuda.foreign import Resident, is_foreign, surveyed
-from hessianfree.loss_funcs import LossFunction
-from hessianfree.loss_funcs.pairing import check_targets
+from hessianfree.loss_funcs import BinaryCrossEntropy, LossFunction
+from hessianfree.loss_funcs.pairing import check_targets, member
 from hessianfree.nonlinearities import Plant
 from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
@@ -20,7 +20,7 @@ from hessianfree.objective.episodes import Episodes, StepSource
 from hessianfree.objective.starts import WithState, without_state
 from hessianfree.support import validation
 from hessianfree.support.ragged import Listed, Packed, Sequences, padded
-from hessianfree.support.stored import Stored, is_readable_by_rows
+from hessianfree.support.stored import Stack, Stored, is_readable_by_rows
 
 # Data is copied only up to so many bytes, and up to this share of a memory limit.
 _MOST_COPIED, _COPIED_SHARE = 2**28, 32
@@ -103,7 +103,7 @@ class DataFormat(NamedTuple):
         data = self.labelled(
             inputs, targets, all(map(accepts_any_targets, [loss, measure or loss]))
         )
-        if isinstance(data, Dataset):
+        if isinstance(data, Dataset) and member(loss, BinaryCrossEntropy):  # or spare the survey
             check_targets(loss, surveyed(data.targets))
         return data
 
@@ -185,8 +185,9 @@ class DataFormat(NamedTuple):
         if isinstance(values, Stored):
             return values
         is_readable = not is_foreign(values) and not isinstance(values, Resident)
-        if is_readable and is_readable_by_rows(values) and self._is_large(values.shape):
-            return Stored(values, self.dtype, self.most_copied)
+        source = Stack.of(values) if self.sequential else values
+        if is_readable and is_readable_by_rows(source) and self._is_large(source.shape):
+            return Stored(source, self.dtype, self.most_copied)
         return self.array(name, values)
 
     def _is_large(self, shape: Sequence[int]) -> bool:
@@ -273,10 +274,11 @@ class DataFormat(NamedTuple):
         sequences = []
         for index, sequence in enumerate(values):
             label = f"{name}[{index}]"
-            array = np.asarray(self.array(label, sequence))
-            validation.require_finite(label, array, allow_nan)
+            array = self._data_array(label, sequence)
+            array = array if isinstance(array, Stored) else np.asarray(array)
+            _require_finite(label, array, allow_nan)
             if array.ndim == 1 and size == 1:
-                array = array[:, None]
+                array = array.reshape((len(array), 1))
             if array.ndim != 2 or array.shape[1] != size or not len(array):
                 raise ValueError(f"{label} must have shape (steps, {size}), not {array.shape}")
             # The converted ones together would be a copy of all the data.
@@ -364,7 +366,10 @@ def chosen_rows(count: int, minibatch: Any) -> np.ndarray:
 
 
 def _require_finite(name: str, array: Any, allow_nan: bool = False) -> None:
-    if isinstance(array, Stored):
+    if isinstance(array, Stored) and array.has_long_rows:
+        for row, start, block in array.stretches():
+            validation.require_finite(f"{name}[{row}]", block, allow_nan, first_row=start)
+    elif isinstance(array, Stored):
         for rows, block in array.blocks():
             validation.require_finite(name, block, allow_nan, first_row=rows.start)
     elif not isinstance(array, Resident):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessianfree.objective.data import Dataset, Rows, Source
+from hessianfree.objective.data import Dataset, Source
 from hessianfree.support import validation
 from hessianfree.support.ragged import Listed, padded
+from hessianfree.support.stored import Stored
 
 # The share of a window that its washout takes, unless that is given.
 _WASHOUT_SHARE = 0.2
@@ -38,17 +39,21 @@ def cut_windows(lengths: Iterable[int], size: int, washout: int) -> list[Window]
     return windows
 
 
-def inputs_in(windows: Iterable[Window], records: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A view of each window's steps."""
-    return [records[window.record][window.start : window.stop] for window in windows]
+class Pieces:
+    """The steps of each window, which are read only when they are asked for."""
 
+    def __init__(self, records: Any, windows: Sequence[Window], hides_washout: bool) -> None:
+        self._records = records if isinstance(records, Stored | list) else np.asarray(records)
+        self._windows, self._hides_washout = windows, hides_washout
 
-def targets_in(windows: Sequence[Window], records: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A copy of each window's steps, with NaN in its washout."""
-    pieces = [x.astype(np.result_type(x, np.float32)) for x in inputs_in(windows, records)]
-    for window, piece in zip(windows, pieces, strict=True):
-        piece[: window.scored - window.start] = np.nan
-    return pieces
+    def __getitem__(self, index: int) -> np.ndarray:
+        records, (row, start, scored, stop) = self._records, self._windows[index]
+        steps = slice(start, stop)
+        piece = records.steps_of(row, steps) if isinstance(records, Stored) else records[row][steps]
+        if self._hides_washout:
+            piece = piece.astype(np.result_type(piece, np.float32))
+            piece[: scored - start] = np.nan
+        return piece.reshape(len(piece), -1)
 
 
 def in_windows(data: Source, window: Any, washout: Any, most_bytes: int) -> Source:
@@ -82,21 +87,13 @@ def in_windows(data: Source, window: Any, washout: Any, most_bytes: int) -> Sour
         raise ValueError("WithState gives only a record's first window its state: leave window out")
     sizes = np.array([each.stop - each.start for each in found])
 
-    records = [_record(data, index) for index in range(len(data))]
-
-    def cut(name: str, take: Any, value: float) -> Any:
-        pieces = take(found, [getattr(record, name)[0] for record in records])
-        listed = Listed(pieces, pieces[0].shape[1], pieces[0].dtype)
+    def cut(array: Any, value: float) -> Any:
+        pieces = Pieces(array, found, hides_washout=np.isnan(value))
+        listed = Listed(pieces, array.shape[2], array.dtype, sizes)
         return padded(listed, int(sizes.max()), value, most_bytes)
 
-    inputs, targets = cut("inputs", inputs_in, 0), cut("targets", targets_in, np.nan)
-    weights = None if data.weights is None else np.asarray(cut("weights", inputs_in, 0))
+    inputs, targets = cut(data.inputs, 0), cut(targets, np.nan)
+    weights = None if data.weights is None else np.asarray(cut(data.weights, 0))
     result = Dataset(inputs, targets, sizes if np.ptp(sizes) else None, weights, data.starts)
     result.most_copied = data.most_copied
     return result
-
-
-def _record(data: Dataset, index: int) -> Dataset:
-    """One sequence on the host, without padding."""
-    steps = None if data.lengths is None else int(data.lengths[index])
-    return Rows(data, np.array([index]), steps).examples

@@ -40,10 +40,11 @@ class Packed:
 class Listed:
     """Like `Packed`, for sequences that are too many to copy, and so stay where they lie."""
 
-    def __init__(self, sequences: Any, width: int, dtype: np.dtype) -> None:
+    def __init__(self, sequences: Any, width: int, dtype: np.dtype, lengths: Any = None) -> None:
         self._sequences, self.width, self.dtype = sequences, width, dtype
-        self._places = np.arange(len(sequences))
-        self.lengths = np.array([len(sequences[place]) for place in self._places])
+        if lengths is None:
+            lengths = [len(sequences[place]) for place in range(len(sequences))]
+        self.lengths, self._places = np.asarray(lengths), np.arange(len(lengths))
 
     def real(self, indices: np.ndarray) -> np.ndarray:
         chosen = (self._sequences[place] for place in self._places[indices])
@@ -92,6 +93,13 @@ class Ragged(Stored):
     def part(self, indices: np.ndarray, steps: int) -> "np.ndarray | Ragged":
         """Some of the sequences, padded to so many steps."""
         return padded(self.sequences.part(indices), steps, self.source.value, self._most_bytes)
+
+    def steps_of(self, row: int, steps: slice) -> np.ndarray:
+        return self._each[row][steps]
+
+    @cached_property
+    def _each(self) -> list[Any]:
+        return self.sequences.each()
 
     @cached_property
     def survey(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Arrays that are too large to copy, and so are read where they lie, some rows at a time."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -83,10 +84,33 @@ class Stored:
         with np.errstate(over="ignore"):  # `require_finite` reports the position
             out.reshape(np.shape(values))[...] = values
 
+    def steps_of(self, row: int, steps: slice) -> np.ndarray:
+        """Some steps of a sequence, as they are stored. No others are read."""
+        source = self.source
+        if isinstance(source, Stack):
+            return source.arrays[row][steps]
+        return source[row, steps] if source.shape[:2] == self.shape[:2] else source[steps]
+
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether they are sequences, of which even one is more than a block."""
+        return self.ndim == 3 and self._in_a_block(self.size // len(self)) == 0
+
+    def stretches(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """All the sequences, a few steps at a time, with their row and their first step."""
+        count = max(1, self._in_a_block(self.shape[2]))
+        for row, start in itertools.product(range(len(self)), range(0, self.shape[1], count)):
+            with np.errstate(over="ignore"):
+                block = np.asarray(self.steps_of(row, slice(start, start + count)), self.dtype)
+            yield row, start, block
+
+    def _in_a_block(self, values: int) -> int:
+        """How many rows of so many values fit, as they are stored and converted."""
+        return min(self._most_bytes, _BLOCK_BYTES) // (16 * values)
+
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """All the rows, a few at a time."""
-        row_bytes = 16 * self.size // len(self)  # as it is stored, and converted
-        step = max(1, min(self._most_bytes, _BLOCK_BYTES) // row_bytes)
+        step = max(1, self._in_a_block(self.size // len(self)))
         whole = self.in_place
         for start in range(0, len(self), step):
             rows = slice(start, min(start + step, len(self)))
@@ -111,6 +135,23 @@ class Selection:
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self._array[self._indices[rows]]
+
+
+class Stack:
+    """Arrays of one shape as the rows of one, without a copy."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self.arrays = list(arrays)
+        self.shape, self.dtype = (len(arrays), *arrays[0].shape), arrays[0].dtype
+
+    @classmethod
+    def of(cls, values: Any) -> Any:
+        """That of a list of such arrays; anything else itself."""
+        is_list = isinstance(values, list | tuple) and all(map(is_readable_by_rows, values))
+        return cls(values) if is_list and len({x.shape for x in values}) == 1 else values
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return np.stack([self.arrays[row] for row in np.arange(self.shape[0])[rows]])
 
 
 def read_rows(array: np.ndarray | Stored, indices: np.ndarray, out: np.ndarray) -> None:

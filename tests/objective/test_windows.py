@@ -1,11 +1,13 @@
 """Long records in windows."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.objective.windows import cut_windows, inputs_in, targets_in
+from hessianfree.objective.windows import Pieces, cut_windows, in_windows
 
 
 @pytest.mark.parametrize(("size", "washout"), [(10, 0), (10, 3), (10, 9), (1, 0)])
@@ -13,7 +15,7 @@ def test_each_step_is_scored_once_and_after_a_washout(size, washout):
     lengths = [1, 9, 10, 11, 17, 40]
     records = [100 * index + np.arange(length)[:, None] for index, length in enumerate(lengths)]
     windows = cut_windows(lengths, size, washout)
-    inputs, targets = inputs_in(windows, records), targets_in(windows, records)
+    inputs, targets = ([*Pieces(records, windows, hides)] for hides in (False, True))
 
     scored = np.concatenate(targets)
     np.testing.assert_array_equal(scored[~np.isnan(scored)], np.concatenate(records).ravel())
@@ -84,3 +86,33 @@ def test_a_short_record_leaves_the_others_their_washout():
     net = new_net()
     net.run_epochs(*records(36, 6), max_epochs=1, print_period=None, window=20)
     assert sorted(np.isnan(net.targets[:, :6, 0]).sum(axis=1)) == [1, 4, 4]
+
+
+FORMS = {
+    "array": lambda x: x[None],
+    "list of one": lambda x: [x],
+    "two lengths": lambda x: [x, x[:70_000]],
+    "many": lambda x: x.reshape(100, -1, 8),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_memory_map_is_read_a_window_at_a_time(form):
+    record = np.memmap("record", np.float64, "w+", shape=(100_000, 8))
+    record[...] = np.random.default_rng(0).standard_normal(record.shape)
+    net, found = hf.RNNet([8, 2, 8]), []
+    for net.memory_limit in None, 2**23:
+        learner = net._learner
+        tracemalloc.start()
+        data = learner.checked_data(form(record), form(record))
+        found.append(in_windows(data, 200, 20, learner.format.most_copied))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < record.nbytes / 8
+    copied, mapped = found
+    np.testing.assert_array_equal(mapped.inputs[:], copied.inputs)
+    np.testing.assert_array_equal(mapped.targets[:], copied.targets)
+
+    record[12_345, 6] = np.inf
+    with pytest.raises(ValueError, match=r"345, 6\] is inf"):
+        net.run_epochs(form(record), form(record), window=200)
