@@ -87,23 +87,38 @@ def draw(
 
 
 def with_long_memory(
-    model: Model, weights: np.ndarray, layers: Sequence[int], gain: float
+    model: Model, weights: np.ndarray, layers: Sequence[int], lag: float, gain: float, fading: float
 ) -> np.ndarray:
-    """The default start, changed so that some recurrent layers forget nothing.
+    """The default start, with two time scales in some recurrent layers.
 
-    Their matrices no longer shrink a signal, and their inputs are weaker by `gain`, so that their
-    units stay linear. A layer whose matrix a user has chosen is left as it is.
+    Half of the units sum their inputs over `lag` steps, against ever faster waves. Those inputs
+    are weaker by ``gain / lag``, so that the units stay linear. The others keep theirs, and forget
+    by `fading` a step: they make features of the present, whose sums are then easy to learn.
+    A layer whose matrix a user has chosen is left as it is.
     """
     weights = weights.copy()
     for layer in layers:
         loops = [block.matrix(weights) for block in model.parts[layer, layer]]
         if not all(np.allclose(x @ x.T, _RADIUS**2 * np.eye(len(x)), atol=1e-4) for x in loops):
             continue
+        slow = (len(loops[0]) + 1) // 2
         for matrix in loops:
-            matrix /= _RADIUS
+            left, _, right = np.linalg.svd(matrix[slow:, slow:])
+            matrix[...] = 0
+            matrix[:slow, :slow] = (1 - 1 / lag) * _rotations(slow, math.pi / max(lag, slow / 2))
+            matrix[slow:, slow:] = fading * left @ right
         for block in (block for pre in model.sources[layer] for block in model.parts[pre, layer]):
-            block.whole(weights)[...] *= gain
+            block.whole(weights)[:, :slow] *= gain / lag
     return weights
+
+
+def _rotations(size: int, spacing: float) -> np.ndarray:
+    """A matrix that turns pairs of units by angles so far apart. The first stand still."""
+    matrix = np.eye(size)
+    for turn, first in enumerate(range(2 - size % 2, size, 2), 1):
+        cos, sin = math.cos(turn * spacing), math.sin(turn * spacing)
+        matrix[first : first + 2, first : first + 2] = [[cos, sin], [-sin, cos]]
+    return matrix
 
 
 def _link_options(

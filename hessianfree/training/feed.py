@@ -98,13 +98,15 @@ class Feed:
     @cached_property
     def excerpt(self) -> Dataset | None:
         """Enough of the examples to see their scale, on the host; None for a plant."""
+        return self.excerpt_of(tuning.DATA.excerpt_rows, tuning.DATA.excerpt_values)
+
+    def excerpt_of(self, rows: int, values: int) -> Dataset | None:
+        """An `excerpt` of at most so many rows, and about so many values."""
         data = self._data
         if not isinstance(data, Dataset):
             return None
         values_each = max(array.size for array in data.arrays) / len(data)
-        tuned = tuning.DATA
-        fitting = tuned.excerpt_values / values_each
-        count = int(np.clip(fitting, tuned.least_excerpt_rows, tuned.excerpt_rows))
+        count = int(np.clip(values / values_each, tuning.DATA.least_excerpt_rows, rows))
         chosen = np.random.default_rng(0).choice(len(self), min(count, len(self)), replace=False)
         return self._examples(np.sort(chosen))
 

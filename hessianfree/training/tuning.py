@@ -103,10 +103,20 @@ class DataTuning:
 class MemoryTuning:
     """The start and the structural damping of recurrent tanh layers."""
 
-    # Over so many steps from one target to the next, the usual start forgets all but a trace. One
-    # that forgets nothing sums its inputs, so their weights shrink by this over those steps.
+    # Over so many steps from one target to the next, the usual start forgets all but a trace. Slow
+    # units sum their inputs, so their weights shrink by this over those steps. The others fade
+    # quickly, so that their features are not blurred by the past.
     least_lag: int = 30
     summed_gain: float = 3
+    fading: float = 0.5
+    # Slow units hinder a task that needs none. Such is one where a linear fit to the last steps
+    # explains a share of the targets, and sums over some older spans add less than another.
+    recent_steps: int = 8
+    older_spans: int = 4
+    recent_share: float = 0.15
+    older_share: float = 0.05
+    fitted_targets: int = 2000
+    fitted_values: int = 2**19
     # Structural damping gets such a net off its plateau, and on sequences of so many steps it keeps
     # the first updates from making the dynamics chaotic. Otherwise it gains nothing, and it slows a
     # close fit, so it ends once the loss is this share of an untrained net's.

@@ -113,8 +113,8 @@ class Race:
         torch.manual_seed(seed)
         net, steps = self._new_net(seed, False), self._inputs.shape[1]
         if steps >= MEMORY.least_lag:  # as our first run does
-            gain = MEMORY.summed_gain / steps
-            net.W = start.with_long_memory(net._learner.model, net.W, [1], gain)
+            scales = steps, MEMORY.summed_gain, MEMORY.fading
+            net.W = start.with_long_memory(net._learner.model, net.W, [1], *scales)
         rnn = torch.nn.RNN(net.shape[0], self._units, batch_first=True, device=DEVICE)
         head = torch.nn.Linear(self._units, net.shape[2], device=DEVICE)
         starts = {

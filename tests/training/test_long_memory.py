@@ -6,6 +6,7 @@ from scipy.signal import lfilter
 
 import hessianfree as hf
 from hessianfree import nn
+from hessianfree.demos.sequences import addition_task
 from hessianfree.loss_funcs import SquaredError, StructuralDamping
 from hessianfree.training import tuning
 from tests.conftest import tune
@@ -41,13 +42,17 @@ def radius_at_the_start(net, data):
     return abs(np.linalg.eigvals(net.get_weights(net.W, (1, 1))[0])).max()
 
 
-def test_only_rare_targets_and_drawn_weights_get_the_start_that_forgets_nothing():
+def test_only_rare_targets_and_drawn_weights_get_the_start_with_slow_units():
     rare, frozen = recall(20, 40), new_net()
     frozen.mask = np.arange(frozen.offsets[1, 1][0], frozen.W.size)
+    x, y = recall(200, 40)
+    recent = 0 * y + np.sin(x[..., 1:])
     new_net().save("new.npz")
     for net, data, radius in [
-        (new_net(), rare, 1),
-        (hf.load("new.npz"), rare, 1),
+        (new_net(), rare, 1 - 1 / 40),
+        (hf.load("new.npz"), rare, 1 - 1 / 40),
+        (new_net(), (x, recent), 0.95),
+        (new_net(), (x, recent + y), 1 - 1 / 40),
         (new_net(), recall(20, 10), 0.95),
         (new_net(), record(40), 0.95),
         (new_net(W_rec_params={"coeff": 0.5}), rare, 0.5),
@@ -89,6 +94,13 @@ def test_a_checkpoint_goes_on_exactly():
     trained(new_net(), data, 2, checkpoint="run.npz", minibatch_size=20)
     resumed = trained(new_net(), data, 4, checkpoint="run.npz", minibatch_size=20)
     np.testing.assert_allclose(resumed, trained(new_net(), data, 4, minibatch_size=20), atol=1e-10)
+
+
+def test_two_marked_values_are_added_with_no_settings():
+    rng = np.random.default_rng(0)
+    net, (x, y) = new_net(12, dtype=np.float32), addition_task(rng, 100, 60)
+    net.run_epochs(*addition_task(rng, 300, 60), max_epochs=18, print_period=None)
+    assert np.nanmean(np.square(net.predict(x) - y)) < 0.5 * np.nanvar(y)
 
 
 def test_a_value_is_recalled_after_100_steps_with_no_settings():
