@@ -33,7 +33,8 @@ def plain_part(learner: Learner) -> dict[str, Any]:
         "conns": [list(link) for link in learner.model.links],
         "truncation": learner.truncation,
         "columns": [names and list(names) for names in learner.format.names],
-        "start": {"drawn": learner.drawn, "is_default": learner.has_default_start},
+        "start": {"drawn": learner.drawn, "is_default": learner.has_default_start}
+        | ({"warm_up": learner.warm_up} if learner.warm_up else {}),
         "draws": learner.draws,
         "updates": learner.updates,
         "unseen": learner.unseen,
@@ -138,7 +139,7 @@ def conns_of(content: dict[str, Any]) -> dict[int, list[int]]:
 def restore_findings(learner: Learner, content: dict[str, Any]) -> None:
     """Give a learner the stored names of its columns, its weights' origin and their posterior."""
     learner.format = learner.format.with_names(*content["columns"])
-    learner.drawn = content["start"]["drawn"]
+    learner.drawn, learner.warm_up = content["start"]["drawn"], content["start"].get("warm_up")
     learner.has_default_start = bool(content["start"]["is_default"])
     if posterior := content.get("posterior"):
         learner.posterior = Posterior.from_state(posterior, learner.model)

@@ -17,47 +17,76 @@ from hessianfree.optimizers import HessianFree, Optimizer
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.training import tuning
 from hessianfree.training.feed import Feed
+from hessianfree.training.fingerprints import checksum
 from hessianfree.training.learner import Learner
 from hessianfree.training.mask import free_of
 from hessianfree.training.updates import Updater
 
 
-def warm_up(
+def begin(learner: Learner, data: Feed, optimizer: Optimizer) -> None:
+    """Make a warm-up due for weights that were just drawn, if it suits the plant and optimizer."""
+    if _suits(learner, data, optimizer):
+        whole, drawn, tuned = data.steps or 1, learner.weights.copy(), tuning.HORIZONS
+        halvings = min(max((whole // tuned.least_steps).bit_length() - 1, 0), tuned.most_halvings)
+        with data.own.shortened(whole >> halvings):
+            _calm(learner, data)
+        reached = checksum(learner.weights.copy())
+        learner.warm_up = {"drawn": drawn, "reached": reached, "halvings": halvings, "rounds": 0}
+
+
+def go_on(
     learner: Learner,
     data: Feed,
     optimizer: Optimizer,
     minibatch_size: int | str | None,
     is_over: Callable[[], bool],
-) -> None:
-    """Change weights that were just drawn, if that lowers the loss of a `StepPlant`'s own steps.
+) -> bool:
+    """Make what is left of a warm-up, and return whether it has ended.
 
-    It leaves `optimizer` as it is, and does nothing for one that makes no Gauss-Newton steps.
+    Once the time `is_over`, it pauses between two horizons, where no optimizer has a state. In the
+    end the drawn weights come back, unless it has lowered the loss of the plant's own steps.
     """
-    source, tuned = data.own, tuning.HORIZONS
-    is_plain = stepper_of(optimizer).traits().is_damped and not learner.calls_user_code(optimizer)
-    if not isinstance(source, StepSource) or not is_plain:
-        return
-    if (truncation := Truncation.parse(learner.truncation)) and truncation.skips_steps:
-        return  # the goals of a shorter horizon would lie in no window
-    whole, drawn, (before,) = source.steps or 1, learner.weights.copy(), data.scores([None])
-    halvings = min(max((whole // tuned.least_steps).bit_length() - 1, 0), tuned.most_halvings)
-    with source.shortened(whole >> halvings):
-        _calm(learner, data)
-    for _ in range(tuned.most_rounds):
-        with source.shortened(max(whole >> halvings, 1)):
-            if not math.isfinite(data.scores([None])[0]):
-                halvings += 1
-                continue
-            if not halvings:
-                break
-            halvings -= 1
-            updates = _updates(Updater(learner, data, minibatch_size))
-            with closing(updates), suppress(OverflowError):
-                for _ in range(tuned.updates):
-                    if not is_over():
+    own, learner.warm_up = learner.warm_up, None
+    is_untouched = own is not None and own["reached"] == checksum(learner.weights.copy())
+    left = data.gather(own if is_untouched else None)[0]
+    if left is None or not _suits(learner, data, optimizer):
+        return True
+    halvings, whole, tuned = left["halvings"], data.steps or 1, tuning.HORIZONS
+    for rounds in range(left["rounds"], tuned.most_rounds):
+        try:
+            if rounds > left["rounds"] and halvings and is_over() and _is_finite(data):
+                return False
+            with data.own.shortened(max(whole >> halvings, 1)):
+                if not _is_finite(data):
+                    halvings += 1
+                    continue
+                if not halvings:
+                    break
+                updates = _updates(Updater(learner, data, minibatch_size))
+                with closing(updates), suppress(OverflowError):
+                    for _ in range(tuned.updates):
                         next(updates)
-    if not data.scores([None])[0] < before:
-        learner.weights.host()[...] = drawn
+                halvings -= 1
+        finally:  # also after Ctrl-C
+            reached = checksum(learner.weights.copy())
+            learner.warm_up = left | {"reached": reached, "halvings": halvings, "rounds": rounds}
+    learner.warm_up, warm, (loss,) = None, learner.weights.copy(), data.scores([None])
+    learner.weights.host()[...] = left["drawn"]
+    if loss < data.scores([None])[0]:
+        learner.weights.host()[...] = warm
+    return True
+
+
+def _suits(learner: Learner, data: Feed, optimizer: Optimizer) -> bool:
+    """Whether Gauss-Newton steps are made on a `StepPlant`, with each step in some window."""
+    is_plain = stepper_of(optimizer).traits().is_damped and not learner.calls_user_code(optimizer)
+    truncation = Truncation.parse(learner.truncation)
+    skips_steps = truncation is not None and truncation.skips_steps
+    return isinstance(data.own, StepSource) and is_plain and not skips_steps
+
+
+def _is_finite(data: Feed) -> bool:
+    return math.isfinite(data.scores([None])[0])
 
 
 def _calm(learner: Learner, data: Feed) -> None:

@@ -5,7 +5,7 @@ import gc
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.nn.coordinates import Coordinates
 from hessianfree.nn.initializers import Rng
 from hessianfree.nn.model import Model
-from hessianfree.nonlinearities.stateful import is_plain_continuous
+from hessianfree.nonlinearities.stateful import batch_size_set, is_plain_continuous
 from hessianfree.objective import Objective
 from hessianfree.objective.batch import BatchObjective, Moment
 from hessianfree.objective.chunked import Chunked
@@ -110,6 +110,8 @@ class Learner:
     drawn: int | None = None
     #: Whether its weights come from the default start, and from training since.
     has_default_start = False
+    #: What is left of a controller's start on shorter horizons, as `horizons` keeps it.
+    warm_up: dict[str, Any] | None = None
     #: The last weights of a run that ended with its best, as `BestWeights` keeps them.
     set_aside: dict[str, Any] | None = None
     #: The last one that was built, which may be of other weights.
@@ -338,6 +340,9 @@ class Learner:
         if isinstance(source, StepSource):
             rows = source.batch(rows.indices, self.draws, request.rank)
         elif isinstance(source, PlantSource) and (feedback := self._feedback(source)):
+            roll_out = partial(self._recording, source)
+            with batch_size_set([source.plant, *self.model.activations], rows.extent.count):
+                feedback.confirm(source.plant, self.model, self.weights.copy(), roll_out)
             recorded = self._objective_on(rows, request)
             assert recorded.rows is not None
             rows = feedback.episodes(recorded.rows.data, recorded.outputs()[-1]).rows()
@@ -351,9 +356,14 @@ class Learner:
         if self.rows is None or not self._running.is_undisturbed:
             self.rows = self._objective_on(rows, request).rows
 
+    def _recording(self, source: PlantSource, weights: np.ndarray) -> tuple[Any, Any, Any]:
+        """The inputs, the outputs and the targets of a plant's rollout."""
+        (forward,) = self.evaluator().forward_passes(source, self.backend.to_device(weights))
+        return forward.output(0), forward.output(-1), np.array(source.plant.get_vecs()[1])
+
     def _feedback(self, source: PlantSource) -> LinearFeedback | None:
-        """That of a subclass of `Plant`, which is tried out once for each run and model."""
-        key = self.current_model(), source.plant.open_loop
+        """That of a subclass of `Plant`, which is tried out once for each run, model and length."""
+        key = self.current_model(), source.plant.open_loop, source.steps
         return source.findings.get(key, lambda: [feedback_of(source.plant, self.model)])[0]
 
     @contextmanager
@@ -456,7 +466,7 @@ class Learner:
             "random": archive.random_state(self.rng)
             if archive.is_plain(self.rng) or self.rng is np.random
             else None,
-        }
+        } | ({"warm_up": self.warm_up} if self.warm_up else {})
 
     def restore(self, weights: Any, state: dict[str, Any]) -> None:
         """The inverse of `state`. The weights change last, so a refusal leaves them alone."""
@@ -465,7 +475,7 @@ class Learner:
         self.epoch, self.best_error = state["epoch"], state["best_error"]
         self.drawn, self.has_default_start = None, bool(state["has_default_start"])
         self.draws = validation.whole_number("draws", state["draws"], 0)
-        self.unseen = state["unseen"]
+        self.unseen, self.warm_up = state["unseen"], state.get("warm_up")
         self.best_weights = None if best is None else Snapshot(self.checked_vector("best_W", best))
         if state["random"] is not None:
             archive.set_random_state(self.rng, state["random"])

@@ -103,7 +103,8 @@ class Run:
                     self._hold_out()
                     if not self._is_resumed:
                         self._start()
-                    self._run_epochs()
+                    if self.limits.max_epochs == 0 or self._warms_up():
+                        self._run_epochs()
                     self._score_last_exactly()
                 if self.checkpoint is not None:
                     self.checkpoint.amend(learner.weights.copy())
@@ -133,9 +134,20 @@ class Run:
                 self._updater.suit_to_loss(lambda: self.data.scores([None])[0])
             self._updater.scaling.adapt_start(self.optimizer, self._updater.memory)
             if is_drawn:
-                parts = self.learner, self.data, self.optimizer, self.minibatch_size
-                horizons.warm_up(*parts, self._is_out_of_time)
+                horizons.begin(self.learner, self.data, self.optimizer)
             self._regulariser.start()
+
+    def _warms_up(self) -> bool:
+        """Whether no warm-up is left. If it pauses, that is reported as an epoch of no update."""
+        parts = self.learner, self.data, self.optimizer, self.minibatch_size
+        if horizons.go_on(*parts, lambda: self._is_out_of_time() or self._is_interrupted()):
+            return True
+        self._save(is_last=True)
+        if not self._is_interrupted():
+            self._updater.last_update = self.learner.backend.vector(self.learner.model.size)
+            self._close_epoch()
+            self._history.stop_reason = "max_time"
+        return False
 
     def _interrupts(self) -> AbstractContextManager[Callable[[], bool]]:
         return deferred_interrupt(self.checkpoint is not None)

@@ -39,6 +39,34 @@ def test_a_new_net_starts_on_shorter_horizons_even_if_the_whole_one_overflows():
     assert plant.steps == 60 and net.inputs.shape == (4, 60, 1)
 
 
+def standing():
+    """An optimizer that leaves the weights as the warm-up has."""
+    return hf.opt.HessianFree(init_damping=1e15)
+
+
+@pytest.mark.parametrize("through", ["net", "file", "pickle", "checkpoint"])
+def test_a_warm_up_that_runs_out_of_time_goes_on(through):
+    plant, whole, net = pendulum(4), controller(), controller()
+    whole.run_epochs(plant, None, standing(), 1, **QUIET)
+    options = QUIET | ({"checkpoint": "run.npz"} if through == "checkpoint" else {})
+    history = net.run_epochs(plant, None, standing(), max_time=0, **options)
+    assert history.stop_reason == "max_time" and len(history.train_error) == 1
+    assert history.train_error[0] == pytest.approx(net.error(inputs=plant))
+    net.save("net.npz")
+    ways = {"net": net, "file": hf.load("net.npz"), "pickle": pickle.loads(pickle.dumps(net))}
+    net = ways.get(through) or controller()
+    net.run_epochs(plant, None, standing(), 1, **options)
+    np.testing.assert_allclose(net.W, whole.W, atol=1e-6)
+
+
+def test_weights_that_are_set_end_a_paused_warm_up():
+    plant, net = pendulum(4), controller()
+    net.run_epochs(plant, None, max_time=0, **QUIET)
+    net.W = given = net.W / 2
+    net.run_epochs(plant, None, standing(), 1, **QUIET)
+    np.testing.assert_allclose(net.W, given, atol=1e-6)
+
+
 def test_a_plant_in_physical_units():
     starts = np.linspace(280, 320, 8)
     heater = hf.StepPlant({"T": "T + (290 - T) / 20 + u / 2"}, starts, 20, goal=340, settle=12)

@@ -110,6 +110,37 @@ def test_a_loop_that_cannot_be_closed_is_refused_unless_it_is_to_stay_open():
         net.run_epochs(plant, None, max_epochs=1, **QUIET)
 
 
+@pytest.mark.parametrize(
+    "seen", [lambda x, t: np.clip(x, -50, 50), lambda x, t: np.where(abs(x) > 50, x, 0)]
+)
+def test_a_plant_that_is_nonlinear_only_far_away_is_refused(seen):
+    plant = observing(seen)
+    with pytest.raises(ValueError, match=r"not a linear function.*StepPlant"):
+        controller(plant).cache_minibatch(plant, None)
+
+
+def test_a_plant_is_refused_once_the_net_takes_it_where_it_is_nonlinear(use_gpu):
+    class Blind(hf.nl.Plant):
+        """It shows the last output, except in a band that random trials miss."""
+
+        def reset(self, init=None):
+            self.seen = []
+
+        def __call__(self, output):
+            self.seen.append(np.where(abs(output - 7) < 0.01, 7.0, output))
+            return self.seen[-1]
+
+        def get_vecs(self):
+            return np.stack(self.seen, 1), np.zeros(self.shape)
+
+    plant, net = Blind(), hf.RNNet([1, 1], layers="linear", use_gpu=use_gpu)
+    plant.shape, net.W = [2, 4, 1], [0, 5]
+    net.cache_minibatch(plant, None)
+    net.W = [0, 7.005]
+    with pytest.raises(ValueError, match=r"where this net takes it.*StepPlant"):
+        net.cache_minibatch(plant, None)
+
+
 @pytest.mark.parametrize("as_tuple", [False, True])
 def test_minibatches_leave_the_plant_its_size(as_tuple, use_gpu):
     plant, sizes = cart(hf, batch=10), []
