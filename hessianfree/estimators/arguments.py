@@ -1,4 +1,4 @@
-"""Checking an estimator's parameters, and the arguments of its methods."""
+"""An estimator's parameters and the arguments of its methods: what they mean, and their checks."""
 
 from collections.abc import Iterator
 from numbers import Real
@@ -9,6 +9,61 @@ from scipy import sparse
 from sklearn.utils import check_array, gen_batches
 
 from hessianfree.support import validation
+
+SHARED_DOC = """
+    A standardised input is shrunk further if it reaches beyond ±4, so that a rare indicator does
+    not swamp the rest. A constant input is ignored, until later rows vary.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : int or sequence of int, default=(32,)
+        The units of each hidden layer. ``()`` gives a linear model.
+    activation : {"tanh", "relu", "logistic", "identity"}, default="tanh"
+        The nonlinearity of the hidden layers.
+    alpha : "auto" or float, default="auto"
+        ``alpha / 2 * |W|²``, biases included, is added to the sum of the rows' losses. "auto"
+        chooses it by the evidence, and a decay for each input with it: see `relevance_`.
+    max_iter : int, default=300
+        The most passes over the data.
+    tol : float, default=1e-3
+        Training ends when four passes with the final `alpha` lower the objective by less than
+        this share of it; or when six with "auto" raise the log evidence by less, per target.
+    early_stopping : bool, default=False
+        Whether to hold rows out, stop when their loss no longer falls, and keep the weights with
+        which it was lowest.
+    validation_fraction : float, default=0.1
+        The share of the distinct rows that `early_stopping` holds out.
+    n_iter_no_change : int, default=10
+        How many passes `early_stopping` waits for a lower validation loss.
+    warm_start : bool, default=False
+        Whether `fit` goes on from the last fit, with its weights, scaling and classes. A few new
+        rows then add to the earlier ones, as in `partial_fit`.
+    random_state : int, RandomState or None, default=None
+        The source of initial weights, batches and the validation rows.
+    use_gpu : bool, default=False
+        Whether to compute on the GPU. It may be changed between `fit` and `predict`.
+    dtype : {"float64", "float32"}, default="float64"
+        The precision of the net.
+
+    Attributes
+    ----------
+    net_ : FFNet
+        The trained net. It works on standardised values, with each input times its relevance.
+    alpha_ : float
+        The `alpha` that it was trained with.
+    relevance_ : ndarray of shape (features,)
+        The weights of a standardised input have the decay ``alpha_ / relevance_**2``, so a useless
+        one is near 0 beside the others. All are 1 if there is one decay for all.
+    n_iter_ : int
+        The passes that the last fit made.
+    loss_curve_ : list of float
+        The mean training loss after each of them, without the penalty.
+    validation_loss_curve_ : list of float or None
+        The same on the validation rows; None without `early_stopping`.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if `X` had names for its columns.
+"""
 
 _CHOICES = {
     "activation": ("tanh", "relu", "logistic", "identity"),

@@ -10,8 +10,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
-from hessianfree.estimators.arguments import checked_weights
-from hessianfree.estimators.base import SHARED_DOC, HFEstimator
+from hessianfree.estimators.arguments import SHARED_DOC, checked_weights
+from hessianfree.estimators.base import HFEstimator
 from hessianfree.ffnet import FFNet
 from hessianfree.support import validation
 from hessianfree.support.pipeline import Form, Pipeline
@@ -81,8 +81,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
     ) -> Self:
         """Make one pass over rows that add to all earlier ones, be they of a `fit` or not.
 
-        Sample weights count against those of all rows so far, but lose much of their effect in
-        calls of only a few rows.
+        Sample weights count against those of all rows so far.
 
         Parameters
         ----------

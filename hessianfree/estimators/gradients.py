@@ -13,7 +13,7 @@ import numpy as np
 
 from hessianfree.curvature.effective import EffectiveParameters
 from hessianfree.curvature.posterior import Posterior
-from hessianfree.estimators.reestimation import first_block
+from hessianfree.estimators.chain import first_block
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.table import Table
 from hessianfree.estimators.trainer import Trainer
@@ -117,7 +117,7 @@ class GradientTrainer(Trainer):
         return history, decays
 
     def posterior(self, net: FFNet, decays: Decays) -> Posterior:
-        """That of a net for inputs times their relevance. Its noise is that of the values."""
+        """Its noise is that of the values."""
         posterior, (squares, freedom) = self._measured(_twin(net), decays)
         return replace(posterior, noise_std=np.sqrt(squares[0] / freedom[0].clip(1)))
 
@@ -177,6 +177,22 @@ class GradientTrainer(Trainer):
         leverages = (known[rows] * deviations**2).sum(axis=0) * len(inputs) / len(rows)
         squares = np.nansum(known * (twin.predict(inputs) - targets) ** 2, axis=0)
         return found, _Noise(squares, (known.sum(axis=0) - leverages).clip(0))
+
+
+def with_gradients(trainer: Trainer, gradients: np.ndarray) -> Trainer:
+    """One that fits those too, if any are known."""
+    if np.isnan(gradients).all():
+        return trainer
+    return GradientTrainer(**vars(trainer), gradients=gradients)
+
+
+def merged_with_gradients(
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, dy: np.ndarray
+) -> tuple[Table, np.ndarray]:
+    """As `Table.merged`, where rows are equal only if their derivatives are too."""
+    both = Table.merged(inputs, np.hstack([targets, dy.reshape(len(dy), -1)]), weights)
+    targets, flat = np.hsplit(both.targets, [targets.shape[1]])
+    return both._replace(targets=targets), flat.reshape(-1, *dy.shape[1:])
 
 
 def _twin(net: FFNet) -> RNNet:

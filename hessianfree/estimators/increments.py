@@ -68,7 +68,8 @@ class Stream:
     ) -> None:
         self._net, self._decay = net, alpha / max(observations, ENOUGH_ROWS)
         self._memory = min(observations, STREAM.memory * math.sqrt(observations))
-        self._updates, self._rows = state["counts"] if state else (0, 0)
+        counts: list[int] = state["counts"] if state else [0, 0]
+        self._updates, self._rows = counts
         with net._learner.locked():
             settings = KFACSettings(most_decay=STREAM.most_decay)
             self._factors = Kronecker(net._learner.backend, net.W.size, settings)

@@ -8,24 +8,13 @@ import numpy as np
 from hessianfree.curvature.effective import EffectiveParameters
 from hessianfree.curvature.gram import Gram
 from hessianfree.estimators import relevance
+from hessianfree.estimators.chain import first_block
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import CrossEntropy, SquaredError
-from hessianfree.nn.parameters import Block
 from hessianfree.optimizers import HessianFree
 from hessianfree.training.neighbours import explained_share
-
-
-def first_block(net: FFNet) -> Block:
-    """The weights that read the inputs."""
-    return net._learner.model.parts[0, 1][0]
-
-
-def last_block(net: FFNet) -> Block:
-    """The weights that write the outputs."""
-    model = net._learner.model
-    return model.parts[model.last - 1, model.last][0]
 
 
 class Reestimation:

@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 
-from hessianfree.estimators import arguments
-from hessianfree.estimators.base import SHARED_DOC, HFEstimator
-from hessianfree.estimators.table import Table
+from hessianfree.estimators.arguments import SHARED_DOC
+from hessianfree.estimators.base import HFEstimator
 from hessianfree.ffnet import FFNet
 from hessianfree.support.pipeline import Form, Pipeline
 
@@ -48,17 +47,7 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
         -------
         self
         """
-        if dy is None:
-            return super().fit(X, y, sample_weight)
-        with self._undone_on_failure():
-            is_warm = self.warm_start and hasattr(self, "net_")
-            (inputs, targets, weights), output, tally = self._rows(X, y, sample_weight, is_warm)
-            names, width = getattr(self, "feature_names_in_", None), targets.shape[1]
-            dy = arguments.checked_gradients(dy, (*targets.shape, inputs.shape[1]), names)
-            both = Table.merged(inputs, np.hstack([targets, dy.reshape(len(dy), -1)]), weights)
-            table, flat = both._replace(targets=both.targets[:, :width]), both.targets[:, width:]
-            self._fit(table, output, tally, is_warm, flat.reshape(-1, *dy.shape[1:]))
-        return self
+        return self._fit(X, y, sample_weight, dy)
 
     def predict(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """Predict the targets.

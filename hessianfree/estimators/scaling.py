@@ -37,6 +37,8 @@ class Scaling(NamedTuple):
         self, values: np.ndarray, counts: np.ndarray, earlier: float, reach: float = np.inf
     ) -> Self:
         """That of these rows together with the `earlier` observations that it is of."""
+        if not earlier:
+            return self.of(values, counts, reach)
         spread = np.where(self.is_constant, 0, self.scale)
         rows = np.vstack([self.mean - spread, self.mean + spread, values])
         return self.of(rows, np.r_[earlier / 2, earlier / 2, counts], reach)

@@ -64,8 +64,8 @@ class Table(NamedTuple):
         """Some of the rows."""
         return type(self)(*(column[rows] for column in self))
 
-    def split(self, share: float, stratify: bool, rng: np.random.Generator) -> tuple[Self, Self]:
-        """Rows to train on, and a share of each class to hold out; but never the last of one."""
+    def to_hold_out(self, share: float, stratify: bool, rng: np.random.Generator) -> np.ndarray:
+        """A mask that picks a share of each class, but never the last of one."""
         order = rng.permutation(self.size)
         classes = self.targets[order] @ np.arange(1, 1 + self.targets.shape[1]) * stratify
         held = np.zeros(self.size, bool)
@@ -76,4 +76,4 @@ class Table(NamedTuple):
             raise ValueError(
                 f"early_stopping needs rows to hold out, and {self.size} distinct ones are too few"
             )
-        return self.take(~held), self.take(held)
+        return held

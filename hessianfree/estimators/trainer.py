@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hessianfree.estimators.reestimation import Reestimation, first_block
+from hessianfree.curvature.posterior import Posterior
+from hessianfree.estimators.chain import first_block
+from hessianfree.estimators.reestimation import Reestimation
 from hessianfree.estimators.relevance import Decays, for_scaled_inputs
 from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
+from hessianfree.loss_funcs import SquaredError
+from hessianfree.objective.formats import Weighted
 from hessianfree.optimizers import HessianFree
 from hessianfree.optimizers.base import stepper_of
 from hessianfree.optimizers.decay import DecayState
-from hessianfree.training import History
+from hessianfree.training import History, laplace
 from hessianfree.training.search import Search
 
 # Progress is measured over this many epochs.
@@ -58,6 +62,10 @@ class Trainer:
             decays = Decays(float(alpha), np.ones_like(start.relevance))
         self.damping = optimizer.damping
         return history, decays
+
+    def posterior(self, net: FFNet, decays: Decays) -> Posterior:
+        """That of a net for the inputs times their relevance."""
+        return posterior_of(net, self.table.weighed(decays.relevance), decays)
 
     def is_worse_than(self, weights: np.ndarray) -> bool:
         """Whether those weights have a lower loss than the net's on the rows that are held out."""
@@ -109,6 +117,17 @@ class Trainer:
         if held_out is not None:
             self.net.W = progress.best_weights
         return history
+
+
+def posterior_of(net: FFNet, table: Table, decays: Decays) -> Posterior:
+    """That of a net which has been trained on these rows."""
+    alpha = decays.of_prior if isinstance(net.loss, SquaredError) else decays.alpha
+    rows, prior = (table.inputs, Weighted(table.targets, table.counts)), alpha / table.size
+    found = laplace.fit_posterior(
+        net._learner, *rows, laplace.Prior(prior), is_quick=True, is_robust=True
+    )
+    net._learner.let_go()
+    return found
 
 
 class _Progress:

@@ -40,15 +40,27 @@ from hessianfree.training.prior import CROSS_ENTROPIES, Prior
 from hessianfree.training.uncertainty import Workspace, is_joint, plain_examples
 
 METHODS = "auto", "exact", "kfac"
+# A residual that the fit has left a smaller share of its variance says little of the noise.
+_LEAST_FREEDOM = 0.01
 
 
 def fit_posterior(
-    learner: Learner, x: Any, y: Any, prior: Prior, method: str = "auto", is_quick: bool = False
+    learner: Learner,
+    x: Any,
+    y: Any,
+    prior: Prior,
+    method: str = "auto",
+    is_quick: bool = False,
+    is_robust: bool = False,
 ) -> Posterior:
-    """That of the present weights. If it `is_quick`, many rows leave the curvature to a sample."""
+    """That of the present weights.
+
+    If it `is_quick`, many rows leave the curvature to a sample. If it `is_robust`, the model's own
+    part of a regression's exact variances allows for errors that are not the same everywhere.
+    """
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}")
-    return _Laplace(learner, x, y, prior, method, is_quick).posterior()
+    return _Laplace(learner, x, y, prior, method, is_quick).posterior(is_robust)
 
 
 class _Laplace:
@@ -79,7 +91,7 @@ class _Laplace:
         if not self._counts.any():
             raise ValueError("a posterior needs targets, but all are NaN or have no weight")
 
-    def posterior(self) -> Posterior:
+    def posterior(self, is_robust: bool) -> Posterior:
         with np.errstate(all="ignore"):
             covariance, decay, determined = self._exact() if self._is_exact else self._kronecker()
         covariance = covariance.scaled(1 / len(self._data))
@@ -90,6 +102,8 @@ class _Laplace:
         else:
             dispersion = self._dispersion(covariance, decay, determined)
             noise = self._scales * np.sqrt(dispersion)
+            if is_robust and self._is_exact:
+                dispersion = _sandwiched(dispersion, self._scales, *self._excerpt(covariance))
         weights = checksum(self._learner.weights.copy())
         return Posterior(noise, determined, decay, covariance, dispersion, gain, weights)
 
@@ -218,6 +232,28 @@ class _Laplace:
             weights = _weights_of_targets(rows.data)
             chunks.append([*(np.where(weights, as_rows(x), 0) for x in columns), weights])
         return [np.concatenate(column) for column in zip(*chunks, strict=True)]
+
+
+def _sandwiched(
+    dispersion: np.ndarray,
+    scales: np.ndarray,
+    outputs: np.ndarray,
+    variances: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Each target's noise where it moves the fit, if that is more than elsewhere.
+
+    Without real noise, the residuals are what the net cannot express. That is largest at the edges
+    of the data, where rows have most leverage. This is the mean variance of the sandwich estimator
+    HC2 (MacKinnon and White 1985) over that of the plain one, less its standard error.
+    """
+    leverages = variances / scales**2
+    squares = ((outputs - targets) / scales) ** 2 / (1 - leverages).clip(_LEAST_FREEDOM)
+    total = (weights * leverages).sum(axis=0)
+    found = (weights * leverages * squares).sum(axis=0)
+    error = dispersion * np.sqrt(2 * (weights * leverages**2).sum(axis=0))
+    return np.maximum(dispersion, (found - error) / np.where(total, total, 1))
 
 
 def _cross_entropy_of(learner: Learner) -> LossFunction | None:

@@ -234,7 +234,8 @@ class TestParameters:
     def test_every_class_is_held_out_but_never_all_of_one(self):
         labels = np.repeat([0, 1, 2], [40, 3, 1])
         table = Table(np.arange(44.0)[:, None], np.eye(3)[labels], np.ones(44))
-        kept, held = table.split(0.1, True, np.random.default_rng(0))
+        is_held = table.to_hold_out(0.1, True, np.random.default_rng(0))
+        kept, held = table.take(~is_held), table.take(is_held)
         assert held.targets.sum(axis=0).tolist() == [4, 1, 0]
         assert sorted([*kept.inputs[:, 0], *held.inputs[:, 0]]) == list(range(44))
         with pytest.raises(ValueError, match="early_stopping needs rows"):

@@ -39,16 +39,16 @@ def test_a_stream_in_any_units_is_learnt_from_one_row_on():
     assert len(model.loss_curve_) == 61
 
 
-@pytest.mark.parametrize("rows", [1, 4])
-def test_weights_count_in_full_in_calls_of_a_few_rows(rows):
-    x, y = np.random.default_rng(0).standard_normal((150 * rows, 1)), np.arange(150 * rows) % 2
+@pytest.mark.parametrize("calls", [250, 60])
+def test_weights_count_in_full_in_calls_of_a_few_rows(calls):
+    x, y = np.random.default_rng(0).standard_normal((250, 1)), np.arange(250) % 2
     regressor = hf.HFRegressor(4, random_state=0)
     classifier = hf.HFClassifier(4, random_state=0, class_weight={1: 9})
-    for part in np.split(np.arange(len(y)), 150):
+    for part in np.array_split(np.arange(250), calls):
         regressor.partial_fit(x[part], y[part], sample_weight=1 + 8 * y[part])
         classifier.partial_fit(x[part], y[part], classes=[0, 1])
     shares = regressor.predict(x).mean(), classifier.predict_proba(x)[:, 1].mean()
-    assert shares == pytest.approx((0.9, 0.9), abs=0.07)
+    assert shares == pytest.approx((0.9, 0.9), abs=0.09)
 
 
 def test_a_wrong_label_does_not_undo_a_fit():

@@ -8,7 +8,7 @@ from hessianfree import nn
 from hessianfree.curvature.effective import EffectiveParameters
 from hessianfree.curvature.gram import Gram
 from hessianfree.estimators import relevance
-from hessianfree.estimators.reestimation import first_block
+from hessianfree.estimators.chain import first_block
 from tests.conftest import tune
 from tests.estimators.test_estimators import QUICK, wave
 

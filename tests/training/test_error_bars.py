@@ -114,6 +114,30 @@ def test_weights_count_observations():
     assert model.noise_std_ == pytest.approx(noise**0.5)
 
 
+def test_errors_that_grow_with_the_leverage_widen_an_estimators_own_part():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((400, 1))
+    y = np.c_[x**2, x + np.sign(rng.standard_normal((400, 1)))]
+    model = hf.HFRegressor((), alpha=1e-9, random_state=0).fit(x, y)
+    rows = np.c_[x, np.ones(400)]
+    leverages = np.einsum("ni,in->n", rows, np.linalg.pinv(rows))
+    squares = (model.predict(x) - y) ** 2
+    noise = squares.sum(axis=0) / 398
+    sandwich = leverages / (1 - leverages) @ squares[:, 0] / 2
+    doubt = noise[0] * np.sqrt(leverages @ leverages / 2)
+    own = model.predict(x, True, include_noise=False)[1] ** 2
+    np.testing.assert_allclose(own, np.outer(leverages, [sandwich - doubt, noise[1]]), rtol=1e-4)
+    np.testing.assert_allclose(model.noise_std_**2, noise, rtol=1e-4)
+    assert sandwich > 2 * noise[0]
+
+
+def test_the_bars_of_a_simulator_without_noise_cover_its_values():
+    x = np.random.default_rng(0).uniform(size=(2200, 3))
+    y = np.arctan((x[:, 0] - 0.3) / (x[:, 1] + 0.02)) + x[:, 2]
+    mean, deviation = hf.HFRegressor(16, random_state=0).fit(x[:200], y[:200]).predict(x, True)
+    assert np.mean(abs(mean - y)[200:] < 1.96 * deviation[200:]) > 0.88
+
+
 def test_a_sample_of_a_long_table_gives_about_the_same_bars(monkeypatch):
     model = regressor(max_iter=10).fit(*(data := table(2000)))
     whole = model.predict(data[0], True, include_noise=False)[1]
