@@ -231,7 +231,10 @@ class HessianFree(torch.optim.Optimizer):
         """
         candidates, parts = self._candidates(), _parts_of(forward, loss)
         # A likelihood needs its own curvature.
-        with _linearized(candidates, parts, may_reweight=not absolute_sigma) as (_, linear):
+        with _linearized(candidates, parts, may_reweight=not absolute_sigma, is_joint=False) as (
+            _,
+            linear,
+        ):
             if not isinstance(linear, Linearization):
                 raise ValueError("a covariance needs all the data in one piece, in one process")
             return covariance(linear, candidates, absolute_sigma)
@@ -282,11 +285,17 @@ def _parts_of(forward: Any, loss: Any) -> list[Callables]:
 
 @contextmanager
 def _linearized(
-    candidates: Sequence[Tensor], parts: Sequence[Callables], may_reweight: bool = True
+    candidates: Sequence[Tensor],
+    parts: Sequence[Callables],
+    may_reweight: bool = True,
+    is_joint: bool = True,
 ) -> Iterator[tuple[WholeProblem, WholeLinearization]]:
     """The user's own problem, outside a step."""
     parts = _with_closures(parts, candidates, {}, may_reweight)
-    with Replay(candidates[0].device, only_looks=True) as replay, Ranks(candidates) as ranks:
+    with (
+        Replay(candidates[0].device, only_looks=True) as replay,
+        Ranks(candidates, is_joint) as ranks,
+    ):
         problem = problem_of(candidates, parts, replay, ranks)
         with torch.no_grad():
             yield problem, linearized(problem)

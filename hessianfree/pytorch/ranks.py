@@ -1,5 +1,6 @@
 """The processes that train one model through ``DistributedDataParallel``."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -10,10 +11,15 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 
+class _OtherRankError(RuntimeError):
+    """All ranks have learnt of a failure, so nobody is left to tell."""
+
+
 class Ranks:
     """Within a step, it learns of them from the modules that are called, and makes their sums.
 
-    The wrapper's own all-reduce is off meanwhile: it knows only of ``backward``.
+    The wrapper's own all-reduce is off meanwhile: it knows only of ``backward``. Unless the
+    work `is_joint`, one rank may do it alone, on the module inside the wrapper.
 
     Attributes
     ----------
@@ -23,8 +29,9 @@ class Ranks:
         None until a wrapper around some of the parameters has been called.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], is_joint: bool = True) -> None:
         self._parameters, self._wrappers = parameters, set[DistributedDataParallel]()
+        self._is_joint = is_joint
         is_started = distributed.is_available() and distributed.is_initialized()
         self.may_be_several = is_started and distributed.get_world_size() > 1
         self.group: Any = None
@@ -66,11 +73,13 @@ class Ranks:
         """If the code inside fails on one rank, it fails on all, so that none is left waiting."""
         try:
             yield
+        except _OtherRankError:
+            raise
         except Exception:
+            self.group = self.group or self._group_not_yet_seen()
             self.totals(1)
             raise
-        if any(self.totals(0)):
-            raise RuntimeError("the step has failed on another rank, which tells why")
+        self._call_roll()
 
     def require_alike(self, weights: Tensor) -> None:
         """Refuse parameters that are not copies of each other."""
@@ -89,5 +98,19 @@ class Ranks:
         # Without this, no_sync would also end the broadcast of buffers for good.
         self._changes.callback(setattr, module, "require_forward_param_sync", True)
         self._changes.enter_context(module.no_sync())
-        if not set(self._parameters).isdisjoint(module.parameters()):
+        if self._is_ours(module):
             self.group = module.process_group
+        self._call_roll()  # before that broadcast, which a rank that has failed would never join
+
+    def _call_roll(self) -> None:
+        if any(self.totals(0)):
+            raise _OtherRankError("the step has failed on another rank, which tells why")
+
+    def _is_ours(self, wrapper: torch.nn.Module) -> bool:
+        return not set(self._parameters).isdisjoint(wrapper.parameters())
+
+    def _group_not_yet_seen(self) -> Any:
+        """Nothing leads from a parameter to its wrapper, so that is sought among all objects."""
+        objects = gc.get_objects() if self.may_be_several and self._is_joint else []
+        wrappers = (x for x in objects if issubclass(type(x), DistributedDataParallel))
+        return next((x.process_group for x in wrappers if self._is_ours(x)), None)
