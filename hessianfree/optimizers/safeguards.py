@@ -82,6 +82,8 @@ class UnitFreeSafeguards(Safeguards):
     recent_loss: float = 0.0
     damping_per_loss: float = 0.0
     last_damping: float = 0.0
+    #: A further share of the step, which the owner sets.
+    taper: float = 1.0
 
     def update(self, strategy: Strategy, task: Task, is_plain: bool) -> Outcome:
         before, least = task.objective.value(), 0.0
@@ -100,12 +102,12 @@ class UnitFreeSafeguards(Safeguards):
         self.first_loss = self.first_loss or before
         if min(self.first_loss, before, after) <= 0:  # such a loss has no natural zero
             return
-        if (fitted := self._share_to_fit(before)) < 1:
+        if (fitted := self._share_to_fit(before, task.point.number)) < 1:
             kept = (1 - fitted * math.sqrt(_share_of_step(task.objective.count, task.sizes))) ** 2
             shortfall = max(0.0, 1 - math.log(after / before) / math.log(kept))
             self.damping_per_loss = self.last_damping * kept / after * tuned.shortfall**shortfall
 
-    def _share_to_fit(self, loss: float) -> float:
+    def _share_to_fit(self, loss: float, updates: int) -> float:
         """That of the next batch's residuals. It also takes this loss into the recent one."""
         tuned = tuning.STEP
         in_all, lately = (
@@ -114,10 +116,12 @@ class UnitFreeSafeguards(Safeguards):
         )
         self.recent_loss = loss * 10 ** (tuned.loss_memory * min(lately, tuned.longest_lag))
         pace = min(max(0.0, lately / tuned.brisk_lag), 1.0)
-        return tuned.fitted + tuned.fitted_per_decade * max(0.0, in_all) * pace
+        early = min(tuned.first_fitted, tuned.early_batches / (1 + updates))
+        return max(tuned.fitted, early) + tuned.fitted_per_decade * max(0.0, in_all) * pace
 
     def _for_its_batch(self, strategy: Strategy, task: Task) -> Task:
-        return task._replace(share=_share_of_step(task.objective.count, task.sizes))
+        taper = 1.0 if task.sizes.is_full_batch else self.taper
+        return task._replace(share=taper * _share_of_step(task.objective.count, task.sizes))
 
 
 def _share_of_step(count: int, sizes: Sizes) -> float:

@@ -103,6 +103,10 @@ class StepTuning:
     fitted: float = 0.07
     fitted_per_decade: float = 0.15
     shortfall: float = 0.4
+    # The first batches are much of all that is known. So the share starts larger, and then is that
+    # of so many batches among those so far.
+    first_fitted: float = 0.4
+    early_batches: float = 3
     # A loss falls far from a poor start too, and then rests on the noise. So its fall counts in
     # full only while its running geometric mean lags by so many decades. The cap forgets a plunge.
     brisk_lag: float = 0.35

@@ -56,7 +56,7 @@ class Decay:
 
     def squared_norm(self) -> float:
         """That of the `automatic` parameters."""
-        return _squared_norm(self.automatic)
+        return float(sum(map(_squared_norm, self.automatic)))
 
     def follow_steps(self, loss: float, own_gain: float, rows: int) -> None:
         """Take in the mean loss of some whitened steps, after so many rows in all.
@@ -65,8 +65,10 @@ class Decay:
         that is more than any fit shows, it stands for the gap between new rows and trained ones.
         """
         numbers, tuned = numbers_of(self._optimizer), tuning.WHITENED
-        *_, are_labels = numbers.get("observations", [False])
+        examples, labels, are_labels = numbers.get("observations", [1, 0, False])
         gap = max(own_gain - tuned.usual_gain * abs(loss), tuned.gap_memory * numbers.get("gap", 0))
+        if are_labels:
+            gap = max(gap, tuned.separated_loss * labels / examples - abs(loss))
         note(self._optimizer, gap=gap * are_labels)
         if squared_norm := self.squared_norm():
             per_row = sum(map(length, self.automatic)) / rows
@@ -105,8 +107,8 @@ class Penalty:
         """What it comes to now, over all ranks."""
         if self.is_zero:
             return 0.0
-        own = sum(strength / 2 * _squared_norm([p]) for p, strength in self._strengths())
-        return self._ranks.totals(own)[0]
+        own = sum(strength / 2 * _squared_norm(p) for p, strength in self._strengths())
+        return self._ranks.totals(float(own))[0]
 
     def _strengths(self) -> list[tuple[Tensor, float]]:
         strengths = self._decay.strengths(self._ranks.size)
@@ -140,8 +142,8 @@ def checked_decay(group: dict[str, Any]) -> float | str:
     return asked
 
 
-def _squared_norm(parameters: Sequence[Tensor]) -> float:
-    return float(sum(real(p.detach()).double().square().sum() for p in parameters))
+def _squared_norm(parameter: Tensor) -> Tensor:
+    return real(parameter.detach()).double().square().sum()
 
 
 def _with_squares(loss: Any, residuals: list[Tensor]) -> Tensor:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.pytorch.backend import TorchMatrices
-from hessianfree.pytorch.calls.graph import Graph
+from hessianfree.pytorch.calls.labels import cross_entropies
 from hessianfree.pytorch.calls.problem import WholeProblem
 from hessianfree.pytorch.decay import Decay
 from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
+from hessianfree.pytorch.derivatives.parts import has_labels
 from hessianfree.pytorch.flat import joined, length, parted, real, widest
 from hessianfree.pytorch.settings import trainable
 from hessianfree.pytorch.solves.gram import TorchGram
@@ -57,7 +58,7 @@ class Trainee:
         state, shown = self._decay.state, self._weights()
         search = Search.of(state)
         fits, stand_in = (fit.weights for fit in (search.best, search.free) if fit), search.stand_in
-        is_edited = stand_in is not None and not shown.equal(stand_in.weights)  # type: ignore[arg-type]
+        is_edited = stand_in is not None and not shown.equal(stand_in.weights.to(shown))  # type: ignore[attr-defined]
         if is_edited or any(len(weights) != len(shown) for weights in fits):
             state.search, state.trial, state.strength = None, None, state.shown
         if state.trial is not None:
@@ -122,18 +123,15 @@ class Trainee:
             torch._foreach_copy_(self._parameters, parted(weights, self._parameters))
 
 
-def _cross_entropies(part: Linearization) -> list[Any]:
-    graph, names = Graph(part.problem.start.roots), ("NllLoss", "BinaryCrossEntropy", "LogSoftmax")
-    return [node for n, node in enumerate(graph.nodes) if graph.operation(n).startswith(names)]
-
-
 def _observations(problem: WholeProblem, linear: WholeLinearization) -> Observations:
     """Only the loss of labels has a unit, so there it matters whether it is a sum or a mean."""
-    if not linear.any(lambda part: bool(_cross_entropies(part))):
+    if not has_labels(problem):
         return Observations(problem.count, linear.residuals * problem.has_split, False)
 
     def share(part: Linearization) -> Tensor:
-        is_sum = any(getattr(x, "_saved_reduction", 0) == _SUM for x in _cross_entropies(part))
+        is_sum = any(
+            getattr(x, "_saved_reduction", 0) == _SUM for x in cross_entropies(part.problem)
+        )
         return part.gradient.new_tensor(part.problem.count if is_sum else 1)
 
     return Observations(problem.count / linear.sum(share).item(), problem.count, True)

@@ -55,6 +55,7 @@ class State:
             UnitFreeSafeguards if is_scaled else Safeguards,
             numbers.get("safeguards", {}),
         )
+        stored = stored | {"taper": numbers.get("taper", 1.0)}
         safeguards = kind(**{f.name: stored[f.name] for f in fields(kind) if f.name in stored})
         return GaussNewtonState(self.updates, solution, safeguards, kinks)
 

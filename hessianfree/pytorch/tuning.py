@@ -1,6 +1,7 @@
 """The numbers that the optimizer for PyTorch was tuned with, and the reasons for them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -137,28 +138,42 @@ class LayerTuning:
     largest_side: int = 640  # a wider factor keeps only blocks along its diagonal
 
 
+class Pace(NamedTuple):
+    """What differs between whitened steps on labels and on other targets."""
+
+    # Gradients are taken this share of the way from the average to the latest weights.
+    first_lead: float
+    last_lead: float
+    # How soon the factors adapt less often, and how seldom in the end, as in `WhiteningSettings`.
+    ramp: int
+    period: int
+
+
 @dataclass(frozen=True)
 class WhitenedTuning:
     """When steps are whitened, and how they differ from those of our own nets."""
 
     # They start when so many batches in a row have been new, so several steps on each are checked.
     least_changes: int = 2
+    # Gauss-Newton steps come first, until so many have not halved the loss; sooner if none has.
+    patience: int = 14
+    first_patience: int = 8
+    # The low loss that they leave keeps steps short, but those grow by this factor at each check.
+    growth: float = 2
     # They need hundreds of steps to get ahead, so a large batch first gets more of K-FAC's.
     rows_per_lead_in: int = 200
     longest_lead_in: int = 100
     recency: float = 6  # the average reaches back over about 1 / recency of the steps
-    # Gradients are taken this share of the way from it to the latest weights. A short run gains by
-    # a long lead, and a precise fit by a short one; it is halfway there after so many steps.
-    first_lead: float = 0.35
-    last_lead: float = 0.08
+    # A short run gains by a long lead, and a precise fit by a short one; it is halfway there after
+    # so many steps. Labels are never fitted precisely, and need no fresher factors.
+    pace: Pace = Pace(first_lead=0.35, last_lead=0.08, ramp=50, period=6)  # noqa: RUF009
+    labels_pace: Pace = Pace(first_lead=0.6, last_lead=0.25, ramp=25, period=12)  # noqa: RUF009
     lead_half_life: int = 300
     # The average's lag is a momentum already, and makes a longer one swing. PyTorch's batches are
     # often small, and so the factors are cheaper than those of our own nets.
     whitening: WhiteningSettings = WhiteningSettings(  # noqa: RUF009
         largest_side=320,
         adaptation=Adaptation(rate=0.03, reach=0.6, largest=500),
-        ramp=50,
-        period=6,
         momentum=Momentum(rate=0.4, lead=0.4),
         halvings=(),
         most_scale=2.5,
@@ -175,6 +190,7 @@ class WhitenedTuning:
     decay_delay: int = 128
     # Once a classifier has separated its rows, no step gains anything, but the gap is still there.
     gap_memory: float = 0.97
+    separated_loss: float = 0.003  # of a row; new rows are taken to have at least this
     # The lag also damps the steps' noise, so their size can fall more slowly.
     size: NoisyTuning = NoisyTuning(warm_up=10, half_life=1500)  # noqa: RUF009
 

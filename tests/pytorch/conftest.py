@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.pytorch.test_optimizer import retune
+
 NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
 
 
@@ -8,3 +10,9 @@ NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has 
 def device(request):
     torch.manual_seed(0)
     return torch.device(request.param)
+
+
+@pytest.fixture
+def no_lead_in(monkeypatch):
+    """Steps are whitened from the third new batch."""
+    retune(monkeypatch, "WHITENED", patience=0, first_patience=0)

@@ -16,7 +16,10 @@ from hessianfree.pytorch.whitening import whitened
 from tests.pytorch.test_models import batches, net, started, train
 from tests.pytorch.test_optimizer import assert_same, flat, losses, normal, parameter, retune
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS"),
+    pytest.mark.usefixtures("no_lead_in"),
+]
 
 
 # Weight decay

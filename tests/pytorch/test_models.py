@@ -26,7 +26,10 @@ from hessianfree.pytorch.solves.kfac import TorchKFAC
 from hessianfree.pytorch.whitening import whitened
 from tests.pytorch.test_optimizer import assert_same, flat, retune
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS"),
+    pytest.mark.usefixtures("no_lead_in"),
+]
 
 
 def net(device, *middle, width=24):
@@ -176,7 +179,10 @@ def test_a_queued_step_reads_nothing_from_the_device(device, monkeypatch):
     for kind in (TorchMatrices, QueuedMatrices):
         monkeypatch.setattr(whitened, "TorchMatrices", kind)
         optimizer = HessianFree(
-            (twin := copy.deepcopy(model)).parameters(), preconditioner="whitening"
+            (twin := copy.deepcopy(model)).parameters(),
+            preconditioner="whitening",
+            bounds=(-1, 1),
+            weight_decay=1e-3,
         )
         train(twin, optimizer, some[:2])
         for x, y in some[2:]:

@@ -4,6 +4,7 @@ import copy
 import weakref
 from datetime import timedelta
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -134,6 +135,16 @@ def test_each_part_has_one_mask_and_advances_buffers_once(device):
     torch.testing.assert_close(list(model.buffers()), list(twin.buffers()))
 
 
+def test_a_graph_that_goes_stale_later_is_refused(device):
+    a, b = parameter(device, [1.0]), parameter(device, [0.0])
+    optimizer = HessianFree([a, b])
+    losses(optimizer, 3, [lambda: b - 2 * a, lambda: b - 6])
+    stale, before = 2 * a, [a.item(), b.item()]
+    with pytest.raises(ValueError, match="stale graph"):
+        optimizer.step([lambda: b - 6, lambda: b - stale])
+    assert [a.item(), b.item()] == before
+
+
 # Ranks
 
 RANK_CASES = [
@@ -197,10 +208,29 @@ def check_rank(rank, store):
     with pytest.raises((RuntimeError, ValueError)[rank], match=("another rank", "finite")[rank]):
         optimizer.step(lambda: residuals(shared, x, y) / (1 - rank))
     assert torch.equal(flat(shared), before)
+
+    def fails_after(calls):
+        for _ in range(calls):
+            shared(x)
+        if rank:
+            raise OSError("no data")
+        return residuals(shared, x, y)
+
+    for name, calls, count in product(["auto", "whitening"], [0, 1], [1, 2]):
+        with pytest.raises((RuntimeError, OSError)[rank], match=("another rank", "no data")[rank]):
+            HessianFree(shared.parameters(), preconditioner=name).step(
+                [partial(fails_after, calls)] * count
+            )
+    if rank:  # a covariance is one rank's own business
+        with pytest.raises(OSError, match="no data"):
+            optimizer.covariance(partial(fails_after, 0))
     stray = parameter("cpu", [float(rank)], torch.float32)
     with pytest.raises(ValueError, match="different parameters"):
         HessianFree([*shared.parameters(), stray]).step(lambda: shared(x) + stray)
     assert optimizer.step(lambda: residuals(shared, x, y)) > optimizer.last_update.loss
+    stale = model[0].bias.square().sum()
+    with pytest.raises((RuntimeError, ValueError)[rank], match=("another rank", "stale")[rank]):
+        optimizer.step(lambda: residuals(shared, x, y) + (stale if rank else 0))
     distributed.destroy_process_group()
 
 

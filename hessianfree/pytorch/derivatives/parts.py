@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from hessianfree.pytorch.calls.labels import cross_entropies
 from hessianfree.pytorch.calls.problem import Callables, Evaluation, Problem, WholeProblem
 from hessianfree.pytorch.calls.replay import Replay
 from hessianfree.pytorch.calls.trace import Trace
@@ -36,6 +37,8 @@ def problem_of(
         return SummedProblem(candidates, parts, replay, ranks)
     with ranks.together():
         own = Problem(candidates, *parts[0], replay, trace, keeps_unused=ranks.may_be_several)
+        if ranks.group:
+            _require_fresh(own)
     return SummedProblem(candidates, parts, replay, ranks, own) if ranks.group else own
 
 
@@ -47,6 +50,19 @@ def linearized(problem: WholeProblem) -> WholeLinearization:
     return Linearization(problem, Planner())
 
 
+def has_labels(problem: WholeProblem) -> bool:
+    """Whether the loss holds a cross-entropy."""
+    if isinstance(problem, SummedProblem):
+        return problem.has_labels
+    assert isinstance(problem, Problem)
+    return bool(cross_entropies(problem))
+
+
+def _require_fresh(part: Problem) -> None:
+    """It takes a second call beside the first one's graph, which a sum's trials do not have."""
+    part.evaluate(part.weights, lambda _: None)
+
+
 class SummedProblem(WholeProblem):
     """It has all the parameters, for each part may use others.
 
@@ -54,6 +70,7 @@ class SummedProblem(WholeProblem):
     ----------
     only : Problem or None
         This process's part, if it has no other.
+    has_labels : bool
     """
 
     def __init__(
@@ -68,17 +85,21 @@ class SummedProblem(WholeProblem):
         self._parts, self._replay = parts, replay
 
         def facts(_: int, part: Problem) -> list[float]:
+            if not only:
+                _require_fresh(part)
             self.returned = part.returned
-            return [part.loss, part.count, part.has_kinks, not part.has_split]
+            return [part.loss, part.count, part.has_kinks, not part.has_split, has_labels(part)]
 
         if only:  # whose call has met the other ranks, which may have several parts
             found = self._each(facts)
         else:
             with ranks.together(), replay.first():
                 found = self._each(facts)
-        self.loss, count, kinked, unsplit = ranks.totals(*map(sum, zip(*found, strict=True)))
+        sums = map(sum, zip(*found, strict=True))
+        self.loss, count, kinked, unsplit, labelled = ranks.totals(*sums)
         self.returned = self.returned.new_tensor(self.loss)
         self.count, self.has_kinks, self.has_split = int(count), bool(kinked), not unsplit
+        self.has_labels = bool(labelled)
         self._take_weights()
         ranks.require_alike(self.weights)
 

@@ -46,7 +46,7 @@ def choose(settings: Settings, sizes: Sizes, linear: WholeLinearization) -> Choi
         exact.require_room(
             linear.size, max(linear.residuals, linear.side), np.dtype(np.float64), "batch"
         )
-    short = CHOICE.full_batch_iterations if sizes.is_full_batch else CHOICE.minibatch_iterations
+    short = CHOICE.full_batch_iterations  # on any batch, for its factors cost as much
     most = {"exact": 1, "sketch": tuning.SOLVES.sketch_iterations, "kronecker": short}
     return Choice(name, min(iterations, most.get(name or "", iterations)), sizes.batch)
 

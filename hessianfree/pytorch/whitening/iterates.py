@@ -27,8 +27,8 @@ class Iterates:
         The weights that `restart` goes back to. It may be cleared.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: Sequence[Tensor], pace: tuning.Pace) -> None:
+        self._parameters, self._pace = parameters, pace
         self._edited: dict[int, Tensor] = {}
         self.latest, self.average, self.start = (
             [x.clone() for x in self._values()] for _ in _NAMES
@@ -37,9 +37,8 @@ class Iterates:
     @contextmanager
     def probed(self, updates: int, may_wait: bool) -> Iterator[None]:
         """Inside, the parameters are where a gradient is due. After, they are the average."""
-        values, tuned = self._values(), tuning.WHITENED
-        surplus = (tuned.first_lead - tuned.last_lead) / (1 + updates / tuned.lead_half_life)
-        lead = tuned.last_lead + surplus
+        values, pace, half_life = self._values(), self._pace, tuning.WHITENED.lead_half_life
+        lead = pace.last_lead + (pace.first_lead - pace.last_lead) / (1 + updates / half_life)
         self._adopt_edits(values, may_wait)
         try:
             torch._foreach_lerp_(self._free(values), self._free(self.latest), lead)

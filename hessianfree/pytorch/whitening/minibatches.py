@@ -8,10 +8,13 @@ from torch import Tensor
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.calls.problem import Callables, WholeProblem
 from hessianfree.pytorch.decay import Decay
+from hessianfree.pytorch.derivatives.parts import has_labels
 from hessianfree.pytorch.flat import joined, real, widest
 from hessianfree.pytorch.settings import Settings, StepChoice
 from hessianfree.pytorch.state import note, numbers_of
 from hessianfree.pytorch.whitening.batches import Batch
+from hessianfree.pytorch.whitening.lead_in import LeadIn
+from hessianfree.pytorch.whitening.step_sizes import StepSizes
 from hessianfree.pytorch.whitening.whitened import WhitenedSteps
 
 
@@ -57,18 +60,28 @@ class Minibatches:
         """
         numbers, tuned = numbers_of(optimizer), tuning.WHITENED
         if batch.fingerprint is None:
-            is_new = is_noisy and (self._left is None or self._left.equal(problem.weights))
+            left = problem.weights if self._left is None else self._left.to(problem.weights)
+            is_new = is_noisy and left.equal(problem.weights)
             self._left = joined([p.data for p in problem.parameters], problem.weights).clone()
         else:
             is_new = not batch.repeats(numbers.get("fingerprint"))
         changes = numbers.get("changes", 0) + is_noisy if is_new else 0
         rows = batch.rows or problem.count
-        lead_in = min(rows // tuned.rows_per_lead_in, tuned.longest_lead_in)
+        for_rows = min(rows // tuned.rows_per_lead_in, tuned.longest_lead_in)
         # A whitened step declines a batch that it knows, so it can look for the last change itself.
-        needed = max(tuned.least_changes, lead_in) - (batch.fingerprint is not None)
+        needed = max(tuned.least_changes, for_rows) - (batch.fingerprint is not None)
+        lead_in = _lead_in(optimizer).after(problem.loss) if changes else LeadIn.at(problem.loss)
+        are_labels = is_noisy and has_labels(problem)
+        # On images and sequences a solve costs most, and a classifier gains nothing by it.
+        has_places = problem.count > rows or any(p.ndim > 2 for p in problem.parameters)
+        steps_left = max(needed - changes, 0 if are_labels and has_places else lead_in.steps_left)
+        is_automatic = Settings.of(optimizer.param_groups).preconditioner == "auto"
         note(
             optimizer,
-            whitens=is_noisy and changes >= needed,
+            whitens=is_noisy and not steps_left,
+            has_labels=are_labels,
+            lead_in=list(lead_in),
+            taper=lead_in.taper(steps_left) if is_automatic else 1.0,
             changes=changes,
             fingerprint=None if batch.fingerprint is None else batch.fingerprint.item(),
         )
@@ -90,8 +103,8 @@ class Minibatches:
             self._steps = None
         stored = None if self._steps else _stored(optimizer)
         if stored:
-            parameters = _all(optimizer)
-            steps = WhitenedSteps([parameters[place] for place in stored["places"]], 0)
+            parameters = list(map(_all(optimizer).__getitem__, stored["places"]))
+            steps = WhitenedSteps(parameters, StepSizes(), stored["has_labels"])
             steps.load_state_dict(stored)
             self._steps = steps
             _forget(optimizer, "whitened")
@@ -99,7 +112,10 @@ class Minibatches:
         if self._steps is None or not known.issuperset(candidates):
             known.update(candidates)
             parameters = [p for p in _all(optimizer) if p in known]
-            self._steps = WhitenedSteps(parameters, _curvature(optimizer))
+            sizes = StepSizes.of(_curvature(optimizer), _lead_in(optimizer).first_loss)
+            self._steps = WhitenedSteps(
+                parameters, sizes, numbers_of(optimizer).get("has_labels", False)
+            )
         return self._steps
 
 
@@ -107,10 +123,14 @@ def _all(optimizer: Any) -> list[Tensor]:
     return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
 
 
+def _lead_in(optimizer: Any) -> LeadIn:
+    return LeadIn(*numbers_of(optimizer).get("lead_in", ()))
+
+
 def _curvature(optimizer: Any) -> float:
     """The trace of G, as other kinds of step have lately found it; 0 if there were none."""
     parts = (each["sensitivity"] for each in optimizer.state.values() if "sensitivity" in each)
-    return sum(real(part).double().square().sum().item() for part in parts)
+    return float(sum(real(part).double().square().sum() for part in parts))
 
 
 def _stored(optimizer: Any) -> dict[str, Any] | None:

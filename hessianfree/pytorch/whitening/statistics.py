@@ -38,7 +38,7 @@ class RunningStatistics:
     def restore_unless(self, condition: Tensor) -> None:
         """As `restore`, by a flag on the device, for which the host does not wait."""
         for buffer, copy in self._copies.items():
-            torch.where(condition, buffer, copy, out=buffer.data)
+            torch.where(condition.to(copy.device), buffer, copy, out=buffer.data)
 
     def _add(self, module: torch.nn.Module, _: Any) -> None:
         if not torch.compiler.is_compiling() and isinstance(module, _NormBase):

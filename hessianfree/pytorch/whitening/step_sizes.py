@@ -16,12 +16,18 @@ class StepSizes:
     #: About the loss at the start, and how often the steps have started again.
     first_loss: float = 0.0
     restarts: int = 0
+    #: What the ceiling rises to. Only a model that the user has brought trained needs a low one.
+    last_ceiling: float = 0.0
 
     @classmethod
-    def of(cls, curvature: float) -> "StepSizes":
-        """Those for a model whose G has this trace, or 0 if that is not known."""
-        usual_loss = curvature / 2 * tuning.WHITENED.tolerated_noise**2
-        return cls(0.0 if usual_loss else 1.0, usual_loss)
+    def of(cls, curvature: float, given_loss: float) -> "StepSizes":
+        """Those for a model whose G has this trace, or 0 if that is not known.
+
+        It had the `given_loss` before any step on changing batches.
+        """
+        if not (usual_loss := curvature / 2 * tuning.WHITENED.tolerated_noise**2):
+            return cls()
+        return cls(0.0, usual_loss, last_ceiling=min(1, max(0, given_loss) / usual_loss) ** 0.5)
 
     def at(self, updates: int, rows: int | None) -> float:
         """A small batch's noise matters only later, so its steps start as long, but age sooner."""
@@ -40,6 +46,9 @@ class StepSizes:
             self.first_loss = loss
         elif updates == 1:  # the first batch may have been easy, or the first step harmful
             self.first_loss += min(max(loss - self.first_loss, 0), abs(self.first_loss))
+        else:
+            grown = min(self.last_ceiling, tuning.WHITENED.growth * self.ceiling)
+            self.ceiling = max(self.ceiling, grown)
 
     def demands_restart(self, loss: float) -> bool:
         """Whether the mean loss of the first steps shows harm. If so, steps will be shorter."""

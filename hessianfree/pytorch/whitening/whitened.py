@@ -30,8 +30,6 @@ from hessianfree.pytorch.whitening.step_sizes import StepSizes
 class WhitenedSteps:
     """Those of a fixed list of parameters. Any that a step does not use stay as they are.
 
-    `curvature` is the trace of G, or 0 if that is not known.
-
     Attributes
     ----------
     rows : int
@@ -45,17 +43,21 @@ class WhitenedSteps:
     _losses: list[Tensor | float]
     _own_gains: list[Tensor | float]
 
-    def __init__(self, parameters: Sequence[Tensor], curvature: float) -> None:
+    def __init__(self, parameters: Sequence[Tensor], sizes: StepSizes, has_labels: bool) -> None:
         self.parameters, self.rows = parameters, 0
         self.fingerprint: Tensor | float | None = None
         self.report: UpdateReport | None = None
         like = widest(parameters)
         kind = TorchMatrices if like.device.type == "cpu" else QueuedMatrices
         self.backend, layout = kind(like.dtype.to_real(), like.device), Layout(parameters)
-        self._layout, self._sizes = layout, StepSizes.of(curvature)
-        self._iterates, self._statistics = Iterates(parameters), RunningStatistics()
+        self._layout, self._sizes = layout, sizes
+        self._has_labels = has_labels
+        self._pace = tuning.WHITENED.labels_pace if has_labels else tuning.WHITENED.pace
+        self._iterates, self._statistics = Iterates(parameters, self._pace), RunningStatistics()
         self._gradients = Gradients()
         self._watched: Sequence[torch.nn.Module] | None = None
+        self._bounds: list[Any] = []
+        self._boxes: list[Box] | None = None
         self._start_whitening()
 
     def step(
@@ -66,9 +68,10 @@ class WhitenedSteps:
         earlier: Tensor | float | None,
     ) -> Tensor | None:
         """Return the loss; or None, with no step, if the batch has the `earlier` fingerprint."""
-        updates, box = self._whitening.updates, self._box(groups)
+        updates = self._whitening.updates
         is_check = updates < 2 or updates % tuning.WHITENED.size.check_period == 0
         may_wait = is_check or not self.backend.runs_ahead
+        self._read_bounds(groups, may_wait)
         with self._iterates.probed(updates, may_wait), self._statistics.guarded():
             with Batch(self._watched) as batch, Ranks(self.parameters) as ranks:
                 loss, users = self._take_gradient(parts, ranks)
@@ -87,7 +90,7 @@ class WhitenedSteps:
                 return loss
             size = self._sizes.at(updates + 1, batch.rows)
             self._move(users, size, decay, ranks.size)
-            self._iterates.follow(list(users), updates + 1, box)
+            self._iterates.follow(list(users), updates + 1, self._boxes)
         if may_wait:
             self.report = UpdateReport(loss.item(), size, 0, 0, Precision.FULL)
         return loss
@@ -108,6 +111,7 @@ class WhitenedSteps:
         return self._iterates.state_dict() | {
             "whitening": whitening | {"arrays": arrays},
             "must_watch": self._gradients.must_watch,
+            "has_labels": self._has_labels,
             "sizes": asdict(self._sizes),
             "losses": list(map(float, self._losses)),
             "own_gains": list(map(float, self._own_gains)),
@@ -125,7 +129,8 @@ class WhitenedSteps:
         self._gradients.must_watch = state["must_watch"]
 
     def _start_whitening(self) -> None:
-        layout, settings = self._layout, tuning.WHITENED.whitening
+        layout, pace = self._layout, self._pace
+        settings = tuning.WHITENED.whitening._replace(ramp=pace.ramp, period=pace.period)
         blocks = [layer.block for layer in layout.layers]
         self._whitening = Whitening(self.backend, layout.size, blocks, settings)
         self._parts = layout.views(self._whitening.vector)
@@ -194,14 +199,17 @@ class WhitenedSteps:
         if not math.isfinite(self.backend.inner(self._whitening.vector, self._whitening.vector)):
             raise ValueError("the gradient is not finite, although the loss is")
 
-    def _box(self, groups: Sequence[dict[str, Any]]) -> list[Box] | None:
-        """Each parameter's bounds, if any has some."""
-        if all(group.get("bounds") is None for group in groups):
-            return None
-        values = [real(parameter.data) for parameter in self.parameters]
-        box = Box.of(groups, self.parameters, joined(values, self._whitening.vector))
-        assert box is not None
-        return list(map(Box, *(parted(side, values) for side in box)))
+    def _read_bounds(self, groups: Sequence[dict[str, Any]], may_wait: bool) -> None:
+        """Find each parameter's box. That waits for the device, so the last ones may have to do."""
+        bounds = [group.get("bounds") for group in groups]
+        if all(each is None for each in bounds):
+            self._boxes = None
+        elif may_wait or list(map(id, bounds)) != list(map(id, self._bounds)):
+            values = [real(parameter.data) for parameter in self.parameters]
+            box = Box.of(groups, self.parameters, joined(values, self._whitening.vector))
+            assert box is not None
+            self._boxes = list(map(Box, *(parted(side, values) for side in box)))
+        self._bounds = bounds
 
 
 def _mean(numbers: Sequence[Tensor | float]) -> float:
