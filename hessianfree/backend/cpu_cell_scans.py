@@ -43,9 +43,11 @@ class CompiledCellScans(Backend):
             np.full((1, count, width), 0 if x is None else x, self.dtype) for x in last
         )
         derivatives = values.drive[:0] if values.derivatives is None else values.derivatives
+        biases = np.zeros((2, cell.gates * width), self.dtype)  # like a step of two examples
+        biases[0], biases[1] = (0 if x is None else x for x in (values.bias, values.own_bias))
         _forward(
             _by_gate(values.drive, count, width),
-            self._biases(cell, width, [values.bias, values.own_bias]),
+            _by_gate(biases, 2, width),
             matrix,
             output,
             memory,
@@ -68,17 +70,8 @@ class CompiledCellScans(Backend):
         width = output.shape[1]
         by_gate = (_by_gate(x, count, width) for x in (drive, own, derivatives))
         arguments: Any = *by_gate, by_step(output, count), matrix, SMALLEST[self.dtype]
-        if back:
-            _vjp(*arguments)
-        else:
-            _jvp(self._biases(cell, width, biases), *arguments)
-
-    def _biases(self, cell: Cell, width: int, rows: Sequence[Array]) -> np.ndarray:
-        """Those of `drive` and of `own`, like a step of two examples."""
-        out = np.zeros((2, cell.gates * width), self.dtype)
-        for index, row in enumerate(rows):
-            out[index] = 0 if row is None else row
-        return _by_gate(out, 2, width)
+        signals.add_biases(self, biases)
+        (_vjp if back else _jvp)(*arguments)
 
 
 def _by_gate(rows: np.ndarray, count: int, width: int) -> np.ndarray:
@@ -143,32 +136,25 @@ def _forward(
 
 @compiled
 def _jvp(
-    biases: Array,
-    drive: Array,
-    own: Array,
-    derivatives: Array,
-    output: Array,
-    matrix_t: Array,
-    smallest: float,
+    drive: Array, own: Array, derivatives: Array, output: Array, matrix_t: Array, smallest: float
 ) -> None:
     steps, count, gates, width = drive.shape
     product = np.zeros((count, gates * width), drive.dtype)
-    recurrent = product.reshape(1, count, gates, width)
-    carried = np.zeros((count, width), drive.dtype)
+    shares, flat = product.reshape(1, count, gates, width), product.reshape(-1)
+    flat_own, carried = own.reshape(steps, -1), np.zeros((count, width), drive.dtype)
     for t in range(steps):
         if t:
             multiply(output, t - 1, matrix_t, product)
+        # Apart, because a short loop is only vectorised if it reads few arrays.
+        for i in range(len(flat)):
+            flat[i] += flat_own[t, i]
         for example in range(count):
             for j in range(width):
-                given = _plus(_gates(drive, t, example, j), _gates(biases, 0, 0, j))
-                share, d = (
-                    _gates(recurrent, 0, example, j),
-                    _derivatives(derivatives, t, example, j),
-                )
-                if gates == _LSTM_GATES:
-                    tangent, kept = cells.lstm_jvp(_plus(given, share), d, carried[example, j])
+                share, d = _gates(shares, 0, example, j), _derivatives(derivatives, t, example, j)
+                if gates == _LSTM_GATES:  # whose `own` is its `drive`
+                    tangent, kept = cells.lstm_jvp(share, d, carried[example, j])
                 else:
-                    share = _plus(share, _plus(_gates(own, t, example, j), _gates(biases, 0, 1, j)))
+                    given = _gates(drive, t, example, j)
                     tangent, kept = cells.gru_jvp(given, share, d, carried[example, j])
                 output[t, example, j] = flushed(tangent, smallest)
                 carried[example, j] = flushed(kept, smallest)

@@ -30,6 +30,8 @@ class ScanTuning:
 SCANS = ScanTuning()
 # Up to so many multiplications, a plain loop is done before a call of BLAS would be.
 _FEW_PRODUCTS = 1024
+# With so few units, a step would spend most of its time in starting loops.
+_IN_REGISTERS = 4
 # A signal that fades ends in subnormal numbers, which many processors take 100 times as long for.
 SMALLEST: dict[np.dtype, Any] = {np.dtype(code): np.finfo(code).tiny for code in "fd"}
 
@@ -82,7 +84,11 @@ class CompiledScans(Backend):
         into, keep, readout = (_flat_steps(array, x, count) for array in jacobian)
         first, last = (readout, into) if reverse and len(keep) else (into, readout)
         bias, matrix_t = _for_all(bias, x, count), _transposed(matrix, x)
-        _linear(by_step(x, count), bias, matrix_t, first, keep, last, reverse, SMALLEST[x.dtype])
+        steps, smallest = by_step(x, count), SMALLEST[x.dtype]
+        if count == 1 and 0 < len(matrix_t) <= _IN_REGISTERS and len(first) and not len(keep):
+            _linear_in_registers(steps[:, 0], bias, matrix_t, first, reverse, smallest)
+        else:
+            _linear(steps, bias, matrix_t, first, keep, last, reverse, smallest)
 
 
 def by_step(rows: np.ndarray, count: int) -> np.ndarray:
@@ -189,3 +195,32 @@ def _linear(
                 v += keep[max(t, before), i] * carried[i]
             carried[i] = flushed(v, smallest)
             flat[t, i] = flushed(v * last[t, i] if len(last) else v, smallest)
+
+
+@helper
+def _unit(x: Array, t: int, j: int, bias: Array, matrix_t: Array, before: Any) -> Any:
+    """What comes into a unit, from the four values of the step `before`."""
+    first = before[0] * matrix_t[j, 0] + before[1] * matrix_t[j, 1]
+    return x[t, j] + bias[j] + first + (before[2] * matrix_t[j, 2] + before[3] * matrix_t[j, 3])
+
+
+@compiled
+def _linear_in_registers(
+    x: Array, bias: Array, matrix_t: Array, slopes: Array, reverse: bool, smallest: float
+) -> None:
+    """`_linear` for one sequence of up to four units. With fewer, the last one is repeated."""
+    (steps, width), zero = x.shape, x.dtype.type(0)
+    padded = np.zeros((width, _IN_REGISTERS), x.dtype)
+    for j, k in np.ndindex(width, width):
+        padded[j, k] = matrix_t[j, k]
+    b, c, d = min(1, width - 1), min(2, width - 1), width - 1
+    now = zero, zero, zero, zero
+    for done in range(steps):
+        t = steps - 1 - done if reverse else done
+        now = (
+            flushed(_unit(x, t, 0, bias, padded, now) * slopes[t, 0], smallest),
+            flushed(_unit(x, t, b, bias, padded, now) * slopes[t, b], smallest),
+            flushed(_unit(x, t, c, bias, padded, now) * slopes[t, c], smallest),
+            flushed(_unit(x, t, d, bias, padded, now) * slopes[t, d], smallest),
+        )
+        x[t, 0], x[t, b], x[t, c], x[t, d] = now

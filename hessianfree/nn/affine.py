@@ -13,6 +13,8 @@ from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.state import ALL, State
 
 _NARROWING = 8
+# A recurrent layer's products with so few sources are passes over memory, so one beats several.
+_MOST_STACKED_ON_HOST = 64
 
 
 def affine(backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
@@ -66,7 +68,11 @@ class AffinePasses:
             for link in wiring.links
             if link.signal and not _skips_matrix(link)
         ]
-        if scratch.precision is Precision.FULL:
+        is_narrow = sum(feed.block.height for feed in feeds) <= _MOST_STACKED_ON_HOST
+        recurs = wiring.loop is not None or steady_bias
+        if scratch.precision is Precision.FULL and not (
+            scratch.backend.is_host and recurs and is_narrow
+        ):
             self._products = DirectProducts(scratch.backend, feeds)
         else:
             shape = state.output.shape[0], feeds[0].block.cols

@@ -32,11 +32,13 @@ def results(name, size, count):
     return [*found, net.forward(x, init_activations=activations, init_state=memories)[-1]]
 
 
-@pytest.mark.parametrize(("size", "count"), [(1, 1), (5, 3), (40, 1), (17, 9)])
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (3, 1), (4, 1), (5, 3), (40, 1), (17, 9)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_scan_gives_what_the_steps_give(name, size, count, monkeypatch, request):
     module, called = cpu_cell_scans if name in ("lstm", "gru") else cpu_scans, set()
     loops = {"_forward", "_linear", "_jvp", "_vjp"} & set(vars(module))
+    if count == 1 and size <= 4 and module is cpu_scans and not name.endswith(("leaky", "linear")):
+        loops = {"_forward", "_linear_in_registers"}
     for each in loops:
         loop = getattr(module, each)
         monkeypatch.setattr(module, each, lambda *a, n=each, f=loop: (called.add(n), f(*a)))
