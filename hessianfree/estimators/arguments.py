@@ -16,8 +16,10 @@ SHARED_DOC = """
 
     Parameters
     ----------
-    hidden_layer_sizes : int or sequence of int, default=(32,)
-        The units of each hidden layer. ``()`` gives a linear model.
+    hidden_layer_sizes : "auto", int or sequence of int, default="auto"
+        The units of each hidden layer. ``()`` gives a linear model. "auto" is ``(32,)``. If a fit
+        with a decay for each input turns out far from linear, it spends any passes that are left
+        on ``(20, 10)``, and keeps that if its evidence is higher.
     activation : {"tanh", "relu", "logistic", "identity"}, default="tanh"
         The nonlinearity of the hidden layers.
     alpha : "auto" or float, default="auto"
@@ -55,7 +57,7 @@ SHARED_DOC = """
         The weights of a standardised input have the decay ``alpha_ / relevance_**2``, so a useless
         one is near 0 beside the others. All are 1 if there is one decay for all.
     n_iter_ : int
-        The passes that the last fit made.
+        The passes that the last fit made with that net.
     loss_curve_ : list of float
         The mean training loss after each of them, without the penalty.
     validation_loss_curve_ : list of float or None
@@ -83,8 +85,11 @@ def require_valid(parameters: dict[str, Any]) -> None:
 
 
 def _require_valid(parameters: dict[str, Any]) -> None:
-    for size in np.atleast_1d(parameters["hidden_layer_sizes"]).tolist():
-        validation.whole_number("each of hidden_layer_sizes", size, 1)
+    if not isinstance(sizes := parameters["hidden_layer_sizes"], str):
+        for size in np.atleast_1d(sizes).tolist():
+            validation.whole_number("each of hidden_layer_sizes", size, 1)
+    elif sizes != "auto":
+        raise ValueError(f'hidden_layer_sizes must be "auto" or whole numbers, not {sizes!r}')
     for name, choices in _CHOICES.items():
         if not np.isscalar(value := parameters[name]) or value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree.estimators import arguments
-from hessianfree.estimators.chain import ScaledNet, last_block, new_net
+from hessianfree.estimators.chain import DEPTH, ScaledNet, is_far_from_linear, last_block, new_net
 from hessianfree.estimators.gradients import merged_with_gradients, with_gradients
 from hessianfree.estimators.increments import ENOUGH_ROWS, STREAM, Stream, Tally
 from hessianfree.estimators.relevance import Decays
@@ -54,7 +54,7 @@ class HFEstimator(StoredEstimator, ABC):
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int] = (32,),
+        hidden_layer_sizes: int | Sequence[int] | str = "auto",
         activation: str = "tanh",
         *,
         alpha: float | str = "auto",
@@ -204,8 +204,10 @@ class HFEstimator(StoredEstimator, ABC):
             model = self._model_for(rows, is_warm)
             if is_warm and dy is None and self._are_few_and_new(rows.table):
                 self._add(model, rows, self.max_iter)
-            else:
-                self._train(model, rows, is_warm)
+                return self
+            evidence = self._train(model, rows, self.max_iter, is_warm)
+            if isinstance(self.hidden_layer_sizes, str) and not is_warm and evidence is not None:
+                self._try_deeper(rows, evidence)
         return self
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any) -> None:
@@ -217,20 +219,35 @@ class HFEstimator(StoredEstimator, ABC):
         self._add(self._model_for(rows, is_warm), rows, passes=1)
         self.loss_curve_ = earlier + self.loss_curve_
 
+    def _try_deeper(self, rows: _Rows, evidence: float) -> None:
+        """Spend the passes that are left on a net with two hidden layers, and keep the likelier."""
+        if (passes := self.max_iter - self.n_iter_) and is_far_from_linear(self.net_):
+            rival = copy.copy(self)
+            found = rival._train(rival._start(rows, DEPTH.deep), rows, passes, is_warm=False)
+            if found is not None and found > evidence + DEPTH.least_gain:
+                self.__dict__ = vars(rival)
+
     def _are_few_and_new(self, table: Table) -> bool:
         is_few = table.total < ENOUGH_ROWS and table.total <= self._observations
         return is_few and table.checksums["inputs"] != (self._checksums or {}).get("inputs")
 
     def _model_for(self, rows: _Rows, is_warm: bool) -> ScaledNet:
-        """A copy of the last one; or else a new one, and any earlier fit is forgotten."""
+        """A copy of the last one, or else a new one."""
+        hidden = self.hidden_layer_sizes
+        if isinstance(hidden, str):
+            hidden = self.net_.shape[1:-1] if is_warm else DEPTH.shallow
         if is_warm:
-            return self._fitted().continued_in(self._new_net(rows))
+            return self._fitted().continued_in(self._new_net(rows, hidden))
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
-        self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
-        return ScaledNet.new(self._new_net(rows), rows.table)
+        return self._start(rows, hidden)
 
-    def _train(self, model: ScaledNet, rows: _Rows, is_warm: bool) -> None:
-        """Fit rows that stand for all."""
+    def _start(self, rows: _Rows, hidden: int | Sequence[int]) -> ScaledNet:
+        """Forget any earlier training."""
+        self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
+        return ScaledNet.new(self._new_net(rows, hidden), rows.table)
+
+    def _train(self, model: ScaledNet, rows: _Rows, passes: int, is_warm: bool) -> float | None:
+        """Fit rows that stand for all; return the log evidence, if that chose the decays."""
         net, table = model.net, rows.table
         if is_warm:
             model.rescale_constants(table)
@@ -243,7 +260,7 @@ class HFEstimator(StoredEstimator, ABC):
             start = last = Decays.first(self.n_features_in_)
 
         trainer, weights = self._trainer(model, rows, is_warm), net.W.copy()
-        history, decays = trainer.train(self.alpha, self.max_iter, start, self._epochs)
+        history, decays = trainer.train(self.alpha, passes, start, self._epochs)
         if is_warm and trainer.is_worse_than(weights):
             net.W, decays = weights, last
         if model.is_regression:  # K-FAC mixes the outputs, which leaves a constant one inexact
@@ -257,6 +274,7 @@ class HFEstimator(StoredEstimator, ABC):
         self._decay = vars(trainer.decay) if self.alpha == "auto" else None
         self._damping, self._stream, self._checksums = trainer.damping, None, table.checksums
         self._observations, self._tally = table.total, (*rows.tally,)
+        return trainer.log_evidence
 
     def _trainer(self, model: ScaledNet, rows: _Rows, is_warm: bool) -> Trainer:
         table, held_out, dy = model.scaled(rows.table), None, rows.dy
@@ -296,17 +314,16 @@ class HFEstimator(StoredEstimator, ABC):
 
     def _keep(self, model: ScaledNet, rows: _Rows, passes: int) -> None:
         # The net that trained holds on to its last batch and to the optimizer's matrices.
-        self.net_ = model.continued_in(self._new_net(rows)).net
+        self.net_ = model.continued_in(self._new_net(rows, model.net.shape[1:-1])).net
         self._inputs, self._targets, self.relevance_ = model.inputs, model.targets, model.relevance
         self.n_iter_, self._epochs = passes, self._epochs + passes
 
     def _fitted(self) -> ScaledNet:
         return ScaledNet(self.net_, self._inputs, self._targets, self.relevance_)
 
-    def _new_net(self, rows: _Rows) -> FFNet:
-        hidden = np.atleast_1d(self.hidden_layer_sizes).astype(int).tolist()
+    def _new_net(self, rows: _Rows, hidden: int | Sequence[int]) -> FFNet:
         return new_net(
-            [self.n_features_in_, *hidden, rows.table.targets.shape[1]],
+            [self.n_features_in_, *map(int, np.atleast_1d(hidden)), rows.table.targets.shape[1]],
             self.activation,
             rows.output,
             rng=np.random.default_rng([self._seed, self._epochs]),

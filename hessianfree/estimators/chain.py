@@ -30,7 +30,21 @@ class StartTuning:
     first_biases: float = 0.7
 
 
-START = StartTuning()
+@dataclass(frozen=True)
+class DepthTuning:
+    """The hidden layers that "auto" chooses between."""
+
+    # The second suits peaks and products, but extrapolates worse, and misses more of what has no
+    # trend. The evidence tells which is better.
+    shallow: tuple[int, ...] = (32,)
+    deep: tuple[int, ...] = (20, 10)
+    # It is tried if the first has so many times the effective parameters of a linear model, and
+    # kept if its log evidence is higher by so much.
+    least_parameters: float = 3
+    least_gain: float = 3
+
+
+START, DEPTH = StartTuning(), DepthTuning()
 
 
 def new_net(sizes: Sequence[int], activation: str, output: str, **options: Any) -> FFNet:
@@ -45,6 +59,13 @@ def new_net(sizes: Sequence[int], activation: str, output: str, **options: Any) 
         first_block(net).matrix(net.W)[...] *= START.first_weights
         first_block(net).bias(net.W)[...] = net.rng.normal(0, START.first_biases, hidden[0])
     return net
+
+
+def is_far_from_linear(net: FFNet) -> bool:
+    """By its posterior."""
+    assert net.posterior is not None
+    of_linear = (net.shape[0] + 1) * net.shape[-1]
+    return net.posterior.effective_parameters > DEPTH.least_parameters * of_linear
 
 
 def first_block(net: FFNet) -> Block:

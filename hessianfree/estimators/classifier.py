@@ -41,7 +41,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int] = (32,),
+        hidden_layer_sizes: int | Sequence[int] | str = "auto",
         activation: str = "tanh",
         *,
         alpha: float | str = "auto",

@@ -52,6 +52,11 @@ class Reestimation:
         is_affordable = side <= tuned.largest_side and residuals * side**2 <= tuned.most_work
         return least <= table.size <= most and is_affordable
 
+    @property
+    def log_evidence(self) -> float:
+        """The latest estimate, but for a constant. It compares nets on the same rows."""
+        return self._evidences[-1] if self._evidences else -math.inf
+
     def update(self, age: int) -> float:
         """Make the next update after so many; return the loss."""
         since = age - self._tuned.head_start

@@ -1,7 +1,7 @@
 """Training a net on a table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Trainer:
     patience: int
     damping: float
     decay: DecayState
+    #: Of the trained net, if its decays were re-estimated.
+    log_evidence: float | None = field(default=None, kw_only=True)
 
     def train(
         self, alpha: float | str, epochs: int, start: Decays, age: int
@@ -94,6 +96,7 @@ class Trainer:
                 break
         weights = progress.best_weights if held_out else net.W
         net.W = for_scaled_inputs(weights, first_block(net), 1 / run.decays.relevance)
+        self.log_evidence = run.log_evidence
         return history, run.decays
 
     def _with_one_decay(self, optimizer: HessianFree, epochs: int) -> History:
