@@ -28,6 +28,64 @@ def correlated(device, rows, weights):
     return normal(device, rows, weights) + 3 * normal(device, rows, 1), normal(device, rows)
 
 
+# The ends of a fit
+
+
+def test_an_exact_fit_rests_although_one_weight_could_go_on(device):
+    """The first two differ by their last digit, and the third could make up for some of that."""
+    t = torch.arange(1, 11, device=device).double() / 10
+    b, calls = parameter(device, [3.0, 3 + 1e-15, 0]), []
+
+    def residuals():
+        calls.append(1)
+        return (-t * b[0] / 7).exp() - (-t * b[1] / 7).exp() - b[2] * (-t).exp() + 1e-17 * t.sin()
+
+    losses(optimizer := HessianFree([b]), 25, residuals)
+    calls.clear()
+    assert losses(optimizer, 5, residuals)[-1] < 1e-30 and len(calls) == 5
+
+
+def test_rounding_does_not_drive_the_damping_up(device):
+    model = mlp(device, sizes=(1, 6, 1), dtype=torch.float32)
+    x = torch.linspace(-1, 1, 50, device=device)[:, None]
+    optimizer = HessianFree(model.parameters())
+    assert losses(optimizer, 100, lambda: model(x) - x.exp())[-1] < 1e-6
+    assert optimizer.damping < 1e-2
+
+
+def test_the_rounding_of_a_huge_residual_does_not_halt_the_others(device):
+    b = parameter(device, [1e20, -1.2, 1])
+
+    def residuals():
+        return torch.stack([b[0] - 1e20, 100 * (b[2] - b[1] ** 2).atan(), 1 - b[1]])
+
+    assert losses(HessianFree([b]), 80, residuals)[-1] < 1e-20
+
+
+def test_a_few_weights_get_the_digits_that_the_gram_matrix_lacks(device):
+    x = torch.vander(torch.linspace(0, 1, 60, dtype=torch.float64, device=device), 15)
+    w = parameter(device, [0.0] * 15)
+    y = x @ (true := normal(device, 15))
+    losses(HessianFree([w]), 50, lambda: x @ w - y)
+    assert (w - true).norm() < 1e-3 * true.norm()
+
+
+def test_a_start_with_huge_outputs_is_forgotten(device):
+    t, b = torch.linspace(0, 1, 10, dtype=torch.float64, device=device), parameter(device, [80.0])
+    losses(HessianFree([b]), 140, lambda: (b * t).exp() - t.exp())
+    assert b.item() == pytest.approx(1)
+
+
+def test_weights_do_not_leap_for_no_gain(device):
+    """The peak starts so far from the data that no step changes the loss."""
+    fit = NIST["Eckerle4"]
+    x, y = (torch.tensor(values, device=device) for values in (fit.x, fit.y))
+    for start in fit.random_starts(10, seed=1)[-3:]:
+        b = parameter(device, start)
+        losses(HessianFree([b]), 2, lambda b=b: fit.model(torch, b, *x) - y)
+        assert b.abs().max() < 100 * max(start)
+
+
 # Bounds
 
 

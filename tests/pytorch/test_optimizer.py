@@ -582,6 +582,25 @@ def test_callables_that_are_not_functions_of_the_parameters(device):
     assert w.tolist() == [1, 2]
     with pytest.warns(RuntimeWarning, match="choose the batch outside"):
         HessianFree([w]).step(lambda: w * next(batches))
+    with pytest.warns(RuntimeWarning, match="choose the batch outside"):
+        HessianFree([w]).step(lambda: w + 1e-4 * next(batches))
+
+
+@both_types
+@pytest.mark.parametrize("mistake", ["create_graph", "detach"])
+def test_a_halt_at_a_slope_that_autograd_cannot_see_is_told(device, dtype, mistake):
+    model = mlp(device, sizes=(1, 6, 1), dtype=dtype)
+    x = normal(device, 20, 1, dtype=dtype).requires_grad_()
+
+    def closure():
+        keeps = mistake != "create_graph"
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=keeps)
+        loss = (slope - x.cos()).square().mean() + model(0 * x).square().mean()
+        return loss / loss.detach() if keeps else loss
+
+    with pytest.warns(RuntimeWarning, match="autograd cannot see") as caught:
+        losses(HessianFree(model.parameters()), 30, closure)
+    assert [each.filename for each in caught if each.category is RuntimeWarning] == [__file__]
 
 
 def test_mixed_devices(device):

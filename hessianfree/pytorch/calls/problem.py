@@ -20,8 +20,9 @@ from hessianfree.pytorch.calls.split import Split
 from hessianfree.pytorch.calls.trace import Trace
 from hessianfree.pytorch.flat import joined, parted, pulled_back, widest
 
-# Sums in another order, even at low precision, differ by less than this share.
-_REPEATABLE = 1e-3
+# Sums in another order, even at low precision, differ by less than this share. In float64 it is
+# smaller, for two sets of quasi-random points may well give losses that close.
+_REPEATABLE, _REPEATABLE_IN_FLOAT64 = 1e-3, 1e-6
 
 #: What computes a loss, residuals or outputs; and for outputs, what computes their loss.
 Callables = tuple[Callable[[], Any], Callable[..., Tensor] | None]
@@ -227,9 +228,10 @@ class Problem(WholeProblem):
         """Warn of a function that differs from call to call, in spite of the replay."""
         first = self.loss
         again = self.evaluate(self.weights, lambda trial: trial.loss.item())
-        if not math.isclose(first, again, rel_tol=_REPEATABLE):
+        share = _REPEATABLE_IN_FLOAT64 if self.weights.dtype == torch.float64 else _REPEATABLE
+        if not math.isclose(first, again, rel_tol=share):
             warnings.warn(
-                f"the loss was {first:.6g} and then {again:.6g} at the same parameters, so steps "
+                f"the loss was {first:.7g} and then {again:.7g} at the same parameters, so steps "
                 "cannot be judged: choose the batch outside the callables",
                 RuntimeWarning,
                 stacklevel=6,

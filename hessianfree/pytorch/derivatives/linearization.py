@@ -55,6 +55,11 @@ class WholeLinearization(ABC):
         self.size, self.dtype, self.device = len(like), like.dtype, like.device
         self._loss, self._place = problem.loss, place
 
+    @property
+    def may_be_stored(self) -> bool:
+        """Whether there is room for all of J."""
+        return self.residuals * self.size <= tuning.JACOBIAN.stored_values
+
     @abstractmethod
     def sum(self, read: "Callable[[Linearization], Tensor]") -> Tensor:
         """That of what `read` makes of each part."""
@@ -99,9 +104,24 @@ class WholeLinearization(ABC):
         once, again = self.sum(pulled).split(_PROBES)
         return (again / math.pi - once).abs().sum(0) > _NOISE_SHARE * once.abs().sum(0)
 
+    def stands_out(self, change: Tensor) -> bool:
+        """Whether a change of the weights moves some output by more than their rounding may."""
+        errors = self._like.new_empty(_PROBES, self.size).normal_(generator=self._generator(0))
+        errors *= tuning.STEP.roundings * torch.finfo(self.dtype).eps * self._like
+
+        def in_part(part: Linearization) -> bool:
+            moves = part.jacobian.jvp(torch.cat([change[None], errors])).abs()
+            return bool((moves[0] > moves[1:].amax(0)).any())
+
+        return self.any(in_part)
+
+    def plain_gradient(self) -> Tensor:
+        """Autograd's, in float64. Unlike `gradient`, it does not depend on the form that J has."""
+        return self.sum(lambda part: part.passes.vjp(part.loss_gradient)).double()
+
     def fingerprint(self) -> list[float]:
         """Numbers that any change of the problem or of the weights all but surely changes."""
-        gradient = self.sum(lambda part: part.passes.vjp(part.loss_gradient)).double()
+        gradient = self.plain_gradient()
         return [self._loss, gradient.sum().item(), gradient.norm().item()]
 
     def _generator(self, seed: int) -> torch.Generator:
@@ -165,8 +185,7 @@ class Linearization(WholeLinearization):
 
     def store(self) -> None:
         """Find J in one way or another, unless that takes too much memory."""
-        is_small = self.residuals * self.size <= tuning.JACOBIAN.stored_values
-        if not self.has_factors and is_small and self.jacobian is self.passes:
+        if not self.has_factors and self.may_be_stored and self.jacobian is self.passes:
             self.jacobian = Jacobian.of(self.passes.rows(range(self.residuals)))
 
     def hessian_times(self, u: Tensor) -> Tensor:

@@ -69,8 +69,7 @@ def choose_for_hessian(settings: Settings, sizes: Sizes) -> Choice:
 
 
 def _automatic(linear: WholeLinearization, is_full_batch: bool) -> str:
-    tuned, side = tuning.SOLVES, linear.side
-    is_small = linear.residuals * linear.size <= tuning.JACOBIAN.stored_values
+    tuned, side, is_small = tuning.SOLVES, linear.side, linear.may_be_stored
     if not is_full_batch and linear.any(_is_relu_net):  # it fits data, and never to many digits
         return "kronecker"
     if linear.any(partial(_asks_for_precision, is_full_batch=is_full_batch)):

@@ -75,7 +75,8 @@ class TorchGram(Factored):
             self.in_weight_space, self.matrix = True, linear.sum(_in_weight_space)
             self.diagonal = self.matrix.diagonal().clone()
             is_small = linear.size <= tuning.SOLVES.refined_side
-            self._may_refine = linear.dtype == torch.float64 and is_small and linear.has_factors
+            has_rows = linear.has_factors or linear.may_be_stored
+            self._may_refine = linear.dtype == torch.float64 and is_small and has_rows
             return
         linear.store()
         self._linear, self._has_rows = linear, isinstance(linear.jacobian, Jacobian)

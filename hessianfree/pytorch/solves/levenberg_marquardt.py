@@ -91,10 +91,8 @@ class LevenbergMarquardt(Strategy):
         is_negligible = -expected <= np.finfo(dtype).eps ** 0.75 * abs(before)
 
         loss = objective.value_at(step)
-        # Damping is not to blame for a step that gains nothing, if it is below the curvature.
-        is_rounding = -expected <= (tuned.roundings * np.finfo(dtype).eps) ** 2 * abs(before)
         is_lost = not objective.trial_has_moved or (is_negligible and loss > before)
-        is_at_minimum = (is_lost or is_rounding) and curvature > task.damping
+        is_lost |= -expected <= (tuned.roundings * np.finfo(dtype).eps) ** 2 * abs(before)
         if _is_as_expected(objective, loss, expected):
             ratio, fall = 1.0, tuned.timid_fall
         else:
@@ -102,6 +100,11 @@ class LevenbergMarquardt(Strategy):
                 step, loss = self._corrected(task, objective, step, loss, expected)
             ratio = step_control.reduction_ratio(before, loss, expected, dtype)
             fall = tuned.close_fall if ratio > tuned.close_ratio else tuned.fair_fall
+        if ratio < step_control.POOR_RATIO and objective.is_within_rounding(step):
+            # More damping would only lose the next step in rounding too, and so on for good.
+            ratio, fall, is_negligible, is_lost = 1.0, tuned.timid_fall, True, True
+        # Damping is not to blame for a step that gains nothing, if it is below the curvature.
+        is_at_minimum = is_lost and curvature > task.damping
         return _Trial(step, loss, ratio, fall, curvature, is_negligible, is_at_minimum)
 
     def _corrected(
@@ -206,7 +209,7 @@ def _without_idle_leaps(
     A rate that goes to infinity would never return, but a weight near zero must be able to leave.
     """
     gain = objective.value() - loss
-    if not gain > 0 or (leaps := objective.leaps(step)) is None:
+    if not gain >= 0 or (leaps := objective.leaps(step)) is None:
         return step, loss
     found = objective.value_at(held := step * ~leaps)
     is_idle = found - loss <= tuning.STEP.idle_share * min(gain, abs(loss))

@@ -71,6 +71,12 @@ class TorchObjective:
         found = (self.parameters_at(step).abs() > tuning.STEP.leap * sizes) & (sizes > 0)
         return found if found.any() else None
 
+    def is_within_rounding(self, step: Tensor) -> bool:
+        """Whether a step moves no output by much more than a rounding of the weights does."""
+        weights, change = self._problem.weights, self._units * step
+        is_short = change.norm() <= torch.finfo(weights.dtype).eps ** 0.5 * weights.norm()
+        return bool(is_short) and not self._linear.stands_out(change.to(weights))
+
     def value(self) -> float:
         return self._problem.loss
 

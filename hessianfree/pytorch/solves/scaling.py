@@ -11,6 +11,8 @@ from hessianfree.pytorch.flat import length
 # The share of a sensitivity that is left a step later. Moré (1978) keeps all, and so is held back
 # for good by a start at which the outputs were huge.
 _MEMORY = 0.8
+# Outputs may fall faster still, until the least damping is too much. So only this multiple stays.
+_MOST_REMEMBERED = 1e8
 # The entries of a tensor this large are taken to be a layer's weights.
 _ALIKE = 16
 # A sensitivity is changed by at most this factor, or a weight near zero could never leave. In a
@@ -21,7 +23,7 @@ _MOST_EXAGGERATION, _MOST_AMONG_ALIKE = 30, 1e4
 def sensitivities(diagonal: Tensor, earlier: Tensor) -> Tensor:
     """How much each weight has lately moved the outputs, from the diagonal of G."""
     now = diagonal.clamp(min=0).sqrt().to(earlier.dtype)
-    return torch.where(now > 0, torch.maximum(now, _MEMORY * earlier), earlier)
+    return torch.where(now > 0, (_MEMORY * earlier).clamp(now, _MOST_REMEMBERED * now), earlier)
 
 
 def has_layers(problem: WholeProblem) -> bool:

@@ -23,6 +23,7 @@ from hessianfree.pytorch.calls.problem import Problem, WholeProblem
 from hessianfree.pytorch.calls.split import Verdicts
 from hessianfree.pytorch.calls.trace import Trace
 from hessianfree.pytorch.derivatives.capture import Capture, Captures
+from hessianfree.pytorch.derivatives.differences import warn_of_hidden_slope
 from hessianfree.pytorch.derivatives.linearization import Linearization, WholeLinearization
 from hessianfree.pytorch.derivatives.parts import SummedLinearization, SummedProblem
 from hessianfree.pytorch.derivatives.planner import Planner
@@ -50,7 +51,7 @@ class Solver:
         self._projections = Projections()
         self.verdicts: Verdicts = {}
         self.is_full_batch = self.suits_whitening = False  # of the last step
-        self._has_checked = self._has_noise = False
+        self._has_checked = self._has_noise = self._has_halted = self._has_checked_halt = False
 
     def step(
         self, optimizer: Any, problem: WholeProblem, settings: Settings, trace: Trace | None
@@ -70,6 +71,10 @@ class Solver:
         if clamps := self._projections.clamps(problem.weights):
             box = clamps.within(box)
         is_held = box and box.blocks(problem.weights, -linear.gradient)
+        if self._has_halted and sizes.is_full_batch and not self._has_checked_halt:
+            self._has_checked_halt = True
+            if problem.has_split and not (problem.has_kinks or box):
+                warn_of_hidden_slope(problem, linear)
 
         def fingerprint() -> list[float]:
             return linear.fingerprint() + ([] if is_held is None else [is_held.sum().item()])
@@ -99,7 +104,7 @@ class Solver:
         )
         problem.move_to(self._projections.leave(problem.weights, reached, clamps, has_gained))
         state.keep(carried, loss, units, backend)
-        self._has_checked = True
+        self._has_checked, self._has_halted = True, not has_gained
 
     def _linearized(
         self, problem: WholeProblem, trace: Trace | None, reconsiders: bool
