@@ -158,6 +158,7 @@ class WhitenedTuning:
     # Gauss-Newton steps come first, until so many have not halved the loss; sooner if none has.
     patience: int = 14
     first_patience: int = 8
+    most_solves: int = 30  # each costs about ten whitened steps, and a long run gains nothing by it
     # The low loss that they leave keeps steps short, but those grow by this factor at each check.
     growth: float = 2
     # They need hundreds of steps to get ahead, so a large batch first gets more of K-FAC's.

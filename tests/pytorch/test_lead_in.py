@@ -21,6 +21,8 @@ def test_a_short_run_gets_far(device):
     assert error(model) < 0.12
     train(model, optimizer, batches(device, 20))
     assert error(model) < 0.04
+    train(model, optimizer, batches(device, 2))  # a long run would only lose time by more
+    assert optimizer.last_choice.preconditioner == "whitening"
 
 
 def test_weights_that_are_far_off_arrive_in_a_short_run(device):

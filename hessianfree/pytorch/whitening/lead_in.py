@@ -6,7 +6,7 @@ from hessianfree.pytorch import tuning
 
 
 class LeadIn(NamedTuple):
-    """Plain data and rules. It lasts for as long as the loss keeps halving."""
+    """Plain data and rules. It goes on while the loss keeps halving."""
 
     #: The loss from which the batches have kept changing, and the last that had halved it, if any.
     first_loss: float = 0.0

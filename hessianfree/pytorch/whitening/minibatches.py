@@ -74,7 +74,8 @@ class Minibatches:
         are_labels = is_noisy and has_labels(problem)
         # On images and sequences a solve costs most, and a classifier gains nothing by it.
         has_places = problem.count > rows or any(p.ndim > 2 for p in problem.parameters)
-        steps_left = max(needed - changes, 0 if are_labels and has_places else lead_in.steps_left)
+        is_over = (are_labels and has_places) or changes + 1 >= tuned.most_solves
+        steps_left = max(needed - changes, 0 if is_over else lead_in.steps_left)
         is_automatic = Settings.of(optimizer.param_groups).preconditioner == "auto"
         note(
             optimizer,
