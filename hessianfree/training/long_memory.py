@@ -60,7 +60,7 @@ class LongMemory:
 
 
 def _is_recent(data: Feed, lag: float) -> bool:
-    """Whether a linear fit finds the targets in the last few inputs, and little more before."""
+    """Whether a simple fit finds the targets in the last few inputs, and little more before."""
     tuned = tuning.MEMORY
     examples: Any = data.excerpt_of(tuned.fitted_targets, tuned.fitted_values)
     older = np.geomspace(tuned.recent_steps, lag, tuned.older_spans + 1).astype(int)
@@ -73,7 +73,11 @@ def _is_recent(data: Feed, lag: float) -> bool:
     spans = np.diff(totals[rows[:, None], np.maximum(steps[:, None] + 1 - ages, 0)], axis=1)
     targets = np.ma.masked_invalid(examples.targets[rows, steps].astype(float)).anom(0).filled(0)
     recent, whole = (_explained(spans[:, :count], targets) for count in (tuned.recent_steps, None))
-    return recent > max(tuned.recent_share, whole - tuned.older_share)
+    gain_of_older, last = whole - recent, spans[:, : tuned.multiplied_steps].reshape(len(rows), -1)
+    if len(rows) >= 2 * last.shape[1] ** 2:
+        products = last[:, np.transpose(np.triu_indices(last.shape[1]))].prod(axis=2)
+        recent = max(recent, _explained(np.hstack([last, products]), targets))
+    return recent > tuned.recent_share and gain_of_older < tuned.older_share
 
 
 def _explained(inputs: np.ndarray, targets: np.ndarray) -> float:

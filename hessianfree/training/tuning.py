@@ -109,9 +109,10 @@ class MemoryTuning:
     least_lag: int = 30
     summed_gain: float = 3
     fading: float = 0.5
-    # Slow units hinder a task that needs none. Such is one where a linear fit to the last steps
-    # explains a share of the targets, and sums over some older spans add less than another.
+    # Slow units hinder a task that needs none. Such is one where a linear fit to the last steps, or
+    # a quadratic one to fewer, explains a share of the targets, and older spans add under another.
     recent_steps: int = 8
+    multiplied_steps: int = 4
     older_spans: int = 4
     recent_share: float = 0.15
     older_share: float = 0.05

@@ -52,6 +52,7 @@ def test_only_rare_targets_and_drawn_weights_get_the_start_with_slow_units():
         (new_net(), rare, 1 - 1 / 40),
         (hf.load("new.npz"), rare, 1 - 1 / 40),
         (new_net(), (x, recent), 0.95),
+        (new_net(), (x, recent * np.roll(x[..., 1:], 1, axis=1)), 0.95),
         (new_net(), (x, recent + y), 1 - 1 / 40),
         (new_net(), recall(20, 10), 0.95),
         (new_net(), record(40), 0.95),
