@@ -41,9 +41,9 @@ def shares(task: Task, images: np.ndarray, batch: int, updates: int) -> dict[str
     epochs = 2 * math.ceil(updates / per_epoch / 2)
     events = traced(task, images, epochs, batch)
     kernels = [(a, b) for a, b, name in events if not name.startswith(("Memcpy", "Memset"))]
-    steps = [start for start, _, name in events if name == "plane_step"][
-        -epochs // 2 * per_epoch - 1 :
-    ]
+    # Each update ends in as many of these: one after a solve, or one for each whitened tile.
+    marks = [start for start, _, name in events if name in ("plane_step", "add_momentum")]
+    steps = marks[:: len(marks) // (epochs * per_epoch)][-epochs // 2 * per_epoch - 1 :]
 
     def outside(first: int, last: int) -> float:
         # None lasts a millisecond.

@@ -49,6 +49,7 @@ ON_THE_CPU = [
     "training/gradients --problems friedman --rows 5",
     "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
     "training/race_tables --tables borehole diabetes --rows 40 --splits 1",
+    "training/update_cost --tasks noisy --rows 40 --batch 2 --epochs 1",
 ]
 ON_THE_GPU = [
     "curvature/cg_iteration --workloads tiny --precisions tf32 --peers --floor-side 16",
@@ -66,7 +67,7 @@ ON_THE_GPU = [
     "threshold_calc_G --widths 2 --batches 1 3",
     "threshold_rnn_calc_G --widths 2 --batches 1 3 --steps 2",
 ]
-TRACED = "training/update_overhead --data digits --rows 16 --batches 8 --updates 4"
+TRACED = "training/update_overhead --data digits --rows 24 --batches 12 2 --updates 4"
 TEST_ERROR = "optimizers/race_test_error --seconds 0.01 --rows 20 --seeds 1 --shorter 0.5"
 NAMES = sorted({command.split()[0] for command in [*ON_THE_CPU, *ON_THE_GPU, TRACED, TEST_ERROR]})
 
@@ -176,5 +177,6 @@ def test_runs_under_a_tracer(gpu, monkeypatch):
     monkeypatch.setattr(torch.profiler, "profile", lambda activities: nullcontext(tracer))
     monkeypatch.setattr(sys, "argv", TRACED.split())
     runpy.run_path(str(FOLDER / f"{name_of(TRACED)}.py"), run_name="__main__")
-    (row,) = json.loads(Path("results/update_overhead.json").read_text())["results"]
-    assert 0 < row["its share outside kernels"] < 1
+    rows = json.loads(Path("results/update_overhead.json").read_text())["results"]
+    assert {"plane_step", "add_momentum"} <= {event.name() for event in events}
+    assert [0 < row["its share outside kernels"] < 1 for row in rows] == [True, True]
