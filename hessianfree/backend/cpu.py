@@ -15,6 +15,7 @@ from hessianfree.backend.cpu_memory import NumpyMemory
 from hessianfree.backend.cpu_mixed_scale import NumpyMixedScale
 from hessianfree.backend.cpu_scans import CompiledScans
 from hessianfree.backend.cpu_state_space import NumpyStateSpace
+from hessianfree.backend.cpu_threads import by_rows
 from hessianfree.backend.cpu_whitening import NumpyWhitening
 from hessianfree.backend.rowwise import where_known
 
@@ -53,23 +54,29 @@ class NumpyBackend(
     def fill(self, out: Array, value: float) -> None:
         out.fill(value)
 
+    @by_rows
     def copy(self, source: Array, out: Array) -> None:
         out[...] = source
 
     def take_rows(self, source: Array, indices: Array, out: Array) -> None:
-        width = out.shape[1]
-        examples = source[indices].reshape(len(indices), -1, width)
-        out.reshape(-1, len(indices), width)[...] = examples.swapaxes(0, 1)
+        @by_rows
+        def take(examples: Array, rows: Array) -> None:
+            examples[...] = source[rows.ravel()].reshape(examples.shape)
 
+        take(out.reshape(-1, len(indices), out.shape[1]).swapaxes(0, 1), indices[:, None, None])
+
+    @by_rows
     def combine(self, a: float, x: Array, b: float, y: Array, out: Array) -> None:
         np.add(_scaled(a, x), _scaled(b, y), out=out)
 
+    @by_rows
     def multiply(self, a: Array, b: Array, out: Array, increment: bool = False) -> None:
         if increment:
             out += a * b
         else:
             np.multiply(a, b, out=out)
 
+    @by_rows
     def iadd(self, a: Array, row: Array) -> None:
         a += row
 
@@ -114,6 +121,7 @@ class NumpyBackend(
             product = matrices.reshape(len(v), out.shape[1], v.shape[1]) @ v[:, :, None]
         _store(product.reshape(out.shape), out, increment)
 
+    @by_rows
     def activate(
         self, f: Activation, x: Array, bias: Array | None, out: Array, derivative: Array | None
     ) -> None:
@@ -124,14 +132,17 @@ class NumpyBackend(
             derivative[...] = f.derivative(x, value)
         out[...] = value
 
+    @by_rows
     def softmax(self, x: Array, out: Array) -> None:
         out[...] = rowwise.softmax(x)
 
+    @by_rows
     def softmax_product(self, p: Array, v: Array, out: Array, scale: Array | None = None) -> None:
         np.multiply(p, v - np.vecdot(p, v)[:, None], out=out)
         if scale is not None:
             out *= scale
 
+    @by_rows
     def log_softmax(self, x: Array, out: Array) -> None:
         out[...] = rowwise.log_softmax(x)
 
@@ -149,10 +160,9 @@ class NumpyBackend(
         total: Array,
         weights: Array = None,
     ) -> None:
-        total += scale * _weighted(penalty.value(x, targets), targets, weights).sum(
-            dtype=np.float64
-        )
+        total += scale * _penalty_sum(penalty, x, targets, weights)
 
+    @by_rows
     def add_penalty_gradient(
         self,
         penalty: Penalty,
@@ -164,6 +174,7 @@ class NumpyBackend(
     ) -> None:
         out += scale * _weighted(penalty.derivative(x, targets), targets, weights)
 
+    @by_rows
     def add_penalty_curvature(
         self,
         penalty: Penalty,
@@ -178,6 +189,7 @@ class NumpyBackend(
     def add_cross_entropy(self, logits: Array, targets: Array, scale: float, total: Array) -> None:
         total -= scale * (rowwise.known(targets) * rowwise.log_softmax(logits)).sum(dtype=float)
 
+    @by_rows
     def add_cross_entropy_gradient(
         self, p: Array, targets: Array, scale: float, out: Array
     ) -> None:
@@ -200,6 +212,11 @@ def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:
         out += result
     else:
         out[...] = result
+
+
+@by_rows
+def _penalty_sum(penalty: Penalty, x: Array, targets: Array | float, weights: Array) -> float:
+    return _weighted(penalty.value(x, targets), targets, weights).sum(dtype=np.float64)
 
 
 def _weighted(values: Array, targets: Array | float, weights: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.backend.cpu_threads import by_rows
 from hessianfree.backend.vectors import Array
 from hessianfree.backend.whitening import (
     Adaptation,
@@ -45,14 +46,20 @@ class NumpyWhitening(WhiteningPrimitives):
         how: Adaptation,
         copy: Array,
     ) -> None:
-        xp, (of_gram, of_factor) = self.xp, self._scalars(norms**0.5)
+        of_gram, of_factor = self._scalars(norms**0.5)
         step = how.reach / self._largest(of_gram / samples, how.reach / how.rate)
-        gram *= -step / samples
-        gram -= xp.multiply(factor, step / how.largest, out=copy)
+        xp = self.xp
+
+        @by_rows
+        def change(root: Array, transposed: Array, factor: Array, gram: Array, copy: Array) -> None:
+            gram *= -step / samples
+            gram -= xp.multiply(factor, step / how.largest, out=copy)
+            gram += xp.multiply(xp.subtract(transposed, root, out=copy), of_factor**-0.5, out=copy)
+            copy[...] = root
+
+        change(root, root.T, factor, gram, copy)
         diagonal = xp.einsum("ii->i", gram)
         diagonal += step
-        gram += xp.multiply(xp.subtract(root.T, root, out=copy), of_factor**-0.5, out=copy)
-        copy[...] = root
 
     def add_momentum(
         self,
@@ -68,6 +75,12 @@ class NumpyWhitening(WhiteningPrimitives):
         state[TileState.MEAN_SQUARE] = scalars[TileState.NEXT_MEAN_SQUARE]
         norm, gram = scalars[TileState.SQUARED_NORM], scalars[TileState.SQUARED_GRAM]
         clip = 1 / self._largest(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
+        self._follow(x, clip, how, scale, mean, out)
+
+    @by_rows
+    def _follow(
+        self, x: Array, clip: Any, how: Momentum, scale: float, mean: Array, out: Array
+    ) -> None:
         self.xp.multiply(x, clip, out=out)
         out -= mean
         out *= how.rate
