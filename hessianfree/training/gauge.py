@@ -57,8 +57,12 @@ class Gauge:
 
     def underfits(self, train_loss: float) -> bool:
         """Whether a reported loss is more than noise can account for."""
+        data, excerpt = self._data, self._data.excerpt
         most = self._survey.loss_of_noise(self._learner.loss, self.observations().values)
-        return self._data.gather(train_loss > most)[0]
+        if excerpt is None or not data.gather(train_loss > most)[0]:
+            return False
+        # That bound is the excerpt's, and knows nothing of an outlier among the other rows.
+        return data.gather(data.sample(len(excerpt)).scores([None])[0] > most)[0]
 
     def net_is_empty(self) -> bool:
         """Whether the outputs no longer depend on the inputs."""
