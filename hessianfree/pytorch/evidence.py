@@ -1,6 +1,6 @@
 """The automatic decay on a batch that stays the same: our own nets' `Search`, by the evidence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -88,12 +88,12 @@ class Trainee:
         return self.loss + self.strength / 2 * self._decay.squared_norm()
 
     def evidence(self) -> Evidence:
+        terms = self.loss, self.loss, self._decay.squared_norm(), self.strength
         with self._linearize() as (problem, linear):
             automatic = set(self._decay.automatic)
             masks = [torch.full_like(real(p), p in automatic) for p in problem.parameters]
-            spectrum = _spectrum(problem, linear, joined(masks, problem.weights))
-        squared_norm = self._decay.squared_norm()
-        return Evidence.of(self.data, spectrum, self.loss, self.loss, squared_norm, self.strength)
+            spectra = _spectra(problem, linear, joined(masks, problem.weights))
+            return Evidence.settled((Evidence.of(self.data, x, *terms) for x in spectra), self.data)
 
     def keep(self, evidence: Evidence) -> Fit:
         return Fit(self._weights(), self._optimizer.damping, evidence)  # type: ignore[arg-type]
@@ -137,11 +137,11 @@ def _observations(problem: WholeProblem, linear: WholeLinearization) -> Observat
     return Observations(problem.count / linear.sum(share).item(), problem.count, True)
 
 
-def _spectrum(problem: WholeProblem, linear: WholeLinearization, free: Tensor) -> Spectrum:
-    """That of G, for the weights where `free` is 1."""
+def _spectra(problem: WholeProblem, linear: WholeLinearization, free: Tensor) -> Iterable[Spectrum]:
+    """That of G, or ever better estimates of it, for the weights where `free` is 1."""
     if linear.side > SEARCH.exact_side:
         backend = TorchMatrices(linear.dtype, linear.device)
         objective: Any = TorchObjective(backend, problem, linear, free, None, None)
-        return Spectrum.estimated(objective, free, SEARCH.products)
+        return Spectrum.estimates(objective, free, SEARCH.products)
     (gram := TorchGram(linear)).rescale(free)
-    return Spectrum.of(gram.matrix.to("cpu", linear.dtype).numpy())
+    return [Spectrum.of(gram.matrix.to("cpu", linear.dtype).numpy())]

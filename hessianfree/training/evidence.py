@@ -5,11 +5,13 @@ the current weights, with the Gauss-Newton matrix as its curvature. Logarithms a
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from hessianfree.curvature.spectrum import Spectrum
+from hessianfree.training import tuning
 
 _TINY = 1e-300
 # A decay is suggested from these, so that rounding seldom changes the suggestion.
@@ -62,6 +64,19 @@ class Evidence(NamedTuple):
         strongest = at(_STRENGTHS[-1])
         best = max(_STRENGTHS, key=lambda decay: at(decay).gain_over(strongest, data))
         return at(strength or best, best)
+
+    @staticmethod
+    def settled(estimates: Iterable["Evidence"], data: Observations) -> "Evidence":
+        """The first of some ever better estimates that adds little to the one before, or the last.
+
+        A rough one understates what a close fit costs, and so would take noise for signal.
+        """
+        last = None
+        for found in estimates:
+            if last and abs(found.gain_over(last, data)) < tuning.SEARCH.settled * data.values:
+                break
+            last = found
+        return found
 
     def gain_over(self, other: "Evidence", data: Observations) -> float:
         """The logarithm of how many times as probable it makes the data as the other does."""

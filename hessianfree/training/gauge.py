@@ -71,17 +71,22 @@ class Gauge:
     def evidence(self, loss: float, strength: float) -> Evidence:
         """That of weights with this standard loss, which were trained with this strength."""
         data, free = self.observations(), self._learner.free_weights()
+        squared_norm = self.squared_norm()
         with np.errstate(all="ignore"), self._sample() as (objective, sizes):
+            is_dispersed = not self._survey.is_zero_on_target(self._learner.loss)
+            variance = self._gradient_variance(objective) if is_dispersed else 0.0
+
+            def judged(spectrum: Spectrum) -> Evidence:
+                # Under any loss, the noise is the gradients' variance over the curvature.
+                noise = variance / spectrum.trace if spectrum.trace else 0.0
+                deviance = noise / 2 * data.values / data.examples if is_dispersed else loss
+                found = Evidence.of(data, spectrum, loss, deviance, squared_norm, strength)
+                return self._data.gather(found)[0]
+
             if self._suits_exact(sizes):
-                spectrum = Spectrum.exact(objective, free)
-            else:
-                spectrum = Spectrum.estimated(objective, free, tuning.SEARCH.products)
-            deviance = loss
-            if not self._survey.is_zero_on_target(self._learner.loss):
-                noise = self._dispersion(objective, spectrum)
-                deviance = noise / 2 * data.values / data.examples
-        found = Evidence.of(data, spectrum, loss, deviance, self.squared_norm(), strength)
-        return self._data.gather(found)[0]
+                return judged(Spectrum.exact(objective, free))
+            spectra = Spectrum.estimates(objective, free, tuning.SEARCH.products)
+            return Evidence.settled(map(judged, spectra), data)
 
     @contextmanager
     def _sample(self) -> Iterator[tuple[Objective, Sizes]]:
@@ -121,12 +126,11 @@ class Gauge:
             and choice.factor_cost(sizes, sizes.batch) <= tuning.SEARCH.exact_products
         )
 
-    def _dispersion(self, objective: Objective, spectrum: Spectrum) -> float:
-        """The size of the noise under any loss: the gradients' variance over the curvature."""
+    def _gradient_variance(self, objective: Objective) -> float:
         backend, free = objective.backend, self._learner.free_weights()
         squares = SquaredGradients(backend, objective.weights.shape[0])
         squares.measure(objective, Request().precision)
         if free is not None:
             backend.multiply(squares.mean, free, squares.mean)
         total = float(backend.download(squares.mean).sum(dtype=float))
-        return total / spectrum.trace if spectrum.trace and math.isfinite(total) else 0.0
+        return total if math.isfinite(total) else 0.0

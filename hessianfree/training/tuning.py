@@ -209,12 +209,15 @@ class SearchTuning:
     margin_per_parameter: float = 0.02
     same_loss: float = 1e-3  # tensor cores round a loss by less
     # The spectrum is exact up to so many rows of the Gram matrix and a cost of so many products.
-    # An estimate takes so many products. Either is on at most so many rows and activations.
+    # Either that or an estimate is on at most so many rows and activations.
     exact_side: int = 600
     exact_products: int = 200
-    products: int = 50
     most_rows: int = 5000
     most_activations: int = 2**25
+    # An estimate takes ever more products, until the last half have changed it by less than so much
+    # per target. A close fit with about as many weights as targets needs all; more gain it little.
+    products: tuple[int, ...] = 25, 50, 100, 200
+    settled: float = 0.02
 
 
 @dataclass(frozen=True)

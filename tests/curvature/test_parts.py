@@ -100,7 +100,8 @@ def test_lanczos_quadrature_converges_from_below_to_its_probes_value(case):
     values, vectors = np.linalg.eigh(matrix * np.outer(free, free))
     probe = free * (np.random.default_rng(0).integers(2, size=len(free), dtype=np.int8) * 2 - 1)
     expected = (probe @ vectors) ** 2 @ np.log1p(values / 0.1)
-    rough, close = (Spectrum.estimated(objective, free, n).log_determinant(0.1) for n in (3, 50))
+    rough, close = (x.log_determinant(0.1) for x in Spectrum.estimates(objective, free, [3, 50]))
+    assert close == Spectrum.estimated(objective, free, 50).log_determinant(0.1)
     assert rough <= expected + 1e-9
     assert close == pytest.approx(expected, rel=1e-4)
 
