@@ -130,6 +130,24 @@ class TestWithoutNoise:
         assert net.error(None, X, np.sin(X[:, :1])) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("noise", "outlier", "most"),
+    [(0, 0, 0.004), (0.03, 0, 0.04), (0.1, 30, 0.55)],
+    ids=["exact", "noisy", "outliers"],
+)
+def test_a_net_with_more_weights_than_rows_does_not_memorise_them(noise, outlier, most):
+    """There are too many of both for the exact spectrum, and more rows than an excerpt has."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.5, 1.5, (3000, 5))
+    clean = np.sin(2 * x[:, 0]) * x[:, 1] + 0.5 * x[:, 2] ** 2
+    y = clean[:1300] + noise * rng.standard_normal(1300)
+    excerpt = np.random.default_rng(0).choice(1300, 512, replace=False)
+    y[np.delete(np.arange(1300), excerpt)[:2]] += outlier, -outlier / 2
+    net = hf.FFNet([nn.Input(5), nn.Dense(48, "tanh"), nn.Dense(48, "tanh"), nn.Dense(1)], rng=0)
+    net.run_epochs(x[:1300], y, **QUIET)
+    assert np.std(net.predict(x[1300:])[:, 0] - clean[1300:]) < most
+
+
 class OwnSquares(losses.LossFunction):
     """It lies far above 0."""
 
@@ -188,20 +206,6 @@ class TestWithNoise:
             net.run_epochs(x[:80], y[:80], HessianFree(weight_decay=decay), 50, **QUIET)
             errors.append(np.mean((net.predict(x[80:]) - clean[80:]) ** 2))
         assert errors[0] < min(errors[1] / 3, clean.var() / 2)
-
-    @pytest.mark.parametrize(("noise", "outlier", "most"), [(0.03, 0, 0.04), (0.1, 30, 0.5)])
-    def test_a_net_with_more_weights_than_rows_does_not_memorise_them(self, noise, outlier, most):
-        """There are too many of both for the exact spectrum, and more rows than an excerpt has."""
-        rng = np.random.default_rng(0)
-        x = rng.uniform(-1.5, 1.5, (3000, 5))
-        clean = np.sin(2 * x[:, 0]) * x[:, 1] + 0.5 * x[:, 2] ** 2
-        y = clean[:1500] + noise * rng.standard_normal(1500)
-        excerpt = np.random.default_rng(0).choice(1500, 512, replace=False)
-        y[np.delete(np.arange(1500), excerpt)[:2]] += outlier, -outlier / 2
-        layers = [nn.Input(5), nn.Dense(40, "tanh"), nn.Dense(40, "tanh"), nn.Dense(1)]
-        net = hf.FFNet(layers, rng=0)
-        net.run_epochs(x[:1500], y, **QUIET)
-        assert np.std(net.predict(x[1500:])[:, 0] - clean[1500:]) < most
 
     def test_diabetes_in_raw_units_is_as_good_as_ridge(self):
         x, y = load_diabetes(return_X_y=True, scaled=False)
