@@ -176,7 +176,7 @@ class Search:
         if not self._is_due(net):
             return
         found = self._measured(net)
-        if self._gain(found, net) > _margin(found) and not _memorises(found, net):
+        if self._gain(found, net) > _margin(found) and not self._memorises(found, net):
             self.phase, self.peak, self.best = "watch", found, None
         elif self._is_hopeless(found, net):
             self._finish(net)
@@ -187,7 +187,7 @@ class Search:
         self.age += 1
         # A net that can memorise the data may do so, and end the run, within a few epochs.
         is_sudden = last is not None and (
-            _memorises(last._replace(loss=net.loss), net)
+            self._memorises(last._replace(loss=net.loss), net)
             or (net.size >= net.data.values and net.loss < last.loss / tuned.sudden_fall)
         )
         return self.age >= self.due or is_sudden
@@ -222,7 +222,17 @@ class Search:
     def _overfits(self, found: Evidence, net: Trainee, tolerated: float) -> bool:
         """Whether the run without decay has lost more than so much evidence per target."""
         most = tuning.SEARCH.least_fall + tolerated * net.data.values
-        return _memorises(found, net) or self._fall(found, net) > most
+        return self._memorises(found, net) or self._fall(found, net) > most
+
+    def _memorises(self, found: Evidence, net: Trainee) -> bool:
+        """Whether a fit is so close that the Gaussian posterior, or its estimate, says nothing."""
+        tuned, data = tuning.SEARCH, net.data
+        if data.are_labels:
+            return data.examples * found.loss < tuned.separated * found.determined
+        is_estimate = min(data.values, net.size) > tuned.exact_side
+        if is_estimate and data.values <= tuned.most_targets * net.size:
+            return found.determined > tuned.countable and not self._is_on_plateau(found)
+        return found.determined > tuned.interpolated * data.values
 
     def _is_on_plateau(self, found: Evidence) -> bool:
         return found.loss > tuning.SEARCH.plateau * self.first_loss
@@ -234,7 +244,7 @@ class Search:
     def _give_up(self, free: Fit, net: Trainee) -> None:
         """The evidence prefers a net that is known to miss something, as it does for parity."""
         self.peak = self.best = None
-        self._resume("done" if _memorises(free.evidence, net) else "watch", free, net)
+        self._resume("done" if self._memorises(free.evidence, net) else "watch", free, net)
 
     def _resume(self, phase: str, fit: Fit, net: Trainee) -> None:
         """Train on from there without decay."""
@@ -250,16 +260,6 @@ class Search:
         net.go_back(self.best)
         self._begin("done", net, self.best.evidence.strength)
         self.free = self.best = None
-
-
-def _memorises(found: Evidence, net: Trainee) -> bool:
-    """Whether a fit is so close that the Gaussian posterior, and so its evidence, says nothing."""
-    tuned, data = tuning.SEARCH, net.data
-    if data.are_labels:
-        return data.examples * found.loss < tuned.separated * found.determined
-    if tuned.exact_side < data.values <= net.size:
-        return found.determined > max(tuned.countable, tuned.least_counted * data.values)
-    return found.determined > tuned.interpolated * data.values
 
 
 def _lowered(found: Evidence) -> float:

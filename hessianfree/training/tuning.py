@@ -192,11 +192,11 @@ class SearchTuning:
     # cross-entropy of less than so much for each.
     interpolated: float = 0.9
     separated: float = 0.5
-    # An estimate counts little more than so many, however many there are. So a net with a weight
-    # for each target is taken to have memorised them then, if that is at least this share. Even
-    # without noise, a decay that falls from there on gives a far smoother fit than none.
+    # An estimate counts little more than so many, however many there are. From there on it cannot
+    # tell, unless there are over so many targets for each weight. Even without noise, a decay that
+    # then falls with the loss gives a far smoother fit than none, and as close a one.
     countable: int = 350
-    least_counted: float = 0.1
+    most_targets: int = 8
     # The strength climbs by this factor, at most until so few parameters are left.
     stride: float = 3
     least_determined: float = 1

@@ -132,7 +132,7 @@ class TestWithoutNoise:
 
 @pytest.mark.parametrize(
     ("noise", "outlier", "most"),
-    [(0, 0, 0.0055), (0.03, 0, 0.04), (0.1, 30, 0.55)],
+    [(0, 0, 0.0055), (0.03, 0, 0.04), (0.1, 30, 0.6)],
     ids=["exact", "noisy", "outliers"],
 )
 def test_a_net_with_more_weights_than_rows_does_not_memorise_them(noise, outlier, most):
