@@ -44,7 +44,7 @@ def thread_count() -> int:
     return min((library.num_threads for library in _blas().lib_controllers), default=1)
 
 
-def _blocks(work: Callable[..., T], arguments: Any, options: Any) -> list[Callable[[], T]]:
+def _blocks(work: Callable[..., T], arguments: Any, options: Any) -> list[partial[T]]:
     arrays = (each for each in arguments if isinstance(each, np.ndarray))
     largest = max(arrays, key=lambda array: (array.ndim, array.size))
     height = max(1, _BLOCK * len(largest) // largest.size)
@@ -64,7 +64,7 @@ def _blocks(work: Callable[..., T], arguments: Any, options: Any) -> list[Callab
     return calls
 
 
-def _results(calls: list[Callable[[], T]]) -> list[T]:
+def _results(calls: list[partial[T]]) -> list[T]:
     results: list[Any] = [None] * len(calls)
     queue = enumerate(calls)  # shared, so a thread that wakes late just takes fewer
 
