@@ -12,7 +12,15 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree.estimators import arguments
-from hessianfree.estimators.chain import DEPTH, ScaledNet, is_far_from_linear, last_block, new_net
+from hessianfree.estimators.chain import (
+    DEPTH,
+    START,
+    ScaledNet,
+    is_far_from_linear,
+    last_block,
+    new_net,
+    start_smoothly,
+)
 from hessianfree.estimators.gradients import merged_with_gradients, with_gradients
 from hessianfree.estimators.increments import ENOUGH_ROWS, STREAM, Stream, Tally
 from hessianfree.estimators.relevance import Decays
@@ -183,7 +191,7 @@ class HFEstimator(StoredEstimator, ABC):
         names = getattr(self, "feature_names_in_", None)
         dy = arguments.checked_gradients(dy, (*targets.shape, X.shape[1]), names)
         table, dy = merged_with_gradients(X, targets, counts, dy)
-        return _Rows(table, tally, output, dy)
+        return _Rows(table, tally, output, None if np.isnan(dy).all() else dy)
 
     def _in_known_order(self, y: Any, is_warm: bool) -> Any:
         """A table of targets, with its columns in the order of the first fit's."""
@@ -225,7 +233,7 @@ class HFEstimator(StoredEstimator, ABC):
             rival = copy.copy(self)
             found = rival._train(rival._start(rows, DEPTH.deep), rows, passes, is_warm=False)
             if found is not None and found > evidence + DEPTH.least_gain:
-                self.__dict__ = vars(rival)
+                self.__dict__ = rival.__dict__
 
     def _are_few_and_new(self, table: Table) -> bool:
         is_few = table.total < ENOUGH_ROWS and table.total <= self._observations
@@ -244,7 +252,10 @@ class HFEstimator(StoredEstimator, ABC):
     def _start(self, rows: _Rows, hidden: int | Sequence[int]) -> ScaledNet:
         """Forget any earlier training."""
         self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
-        return ScaledNet.new(self._new_net(rows, hidden), rows.table)
+        net = self._new_net(rows, hidden)
+        if rows.table.size <= START.most_rows and rows.dy is None:
+            start_smoothly(net)
+        return ScaledNet.new(net, rows.table)
 
     def _train(self, model: ScaledNet, rows: _Rows, passes: int, is_warm: bool) -> float | None:
         """Fit rows that stand for all; return the log evidence, if that chose the decays."""

@@ -23,7 +23,10 @@ class StartTuning:
 
     # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
     input_reach: float = 4
-    # Factors on the usual weights. With small ones, a fit has no random function to undo.
+    # With small weights, a fit has no random function to undo. But on more rows than these, or with
+    # derivatives, it needs all its units, and the usual weights keep them apart.
+    most_rows: int = 5000
+    # Factors on those.
     first_weights: float = 0.5
     last_weights: float = 0.1
     # Without biases, tanh units are odd functions, and slow to find an even one.
@@ -53,12 +56,15 @@ def new_net(sizes: Sequence[int], activation: str, output: str, **options: Any) 
     activation = "linear" if activation == "identity" else activation
     layers = [nn.Dense(size, activation) for size in hidden] + [nn.Dense(outputs, output)]
     options |= {"loss_type": _LOSSES[output](), "W_init_params": {"coeff": 1}}
-    net = FFNet([nn.Input(inputs), *layers], **options)
+    return FFNet([nn.Input(inputs), *layers], **options)
+
+
+def start_smoothly(net: FFNet) -> None:
+    """Make a new net nearly flat."""
     last_block(net).matrix(net.W)[...] *= START.last_weights
-    if hidden:
+    if len(net.shape) > 2:
         first_block(net).matrix(net.W)[...] *= START.first_weights
-        first_block(net).bias(net.W)[...] = net.rng.normal(0, START.first_biases, hidden[0])
-    return net
+        first_block(net).bias(net.W)[...] = net.rng.normal(0, START.first_biases, net.shape[1])
 
 
 def is_far_from_linear(net: FFNet) -> bool:
