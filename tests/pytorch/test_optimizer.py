@@ -139,6 +139,21 @@ def test_identical_columns_without_damping(device, preconditioner):
     torch.testing.assert_close(x @ w, x.sum(1), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("penalty", [torch.square, torch.cosh], ids=["squares", "hessian"])
+@both_types
+def test_one_hot_columns_beside_a_bias_do_not_drift(device, penalty, dtype):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        x = np.c_[rng.normal(size=(300, 4)), np.eye(3)[rng.integers(3, size=300)], np.ones(300)]
+        y = x @ rng.normal(size=8) + 0.3 * rng.normal(size=300)
+        x, y = (torch.tensor(each, dtype=dtype, device=device) for each in (x, y))
+        w = parameter(device, [0.1] * 8, dtype)
+        optimizer = HessianFree([w])
+        for _ in range(50):
+            optimizer.step(lambda x=x, y=y, w=w: penalty(x @ w - y).mean())
+        assert w.abs().max() < 10 and (x @ w - y).std() < 0.35
+
+
 @pytest.mark.parametrize("preconditioner", ["diagonal", "exact", "auto"])
 @both_types
 def test_scales_ten_orders_apart(device, preconditioner, dtype):

@@ -58,7 +58,8 @@ class LevenbergMarquardt(Strategy):
             trial = self._tried(task._replace(damping=damping), objective)
             schedule = step_control.Schedule(tuned.rise, trial.fall, tuned.reach)
             is_fair = trial.ratio >= step_control.POOR_RATIO
-            damping = schedule.adapt(damping, float(is_fair), trial.curvature, dtype)
+            facts = trial.curvature, dtype, objective.relative_loss
+            damping = schedule.adapt(damping, float(is_fair), *facts)
             if trial.ratio > 0 or trial.is_negligible:
                 break
 

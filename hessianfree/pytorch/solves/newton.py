@@ -118,7 +118,8 @@ class SaddleFreeNewton(Strategy):
             is_negligible = -expected <= np.finfo(dtype).eps ** 0.75 * abs(before)
             fall = tuned.timid_fall if ratio > tuned.close_ratio else tuned.close_fall
             schedule = step_control.Schedule(tuned.rise, fall, tuned.reach)
-            damping = schedule.adapt(damping, 1.0 if is_negligible else ratio, curvature, dtype)
+            facts = curvature, dtype, objective.relative_loss
+            damping = schedule.adapt(damping, 1.0 if is_negligible else ratio, *facts)
             if after <= before or is_negligible:
                 break
         if not after <= before:

@@ -1,6 +1,7 @@
 """A PyTorch problem in the form that the Gauss-Newton stepper takes."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -76,6 +77,12 @@ class TorchObjective:
         weights, change = self._problem.weights, self._units * step
         is_short = change.norm() <= torch.finfo(weights.dtype).eps ** 0.5 * weights.norm()
         return bool(is_short) and not self._linear.stands_out(change.to(weights))
+
+    @cached_property
+    def relative_loss(self) -> float:
+        """The loss, over the square of what the weights do to the outputs. It has no unit."""
+        size = (self._problem.weights.double() / self._units).nan_to_num(0, 0, 0).norm().item()
+        return self.value() / size / size if size else 1.0
 
     def value(self) -> float:
         return self._problem.loss
