@@ -17,9 +17,9 @@ SHARED_DOC = """
     Parameters
     ----------
     hidden_layer_sizes : "auto", int or sequence of int, default="auto"
-        The units of each hidden layer. ``()`` gives a linear model. "auto" is ``(32,)``. If a fit
-        with a decay for each input turns out far from linear, it spends any passes that are left
-        on ``(20, 10)``, and keeps that if its evidence is higher.
+        The units of each hidden layer. ``()`` gives a linear model. "auto" is ``(32,)``. If a
+        regression with a decay for each input turns out far from linear, it spends any passes that
+        are left on ``(20, 10)``, and keeps that if its evidence is higher.
     activation : {"tanh", "relu", "logistic", "identity"}, default="tanh"
         The nonlinearity of the hidden layers.
     alpha : "auto" or float, default="auto"

@@ -214,7 +214,8 @@ class HFEstimator(StoredEstimator, ABC):
                 self._add(model, rows, self.max_iter)
                 return self
             evidence = self._train(model, rows, self.max_iter, is_warm)
-            if isinstance(self.hidden_layer_sizes, str) and not is_warm and evidence is not None:
+            is_open = isinstance(self.hidden_layer_sizes, str) and not is_warm
+            if is_open and model.is_regression and evidence is not None:
                 self._try_deeper(rows, evidence)
         return self
 
@@ -253,7 +254,7 @@ class HFEstimator(StoredEstimator, ABC):
         """Forget any earlier training."""
         self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
         net = self._new_net(rows, hidden)
-        if rows.table.size <= START.most_rows and rows.dy is None:
+        if rows.output == "linear" and rows.table.size <= START.most_rows and rows.dy is None:
             start_smoothly(net)
         return ScaledNet.new(net, rows.table)
 

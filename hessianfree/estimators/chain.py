@@ -23,8 +23,8 @@ class StartTuning:
 
     # At a variance of 1, a column that is nearly always 0 would swamp the others where it is not.
     input_reach: float = 4
-    # With small weights, a fit has no random function to undo. But on more rows than these, or with
-    # derivatives, it needs all its units, and the usual weights keep them apart.
+    # With small weights, a regression has no random function to undo. But on more rows than these,
+    # or with derivatives, it needs all its units, and the usual weights keep them apart.
     most_rows: int = 5000
     # Factors on those.
     first_weights: float = 0.5
