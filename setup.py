@@ -24,14 +24,7 @@ setup(
         "hessianfree": ["py.typed"],
         "hessianfree.cuda_src": ["*.cu", "*.cuh", "toolbox/*"],
     },
-    install_requires=[
-        "numba>=0.61",
-        "numpy>=2",
-        "platformdirs>=3",
-        "scipy>=1.13",
-        "threadpoolctl>=3.5",
-        "tqdm>=4.66",
-    ],
+    install_requires=["numba>=0.61", "numpy>=2", "platformdirs>=3", "scipy>=1.13", "tqdm>=4.66"],
     extras_require={
         "gpu": [
             "pycuda>=2025.1",

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from hessianfree.backend import rowwise
 from hessianfree.backend.contract import Activation, Array, Penalty, Precision
+from hessianfree.backend.cpu_blocks import by_rows
 from hessianfree.backend.cpu_cell_scans import CompiledCellScans
 from hessianfree.backend.cpu_factors import NumpyFactors
 from hessianfree.backend.cpu_gates import NumpyGates
@@ -15,7 +16,6 @@ from hessianfree.backend.cpu_memory import NumpyMemory
 from hessianfree.backend.cpu_mixed_scale import NumpyMixedScale
 from hessianfree.backend.cpu_scans import CompiledScans
 from hessianfree.backend.cpu_state_space import NumpyStateSpace
-from hessianfree.backend.cpu_threads import by_rows
 from hessianfree.backend.cpu_whitening import NumpyWhitening
 from hessianfree.backend.rowwise import where_known
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend.cpu_threads import by_rows
+from hessianfree.backend.cpu_blocks import by_rows
 from hessianfree.backend.vectors import Array
 from hessianfree.backend.whitening import (
     Adaptation,
