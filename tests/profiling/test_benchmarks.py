@@ -49,7 +49,7 @@ ON_THE_CPU = [
     "training/gradients --problems friedman --rows 5",
     "training/race_identification --systems tanks --seconds 0.1 --seeds 1",
     "training/race_tables --tables borehole diabetes --rows 40 --splits 1",
-    "training/update_cost --tasks noisy --rows 40 --batch 2 --epochs 1",
+    "training/update_cost --tasks noisy --rows 600 --batch 40 --epochs 1",
 ]
 ON_THE_GPU = [
     "curvature/cg_iteration --workloads tiny --precisions tf32 --peers --floor-side 16",

@@ -61,7 +61,7 @@ class Runs:
         net = self._new_net(0)
         options = {"patience": math.inf, "target_err": 0, "print_period": None}
         history = net.run_epochs(*self._train, None, epochs, batch, **options)
-        assert set(history.preconditioner) == {"whitening"}, "that takes 12 batches an epoch"
+        assert set(history.preconditioner) == {"whitening"}, "too few rows or batches to whiten"
         return history.seconds, net._learner.updates / epochs
 
     def adamw_step(self, batch: int, seconds: float) -> float:
