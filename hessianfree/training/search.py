@@ -229,8 +229,7 @@ class Search:
         tuned, data = tuning.SEARCH, net.data
         if data.are_labels:
             return data.examples * found.loss < tuned.separated * found.determined
-        is_estimate = min(data.values, net.size) > tuned.exact_side
-        if is_estimate and data.values <= tuned.most_targets * net.size:
+        if tuned.exact_side < data.values <= net.size:
             return found.determined > tuned.countable and not self._is_on_plateau(found)
         return found.determined > tuned.interpolated * data.values
 

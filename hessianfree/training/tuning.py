@@ -192,11 +192,10 @@ class SearchTuning:
     # cross-entropy of less than so much for each.
     interpolated: float = 0.9
     separated: float = 0.5
-    # An estimate counts little more than so many, however many there are. From there on it cannot
-    # tell, unless there are over so many targets for each weight. Even without noise, a decay that
-    # then falls with the loss gives a far smoother fit than none, and as close a one.
+    # An estimate counts little more than so many, however many there are. A net with a weight for
+    # each target is then taken to memorise: even without noise, a decay that falls with the loss
+    # gives it a far smoother fit. A smaller net would be held back from a precise one.
     countable: int = 350
-    most_targets: int = 8
     # The strength climbs by this factor, at most until so few parameters are left.
     stride: float = 3
     least_determined: float = 1
