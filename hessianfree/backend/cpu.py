@@ -54,16 +54,13 @@ class NumpyBackend(
     def fill(self, out: Array, value: float) -> None:
         out.fill(value)
 
-    @by_rows
     def copy(self, source: Array, out: Array) -> None:
         out[...] = source
 
     def take_rows(self, source: Array, indices: Array, out: Array) -> None:
-        @by_rows
-        def take(examples: Array, rows: Array) -> None:
-            examples[...] = source[rows.ravel()].reshape(examples.shape)
-
-        take(out.reshape(-1, len(indices), out.shape[1]).swapaxes(0, 1), indices[:, None, None])
+        width = out.shape[1]
+        examples = source[indices].reshape(len(indices), -1, width)
+        out.reshape(-1, len(indices), width)[...] = examples.swapaxes(0, 1)
 
     @by_rows
     def combine(self, a: float, x: Array, b: float, y: Array, out: Array) -> None:
@@ -76,7 +73,6 @@ class NumpyBackend(
         else:
             np.multiply(a, b, out=out)
 
-    @by_rows
     def iadd(self, a: Array, row: Array) -> None:
         a += row
 

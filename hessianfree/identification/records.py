@@ -61,8 +61,10 @@ class Records(NamedTuple):
             size //= 2  # short records would be mostly padding
         size = -(-lengths.max() // -(-lengths.max() // size))  # an even split of the longest
         cuts = cut_windows(lengths, int(size), 0)
-        u, y = Pieces(self.inputs, cuts, False), Pieces(self.outputs, cuts, hides_washout=True)
-        kept = [(u[i], y[i]) for i in range(len(cuts)) if not np.isnan(y[i]).all()]
+        inputs = Pieces(self.inputs, cuts, hides_washout=False)
+        outputs = Pieces(self.outputs, cuts, hides_washout=True)
+        pairs = ((inputs[index], outputs[index]) for index in range(len(cuts)))
+        kept = [(u, y) for u, y in pairs if not np.isnan(y).all()]
         return type(self)([u for u, _ in kept], [y for _, y in kept])
 
     def sample(self, steps: int, size: int) -> Self:
