@@ -39,6 +39,7 @@ from hessianfree.support import archive, validation
 from hessianfree.support.overrides import built_in, is_overridden
 from hessianfree.training import History, by_hand, finite_differences, laplace, locks, uncertainty
 from hessianfree.training.access import changing, from_learner, locked
+from hessianfree.training.compiling import compile_ahead
 from hessianfree.training.fingerprints import checksum
 from hessianfree.training.identity import DataIdentity
 from hessianfree.training.learner import Learner
@@ -130,6 +131,8 @@ class FFNet:
             self, model, precision, initializers.as_rng(rng), bool(use_gpu or use_GPU)
         )
         self._learner.memory_limit = memory_limit
+        if self._learner.use_gpu:
+            compile_ahead(model, precision)
         if problem := ignored_replacement(self):  # no error yet: a stored net may still predict
             warnings.warn(problem, stacklevel=2)
         self.init_loss(SquaredError() if loss_type is None else loss_type)

@@ -31,7 +31,7 @@ def check_the_files():
     assert (PACKAGE / "py.typed").exists()
     assert sources.folder() == PACKAGE / "cuda_src"
     assert files(sources.folder()) == files(ROOT / "cuda_src")
-    assert {signature.unit for signature in sources.signatures().values()} == set(sources.units())
+    assert {sources.unit_of(x.file) for x in sources.signatures().values()} == set(sources.units())
     for path in files(ROOT / "cuda_src" / "toolbox"):
         assert compiling.text_of(path.name)
 

@@ -1,4 +1,4 @@
-"""How much of the host's memory this process could still have."""
+"""How much of the host's memory this process could still have, and how many of its cores."""
 
 import os
 import re
@@ -21,6 +21,16 @@ def free_bytes() -> int:
             limit = int((group / "memory.max").read_text())
             bounds.append(limit - _entry(group / "memory.stat", "anon"))
     return max(0, min(bounds))
+
+
+def usable_cores() -> int:
+    """Those that the process may run on, within the quota of a container or of a batch job."""
+    bounds = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in _control_groups():
+        with suppress(OSError, ValueError):
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            bounds.append(-(-quota // period))
+    return min(bounds)
 
 
 def _control_groups() -> list[Path]:

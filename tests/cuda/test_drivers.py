@@ -187,7 +187,7 @@ def test_finding_out_compiles_one_empty_kernel_once(pose, monkeypatch):
     pose()
     monkeypatch.setattr(compiler, "compile", build := Mock(wraps=compiler.compile))
     assert hf.gpu_enabled and hf.gpu_enabled
-    assert [call.args[0] for call in build.call_args_list] == [nvcc._PROBE_PROGRAM]
+    assert [call.args[0] for call in build.call_args_list] == [nvcc.PROBE_PROGRAM]
 
 
 @pytest.mark.skipif(EMULATED, reason="it takes the real nvcc and driver")
@@ -201,8 +201,12 @@ def test_the_real_refusals_are_understood(architecture, words, gpu, monkeypatch)
     real = libraries.cuda().compiler.compile
     with monkeypatch.context() as patch:
         patch.setattr(
-            libraries.cuda().compiler, "compile", lambda *a, **k: real(*a, **k, arch=architecture)
+            libraries.cuda().compiler,
+            "compile",
+            lambda *a, **k: real(*a, **k | {"arch": architecture}),
         )
+        patch.setenv("PYCUDA_DISABLE_CACHE", "1")
+        patch.setattr(nvcc, "_MOST_WORKERS", 0)
         patch.setattr(device, "_devices", {})
         assert not hf.gpu_enabled
         with pytest.raises(GPUUnavailableError, match=words):

@@ -13,7 +13,7 @@ from hessianfree.cuda.backend import GpuBackend
 from hessianfree.cuda.driver import libraries
 from hessianfree.cuda.driver.device import current_device
 from hessianfree.cuda.driver.kernels import Kernels
-from tests.emulator import blas, compiler, driver, graphs
+from tests.emulator import blas, driver, graphs
 from tests.strided import Twin
 
 X = np.random.default_rng(0).standard_normal((12, 3)).astype(np.float32)
@@ -90,30 +90,6 @@ def test_a_cublas_that_does_not_start_is_done_without(machine, fresh_device, mon
     monkeypatch.setattr(blas, "cublasCreate", failing("cublasNotInitialized"))
     with pytest.warns(RuntimeWarning, match="cublasNotInitialized.*shared_dot"):
         assert train(new_net()) < new_net().error(None, X, X) / 2
-
-
-def test_a_half_written_file_in_the_compile_cache_is_passed_over(
-    machine, fresh_device, monkeypatch
-):
-    def build(*arguments, cache_dir=None, whole=compiler.compile, **options):
-        return whole(*arguments, **options) if cache_dir is False else b""
-
-    monkeypatch.setattr(compiler, "compile", build)
-    forget_kernels()
-    assert train(new_net()) < new_net().error(None, X, X) / 2
-
-
-def test_the_compile_cache_is_made_or_done_without(machine, fresh_device, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "new" / "cache"))
-    forget_kernels()
-    expected = train(new_net())
-    assert (tmp_path / "new" / "cache").is_dir()
-
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    forget_kernels()
-    with pytest.warns(RuntimeWarning, match="set PYCUDA_CACHE_DIR"):
-        assert train(new_net()) == expected
 
 
 def test_scikit_cuda_gets_the_copy_of_cublas_that_nvmath_does(monkeypatch):

@@ -19,7 +19,7 @@ from hessianfree.cuda.backend import (
 )
 from hessianfree.cuda.driver import kernels, sources
 from hessianfree.cuda.driver.libraries import find_nvcc
-from hessianfree.cuda.driver.nvcc import _PROBE_PROGRAM, PROBE
+from hessianfree.cuda.driver.nvcc import OPTIONS, PROBE, PROBE_PROGRAM
 from tests.conftest import need
 
 
@@ -27,18 +27,24 @@ def nvcc(text, *flags):
     need(find_nvcc(), "nvcc is not installed")
     with open("kernels.cu", "w") as file:
         file.write(text)
-    command = [find_nvcc(), "-std=c++17", "-Werror", "all-warnings", *flags, "kernels.cu"]
+    command = [find_nvcc(), *OPTIONS, "-Werror", "all-warnings", *flags, "kernels.cu"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
+
+
+def whole(unit, variant):
+    """All its files as one program, which spares most starts of nvcc."""
+    return sources.program(variant, *sources.units()[unit])
 
 
 @pytest.mark.parametrize("unit", sources.units())
 @pytest.mark.parametrize("variant", sources.VARIANTS, ids="-".join)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_every_variant_compiles(unit, variant, architecture):
-    report = nvcc(sources.program(unit, variant), "-cubin", f"-arch={architecture}", "-Xptxas=-v")
-    kernels_of_unit = {name for name, each in sources.signatures().items() if each.unit == unit}
+    report = nvcc(whole(unit, variant), "-cubin", f"-arch={architecture}", "-Xptxas=-v")
+    files = sources.units()[unit]
+    kernels_of_unit = {name for name, each in sources.signatures().items() if each.file in files}
     assert set(re.findall(r"entry function '(\w+)'", report)) == kernels_of_unit
     if architecture == "sm_90" and variant.real == "float":  # float64 scans fill the registers
         assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}
@@ -57,13 +63,13 @@ def test_a_formula_compiles_with_only_its_kernels_file(kernel, variant):
 
 
 def test_the_probe_compiles_under_its_name():
-    assert f"entry function '{PROBE}'" in nvcc(_PROBE_PROGRAM, "-cubin", "-Xptxas=-v")
+    assert f"entry function '{PROBE}'" in nvcc(PROBE_PROGRAM, "-cubin", "-Xptxas=-v")
 
 
 def test_python_packs_the_parameters_that_nvcc_expects():
     entries = {}
     for unit in sources.units():
-        nvcc(sources.program(unit, sources.FLOAT32), "-ptx")
+        nvcc(whole(unit, sources.FLOAT32), "-ptx")
         with open("kernels.ptx") as file:
             entries.update(re.findall(r"\.entry (\w+)\((.*?)\)", file.read(), re.DOTALL))
     for name, (_, parameters, _) in sources.signatures().items():
@@ -74,10 +80,10 @@ def test_python_packs_the_parameters_that_nvcc_expects():
 
 
 @pytest.mark.parametrize(
-    "unit", sorted({each.unit for each in sources.signatures().values() if each.waits})
+    "unit", sorted({sources.unit_of(x.file) for x in sources.signatures().values() if x.waits})
 )
 def test_kernels_that_may_start_early_touch_no_memory_before_they_wait(unit):
-    nvcc(sources.program(unit, sources.MIXED), "-ptx", "-arch=sm_90")
+    nvcc(whole(unit, sources.MIXED), "-ptx", "-arch=sm_90")
     with open("kernels.ptx") as file:
         bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n\}", file.read(), re.DOTALL))
     waiting = {name for name, body in bodies.items() if "griddepcontrol.wait" in body}
@@ -101,7 +107,7 @@ def test_shared_constants_agree():
         images: ["EXAMPLES_EACH"],
         convolution: ["NARROW_TILES", "WIDE_TILES", "ROW_GROUPS"],
     }
-    text = "".join(map(sources.text, sources.units()))
+    text = "".join(whole(unit, sources.FLOAT32) for unit in sources.units())
     for module, names in shared.items():
         for name in names:
             assert f"constexpr int {name} = {getattr(module, name)};" in text

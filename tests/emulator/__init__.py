@@ -5,9 +5,11 @@ forgiving: new memory holds NaN and has guard zones, streams run as late as they
 capture refuses allocation and read-back.
 """
 
+import os
 import sys
 from types import ModuleType, SimpleNamespace
 
+from hessianfree.cuda.driver import nvcc
 from tests.emulator import blas, compiler, driver, gpuarray, graphs
 from tests.emulator.machine import machine
 
@@ -16,6 +18,9 @@ __all__ = ["install", "machine"]
 
 def install():
     """Put the stand-ins where `import` finds them."""
+    # g++ has a cache of its own, and builds only what a test launches.
+    os.environ["PYCUDA_DISABLE_CACHE"] = "1"
+    nvcc._MOST_WORKERS = 0
     modules = {
         "pycuda.driver": driver,
         "pycuda.gpuarray": gpuarray,

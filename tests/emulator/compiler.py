@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import pickle
 import re
 import struct
 import subprocess
@@ -50,13 +51,15 @@ def _built(name, text, *options):
     return path
 
 
-def compile(source, nvcc, options, no_extern_c, cache_dir=None):
-    if refusal := _refusal("sm_{}{}".format(*machine.capability)):
+def compile(source, nvcc, options, no_extern_c, arch, cache_dir):
+    assert arch == "sm_{}{}".format(*machine.capability) and cache_dir is False
+    if refusal := _refusal(arch):
         raise CompileError("nvcc compilation failed", [nvcc], "", f"nvcc fatal   : {refusal}\n")
     blocks = {name: "CLUSTER" if clustered else 1 for clustered, name in ENTRY.findall(source)}
     text = source + "\n" + "".join(f"EXPORT({name}, {count})\n" for name, count in blocks.items())
     path = _built(f"kernels-{_key(text)}.so", text, "-x", "c++", "-include", _header())
-    return Cubin(path, {name for name, count in blocks.items() if count != 1})
+    clustered = {name for name, count in blocks.items() if count != 1}
+    return pickle.dumps(Cubin(path, clustered))
 
 
 def _refusal(architecture):

@@ -1,5 +1,6 @@
 """Stands in for `pycuda.driver`."""
 
+import pickle
 import threading
 import weakref
 from contextlib import suppress
@@ -10,6 +11,7 @@ import numpy as np
 
 from tests.emulator.machine import MEMSET, DriverError, Node, Queue, machine, memory
 
+CUDA_DEBUGGING = False
 Error = DriverError
 device_attribute = SimpleNamespace(
     MULTIPROCESSOR_COUNT="multiprocessors", MAX_SHARED_MEMORY_PER_BLOCK_OPTIN="shared_bytes"
@@ -157,7 +159,7 @@ class CompileError(DriverError):
 
 def module_from_buffer(cubin):
     machine.refuse_in_capture("loading a module")
-    if not cubin or cubin.toolkit[0] > machine.driver[0]:
+    if not cubin or (cubin := pickle.loads(cubin)).toolkit[0] > machine.driver[0]:
         raise LogicError("cuModuleLoadDataEx failed: device kernel image is invalid - ")
     return cubin.load()
 

@@ -261,7 +261,7 @@ def test_launches_do_not_grow_with_the_steps(machine, cell):
 
 def test_shared_constants_agree():
     for name in "CELL_WIDTH", "CELL_TILE", "CHUNK":
-        assert f"constexpr int {name} = {getattr(gates, name)};" in sources.text("gates")
+        assert f"constexpr int {name} = {getattr(gates, name)};" in sources.text("gate_scans.cu")
 
 
 # States

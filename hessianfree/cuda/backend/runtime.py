@@ -242,6 +242,7 @@ def _clearing(
 ) -> Callable[[], None] | None:
     if address % dtype.itemsize or count % dtype.itemsize:
         return None
+    kernels.load("fill", dtype)
     out = DeviceArray.contiguous(address, (count // dtype.itemsize,), dtype, None)
     grid = Grid.over_packs(out.shape, NO_LIMIT)
     return partial(kernels.launch, "fill", grid, stream, dtype, {"out": out, "value": 0})

@@ -4,13 +4,13 @@ import atexit
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from hessianfree.cuda.driver import clusters, nvcc, sources
+from hessianfree.cuda.driver import clusters, kernels, nvcc, sources
 from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.cuda.driver.blas import Cublas
 from hessianfree.cuda.driver.kernels import PACK, WARP, Kernels
@@ -270,7 +270,16 @@ def init_kernels() -> None:
     GPUUnavailableError
         If a GPU, PyCUDA, cuda-bindings or nvcc is missing, or they do not go together.
     """
-    current_device().kernels.compile(sources.CORE, sources.FLOAT32)
+    expect([sources.CORE], np.dtype(np.float32))
+    current_device().kernels.load_unit(sources.CORE, sources.FLOAT32)
+
+
+def expect(units: Sequence[str], dtype: np.dtype) -> None:
+    """Have other cores compile the kernels of some units, even before there is a context."""
+    driver = cuda().driver
+    context = driver.Context.get_current()
+    card = driver.Device(_own_card()) if context is None else context.get_device()
+    kernels.compile_ahead(units, dtype, card.compute_capability())
 
 
 @gpu_lock

@@ -1,15 +1,14 @@
 """Compiling the kernels, and launching them with checked arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hessianfree.backend import Activation, Penalty
-from hessianfree.cuda.driver import early_starts, graphs, sources
+from hessianfree.cuda.driver import early_starts, graphs, nvcc, sources
 from hessianfree.cuda.driver.array import BFLOAT16, PACK, DeviceArray
-from hessianfree.cuda.driver.nvcc import compiled
 from hessianfree.cuda.driver.sources import Parameter, Variant
 
 # As in cuda_src/common.cuh and tensor_cores.cuh.
@@ -24,6 +23,7 @@ _DTYPES: dict[str, np.dtype] = {
     "Index": np.dtype(np.int64),
     "int": np.dtype(np.int32),
 }
+_SPARE_WORKERS = 8
 _VARIANT_OF = {
     np.dtype(np.float32): sources.FLOAT32,
     np.dtype(np.float64): sources.FLOAT64,
@@ -106,17 +106,45 @@ def argument_format(parameters: list[Parameter]) -> str:
     return "".join("Pqqq" if p.is_view else "d" if p.type == "double" else "q" for p in parameters)
 
 
+def compile_ahead(units: Sequence[str], dtype: np.dtype, capability: tuple[int, int]) -> None:
+    """Start on those of a net's units that the disk has nothing of, and return at once."""
+    variant = _VARIANT_OF[dtype]
+
+    def is_new(unit: str) -> bool:
+        return not any(
+            nvcc.Build(x, capability).is_stored() for x in sources.programs(unit, variant)
+        )
+
+    if new := list(filter(is_new, units)):
+        # Only a large net rounds its signals, so that is worth a guess only with cores to spare.
+        may_round = variant == sources.FLOAT32 and capability >= (8, 0)
+        mixed = [sources.MIXED] * (may_round and nvcc.workers() >= _SPARE_WORKERS)
+        programs = [x for v in (variant, *mixed) for unit in new for x in sources.programs(unit, v)]
+        nvcc.compile_ahead([nvcc.PROBE_PROGRAM, *programs], capability)
+
+
 class Kernels:
-    """The kernels of one context. A variant is compiled at its first use, and cached on disk."""
+    """The kernels of one context.
+
+    A file's variant is compiled at its first use and kept on disk. Meanwhile, other cores compile
+    the rest of its unit.
+    """
 
     def __init__(self, capability: tuple[int, int]) -> None:
+        self._capability = capability
         self._can_start_early = early_starts.are_possible(capability)
         self._modules: dict[str, Any] = {}
         self._functions: dict[tuple[str, Variant, str], _Function] = {}
 
-    def compile(self, unit: str, variant: Variant) -> Any:
-        """Return the module of one variant of a unit."""
-        return self._module(sources.program(unit, variant))
+    def load_unit(self, unit: str, variant: Variant) -> None:
+        """Load all its files now."""
+        for file in sources.units()[unit]:
+            self._module(sources.program(variant, file), file, variant)
+
+    def load(self, name: str, dtype: np.dtype) -> None:
+        """Load a kernel's file now, since a capture cannot."""
+        file, variant = sources.signatures()[name].file, _VARIANT_OF[dtype]
+        self._module(sources.program(variant, file), file, variant)
 
     def launch(
         self, name: str, grid: Grid, stream: Any, default: np.dtype, arguments: dict[str, Any]
@@ -137,17 +165,20 @@ class Kernels:
         function.prepared_async_call(*grid, stream, *values)
 
     def _load(self, name: str, variant: Variant, formula: str) -> "_Function":
-        unit, parameters, waits = sources.signatures()[name]
+        file, parameters, waits = sources.signatures()[name]
         if formula:
-            module = self._module(sources.formula_program(name, variant, formula))
+            module = self._module(sources.formula_program(name, variant, formula), file, variant)
         else:
-            module = self.compile(unit, variant)
+            module = self._module(sources.program(variant, file), file, variant)
         function = module.get_function(name).prepare(argument_format(parameters))
         return _Function(function, {p.name: _packer(p, variant) for p in parameters}, waits)
 
-    def _module(self, program: str) -> Any:
+    def _module(self, program: str, file: str, variant: Variant) -> Any:
         if program not in self._modules:
-            self._modules[program] = compiled(program).module
+            unit = sources.unit_of(file)
+            if unit != sources.RARE and not nvcc.Build(program, self._capability).is_stored():
+                nvcc.compile_ahead(sources.programs(unit, variant), self._capability)
+            self._modules[program] = nvcc.compiled(program).module
         return self._modules[program]
 
 

@@ -24,10 +24,15 @@ class Parameter(NamedTuple):
 class Signature(NamedTuple):
     """Where a kernel is, and what it takes."""
 
-    unit: str
+    file: str
     parameters: list[Parameter]
     #: Whether its first statement waits for earlier work, so that it may start early.
     waits: bool
+
+    @property
+    def takes_signals(self) -> bool:
+        """Whether a parameter is of the type ``Signal``."""
+        return any(each.type == "Signal" for each in self.parameters)
 
 
 class Variant(NamedTuple):
@@ -37,14 +42,18 @@ class Variant(NamedTuple):
     signal: str
 
 
-CORE = "core"
-_UNIT_BY_START = {"scan": "scans", "gate": "gates", "image": "images", "mixed": "mixed_scale"}
+CORE, SCANS, GATES, IMAGES, MIXED_SCALE = "core", "scans", "gates", "images", "mixed_scale"
+#: Of the kernels that few programs launch.
+RARE = "rare"
+_UNIT_BY_START = {"scan": SCANS, "gate": GATES, "image": IMAGES, "mixed": MIXED_SCALE}
+_UNIT_BY_START |= dict.fromkeys(["foreign", "j_dot", "shared_dot"], RARE)
 FLOAT32 = Variant("float", "float")
 FLOAT64 = Variant("double", "double")
 MIXED = Variant("float", "Bfloat16")
 VARIANTS = FLOAT32, FLOAT64, MIXED
 
 
+@cache
 def folder() -> Path:
     """``cuda_src``, which is inside the package once it is installed, and else beside it."""
     package = Path(__file__).resolve().parents[2]
@@ -52,40 +61,35 @@ def folder() -> Path:
     return installed if installed.is_dir() else package.parent / "cuda_src"
 
 
-def units() -> dict[str, list[str]]:
-    """The kernel files, grouped into what is compiled together.
+def unit_of(file: str) -> str:
+    """The group of files that the same nets need, which the start of the name tells."""
+    return next((unit for start, unit in _UNIT_BY_START.items() if file.startswith(start)), CORE)
 
-    Starting nvcc costs more than compiling most files, so those that every net needs share a
-    unit. The others have one for each kind of layer, by the start of their names.
-    """
+
+@cache
+def units() -> dict[str, list[str]]:
+    """The kernel files of each unit. Each is compiled alone, so that many can be at once."""
     found: dict[str, list[str]] = {CORE: []}
     for name in sorted(path.name for path in folder().glob("*.cu")):
-        unit = next(
-            (unit for start, unit in _UNIT_BY_START.items() if name.startswith(start)), CORE
-        )
-        found.setdefault(unit, []).append(name)
+        found.setdefault(unit_of(name), []).append(name)
     return found
 
 
 @cache
-def text(unit: str) -> str:
-    """A unit's files, with their headers written out."""
-    return _expanded(units()[unit])
+def _source(file: str) -> str:
+    return (folder() / file).read_text(encoding="utf-8")
 
 
-def _expanded(files: list[str]) -> str:
-    """Some files, with their headers written out.
-
-    Without includes, PyCUDA finds the compiled code in its disk cache by hashing, and does not
-    have to run the preprocessor.
-    """
+@cache
+def text(*files: str) -> str:
+    """Some files with their headers written out, so that a hash of it finds the compiled code."""
     seen: set[str] = set()
 
     def expand(name: str) -> str:
         if name in seen:
             return ""
         seen.add(name)
-        source = (folder() / name).read_text(encoding="utf-8").replace("#pragma once", "")
+        source = _source(name).replace("#pragma once", "")
         headers = "".join(expand(header) for header in _INCLUDE.findall(source))
         return f'{headers}#line 1 "{name}"\n{_INCLUDE.sub("", source)}'
 
@@ -93,16 +97,23 @@ def _expanded(files: list[str]) -> str:
     return whole.encode("ascii", "replace").decode()  # PyCUDA writes it in the locale's encoding
 
 
-def program(unit: str, variant: Variant) -> str:
-    """The text to compile for one variant of a unit."""
-    return _types(variant) + text(unit)
+@cache
+def program(variant: Variant, *files: str) -> str:
+    """The text to compile for one variant."""
+    return _types(variant) + text(*files)
+
+
+def programs(unit: str, variant: Variant) -> list[str]:
+    """Those of a unit's files. Only kernels that take signals have a mixed variant."""
+    kernels = [each for each in signatures().values() if variant != MIXED or each.takes_signals]
+    files = {each.file for each in kernels}
+    return [program(variant, file) for file in units()[unit] if file in files]
 
 
 def formula_program(kernel: str, variant: Variant, steps: str) -> str:
-    """The text to compile for a kernel that evaluates a user's formula: only the kernel's file."""
-    files = units()[signatures()[kernel].unit]
-    file = next(name for name in files if f"KERNEL {kernel}(" in _expanded([name]))
-    return f"{_types(variant)}#define FORMULA_STEPS {steps}\n{_expanded(['formula.cuh', file])}"
+    """The text to compile for a kernel that evaluates a user's formula."""
+    file = signatures()[kernel].file
+    return f"{_types(variant)}#define FORMULA_STEPS {steps}\n{text('formula.cuh', file)}"
 
 
 def _types(variant: Variant) -> str:
@@ -113,16 +124,17 @@ def _types(variant: Variant) -> str:
 def signatures() -> dict[str, Signature]:
     """The signature of every kernel."""
     return {
-        kernel: Signature(unit, _parameters(declared), bool(wait))
-        for unit in units()
-        for kernel, declared, wait in _KERNEL.findall(text(unit))
+        kernel: Signature(file, _parameters(declared), bool(wait))
+        for files in units().values()
+        for file in files
+        for kernel, declared, wait in _KERNEL.findall(_source(file))
     }
 
 
 @cache
 def enumerations() -> dict[str, list[str]]:
     """The members of every enumeration, in the order of their values."""
-    found = _ENUMERATION.findall("".join(map(text, units())))
+    found = _ENUMERATION.findall("\n".join(_source(path.name) for path in folder().glob("*.cu*")))
     return {name: re.findall(r"\w+", members) for name, members in found}
 
 
