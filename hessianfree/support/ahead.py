@@ -3,13 +3,31 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 # A fork just as a job starts a program keeps that program's pipes open, and the job from ending.
 _PATIENCE_SECONDS = 60
+
+
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Have another thread try, inside, what the caller will do anyway and then finds done."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            work()
+
+    thread = threading.Thread(target=attempt)
+    with suppress(RuntimeError):  # the system may have no more threads
+        thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            thread.join()
 
 
 @dataclass

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from hessianfree.support.validation import is_masked
+
 # Blocks this small stay in the cache while they are converted and checked.
 _BLOCK_BYTES = 2**22
 
@@ -15,7 +17,7 @@ _BLOCK_BYTES = 2**22
 def is_readable_by_rows(values: Any) -> bool:
     """Whether `values` is a NumPy array, a memory map, an HDF5 data set or the like, of numbers."""
     dtype = getattr(values, "dtype", None)
-    is_labelled = hasattr(values, "iloc") or isinstance(values, np.ma.MaskedArray | np.matrix)
+    is_labelled = hasattr(values, "iloc") or is_masked(values) or isinstance(values, np.matrix)
     return (
         isinstance(dtype, np.dtype)
         and dtype.kind in "biuf"

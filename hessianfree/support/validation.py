@@ -56,7 +56,7 @@ def real_array(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
     if values is None:
         raise TypeError(f"{name} must be an array of real numbers, not None")
     try:
-        if hasattr(values, "mask") and isinstance(values, np.ma.MaskedArray):
+        if is_masked(values):
             values = np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
         if array.dtype.kind == "O" and hasattr(values, "isna"):  # pandas has its own NaNs
@@ -67,6 +67,11 @@ def real_array(name: str, values: Any, dtype: DTypeLike) -> np.ndarray:
             return np.asarray(array, dtype, order="C")
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def is_masked(values: Any) -> bool:
+    """Whether it is a masked array. Others spare the import of ``numpy.ma``, which is slow."""
+    return hasattr(values, "mask") and isinstance(values, np.ma.MaskedArray)
 
 
 def flat_vector(name: str, values: Any, size: int, dtype: DTypeLike) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Kernels are compiled once, only if a net may need them, and ahead of time on spare cores."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.cuda.driver import device, nvcc, sources
+from hessianfree.cuda.driver import device, libraries, nvcc, sources
 from hessianfree.gpu import GPUUnavailableError
 from hessianfree.support import host_memory
 from hessianfree.support.ahead import Ahead
@@ -159,6 +160,49 @@ def test_a_quota_limits_the_cores(tmp_path, monkeypatch):
     for quota, cores in [("max 100000", 64), ("150000 100000", 2)]:
         (tmp_path / "cpu.max").write_text(quota)
         assert host_memory.usable_cores() == cores
+
+
+# Libraries
+
+
+def test_a_warm_start_imports_nothing_that_it_can_do_without(machine):
+    program = """
+import sys
+from tests import emulator
+emulator.install()
+import hessianfree as hf
+from hessianfree.cuda.driver import libraries
+libraries.find_nvcc = lambda: "nvcc"
+sys.modules["pycuda.gpuarray"] = None
+x = hf.FFNet([2, 2], use_gpu=True).predict(hf.FFNet([1, 2]).W.reshape(2, 2))
+print("numpy.ma" in sys.modules, "pkg_resources" in sys.modules)
+hf.gpu.ops.tanh(libraries.cuda().gpuarray.to_gpu(x))
+"""
+    environment = os.environ | {"PYTHONPATH": SEARCH_PATH}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert result.stdout.split() == [b"False", b"False"]
+    assert b"GPUUnavailableError" in result.stderr and b"PyCUDA (" in result.stderr
+
+
+@pytest.mark.parametrize("has_cublas", [True, False])
+def test_the_context_is_made_in_another_thread(has_cublas, machine, monkeypatch):
+    threads, plain = [], Mock(**{"cuDeviceGet.return_value": 0})
+    plain.cuDevicePrimaryCtxRetain = lambda *_: threads.append(threading.get_ident())
+    monkeypatch.setattr(libraries, "_plain_driver", lambda: plain)
+    monkeypatch.setattr(libraries, "_load", Mock(side_effect=None if has_cublas else OSError))
+    libraries.prepare_context_and_cublas(3)
+    assert plain.cuDeviceGet.call_args.args[1] == 3
+    assert len(threads) == 1 and threads != [threading.get_ident()]
+
+
+def test_a_hidden_module_can_be_imported_afterwards(monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    with libraries._hidden("colorsys"), pytest.raises(ImportError):
+        importlib.import_module("colorsys")
+    module = importlib.import_module("colorsys")
+    with libraries._hidden("colorsys"):
+        assert importlib.import_module("colorsys") is module
+    assert sys.modules["colorsys"] is module
 
 
 # The threads

@@ -19,6 +19,7 @@ from hessianfree.cuda.driver.libraries import (
     GPUUnavailableError,
     cuda,
     pinned_empty,
+    prepare_context_and_cublas,
     succeeded,
 )
 from hessianfree.cuda.driver.memory import Pool
@@ -275,11 +276,13 @@ def init_kernels() -> None:
 
 
 def expect(units: Sequence[str], dtype: np.dtype) -> None:
-    """Have other cores compile the kernels of some units, even before there is a context."""
+    """Start all that a net with the kernels of some units would wait for, at once."""
     driver = cuda().driver
     context = driver.Context.get_current()
     card = driver.Device(_own_card()) if context is None else context.get_device()
     kernels.compile_ahead(units, dtype, card.compute_capability())
+    if context is None and not _devices:
+        prepare_context_and_cublas(_own_card())
 
 
 @gpu_lock

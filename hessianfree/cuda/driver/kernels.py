@@ -1,7 +1,7 @@
 """Compiling the kernels, and launching them with checked arguments."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,10 +191,15 @@ class _Function(NamedTuple):
 
 
 def _signal_type(kernel: str, arguments: dict[str, Any], default: np.dtype) -> np.dtype:
-    for name, element, _ in sources.signatures()[kernel].parameters:
-        if element == "Signal" and arguments[name] is not None:
+    for name in _signals_of(kernel):
+        if arguments[name] is not None:
             return arguments[name].dtype
     return default
+
+
+@cache
+def _signals_of(kernel: str) -> list[str]:
+    return [each.name for each in sources.signatures()[kernel].parameters if each.type == "Signal"]
 
 
 def _packer(parameter: Parameter, variant: Variant) -> Callable[[Any], tuple[Any, ...]]:

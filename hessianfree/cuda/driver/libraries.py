@@ -9,13 +9,15 @@ import types
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hessianfree.support import extras
+from hessianfree.support.ahead import meanwhile
 
 INSTALL_EXTRA = extras.how_to_install("gpu")
 _OUT_OF_MEMORY = 2  # a CUresult
@@ -27,48 +29,87 @@ class GPUUnavailableError(ImportError, RuntimeError):
     """The GPU was asked for, and something that it needs is missing or does not fit the rest."""
 
 
-class Cuda(NamedTuple):
-    """What every use of the GPU needs."""
+@dataclass
+class Cuda:
+    """What every use of the GPU needs, and the parts of PyCUDA that are slow to import."""
 
     driver: Any  # pycuda.driver
-    gpuarray: Any
-    compiler: Any
     tools: Any
     bindings: Any  # cuda.bindings.driver, for graphs
     nvcc: str
+
+    @cached_property
+    def gpuarray(self) -> Any:
+        """A net needs none."""
+        return _of_pycuda("gpuarray")
+
+    @cached_property
+    def compiler(self) -> Any:
+        """A warm start needs none."""
+        return _of_pycuda("compiler")
 
 
 @cache
 def cuda() -> Cuda:
     """Load PyCUDA and start the driver, or raise one error that names everything missing."""
-    missing = []
-    try:
-        names = "driver", "gpuarray", "compiler", "tools"
-        pycuda = [importlib.import_module(f"pycuda.{name}") for name in names]
-    except ImportError as error:
-        missing.append(_no_pycuda(error))
-    else:
+    missing, pycuda = [], []
+    with meanwhile(_start_driver):
         try:
-            pycuda[0].init()
-            pycuda[0].Device(0)
-        except pycuda[0].Error as error:
-            missing.append(_no_gpu(error))
-        except UnicodeDecodeError:  # PyCUDA words its error with text that such a driver never gave
-            missing.append(_no_gpu("libcuda is a stub, or is broken"))
-        else:
-            if (version := _version_of(pycuda[0])) < _OLDEST_DRIVER:
-                missing.append(_old_driver("this one is for CUDA {}.{}".format(*version)))
-    try:
-        bindings = importlib.import_module("cuda.bindings.driver")
-    except ImportError as error:
-        missing.append(f"cuda-bindings ({error}): {INSTALL_EXTRA}")
+            pycuda = [importlib.import_module(f"pycuda.{name}") for name in ("driver", "tools")]
+        except ImportError as error:
+            missing.append(_no_pycuda(error))
+        try:
+            bindings = importlib.import_module("cuda.bindings.driver")
+        except ImportError as error:
+            missing.append(f"cuda-bindings ({error}): {INSTALL_EXTRA}")
+    if pycuda and (problem := _failure_to_start(pycuda[0])):
+        missing.insert(0, problem)
     nvcc = find_nvcc()
     if nvcc is None:
         missing.append("nvcc: install the CUDA Toolkit, and put its bin folder on the PATH")
     if missing or nvcc is None:
         raise unavailable(*missing)
-    driver, gpuarray, compiler, tools = pycuda
-    return Cuda(driver, gpuarray, compiler, tools, bindings, nvcc)
+    return Cuda(pycuda[0], pycuda[1], bindings, nvcc)
+
+
+def _failure_to_start(driver: Any) -> str | None:
+    try:
+        driver.init()
+        driver.Device(0)
+    except driver.Error as error:
+        return _no_gpu(error)
+    except UnicodeDecodeError:  # PyCUDA words its error with text that such a driver never gave
+        return _no_gpu("libcuda is a stub, or is broken")
+    if (version := _version_of(driver)) < _OLDEST_DRIVER:
+        return _old_driver("this one is for CUDA {}.{}".format(*version))
+    return None
+
+
+def _of_pycuda(name: str) -> Any:
+    try:
+        return importlib.import_module(f"pycuda.{name}")
+    except ImportError as error:
+        raise unavailable(_no_pycuda(error)) from None
+
+
+def _plain_driver() -> ctypes.CDLL:
+    """PyCUDA's calls hold up all other threads, and those through ctypes do not."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _start_driver() -> None:
+    importlib.import_module("pycuda")  # without it, leave forks free to use the card
+    _plain_driver().cuInit(0)
+
+
+def prepare_context_and_cublas(ordinal: int) -> None:
+    """Make a card's primary context while cuBLAS is read. A failure shows when they are used."""
+    with suppress(ImportError, OSError, RuntimeError):
+        plain, card, context = _plain_driver(), ctypes.c_int(), ctypes.c_void_p()
+        if not plain.cuDeviceGet(ctypes.byref(card), ordinal):
+            with meanwhile(lambda: plain.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)):
+                _load("libcublas.so")  # not scikit-cuda, whose import needs a current context
+                importlib.import_module("nvmath.bindings.cublas")
 
 
 def unavailable(*missing: str) -> GPUUnavailableError:
@@ -165,12 +206,25 @@ def cublas() -> tuple[Any, Any]:
         version = types.ModuleType("skcuda.version")
         vars(version)["__version__"] = metadata.version("scikit-cuda")
         sys.modules["skcuda.version"] = version
-    with warnings.catch_warnings(), _versioned_libraries():
+    with warnings.catch_warnings(), _versioned_libraries(), _hidden("pkg_resources"):
         warnings.simplefilter("ignore")
         return (
             importlib.import_module("skcuda.cublas"),
             importlib.import_module("nvmath.bindings.cublas"),
         )
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Make the import of a slow module fail inside, for a library that can do without it."""
+    modules: dict[str, Any] = sys.modules
+    is_new = module not in modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if is_new:
+            del modules[module]
 
 
 @contextmanager

@@ -97,8 +97,10 @@ def workers() -> int:
 def compile_ahead(programs: Sequence[str], capability: tuple[int, int]) -> None:
     """Start on programs that `compiled` may soon be asked for, and return at once."""
     if count := workers():
-        builds = (Build(program, capability) for program in programs)
-        _ahead.start({x.key: x.run_and_store for x in builds if not x.is_stored()}, count)
+        builds = [Build(program, capability) for program in programs]
+        if works := {x.key: x.run_and_store for x in builds if not x.is_stored()}:
+            _ = cuda().compiler  # imported by one thread
+            _ahead.start(works, count)
 
 
 def compiled(program: str) -> Compiled:
