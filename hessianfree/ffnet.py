@@ -284,21 +284,24 @@ class FFNet:
             file = processes.checkpoint(optimizer, checkpoint, identity)
             self.optimizer = optimizer
             has_test, is_timed = test_data is not None, any(data.gather(max_time is not None))
-            return processes.run(
-                learner=self._learner,
-                optimizer=self.optimizer,
-                data=data,
-                test=test_data,
-                test_err=measure,
-                minibatch_size=minibatch_size,
-                limits=Limits(max_epochs, target_err, max_time, patience, has_test, is_timed),
-                callback=None if callback is None else partial(callback, self),
-                restore_best=(has_test or None) if restore_best is None else bool(restore_best),
-                checkpoint=file,
-                identity=identity,
-                outputs=processes.outputs(print_period, plotting, file_output),
-                started=started,
-            ).train()
+            limits = Limits(max_epochs, target_err, max_time, patience, has_test, is_timed)
+            with self._learner.weights.watching(self._learner.calls_user_code(optimizer)):
+                run = processes.run(
+                    learner=self._learner,
+                    optimizer=self.optimizer,
+                    data=data,
+                    test=test_data,
+                    test_err=measure,
+                    minibatch_size=minibatch_size,
+                    limits=limits,
+                    callback=None if callback is None else partial(callback, self),
+                    restore_best=(has_test or None) if restore_best is None else bool(restore_best),
+                    checkpoint=file,
+                    identity=identity,
+                    outputs=processes.outputs(print_period, plotting, file_output),
+                    started=started,
+                )
+            return run.train()
 
     @locked
     def predict(

@@ -1,6 +1,6 @@
 """Vectors that are computed on the device and shown to users as NumPy arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +38,7 @@ class Mirror:
         self._device_is_newer = False
         self._watched = self._usually_watched = watched
         self._lent = True
+        self._measured: dict[tuple[Any, int], Any] = {}
 
     @contextmanager
     def watching(self, watched: bool) -> Iterator[None]:
@@ -67,6 +68,15 @@ class Mirror:
             with self._backend.lock():
                 return self._backend.download(self._device)
         return self._host.copy()
+
+    def measured(self, measure: Callable[[np.ndarray], Any]) -> Any:
+        """What a function finds in the values. It is not asked again while they cannot change."""
+        key = measure, self.version
+        if self._lent or key not in self._measured:
+            found = measure(self.copy() if self._device_is_newer else self._host)
+            self._measured = {} if self._lent else {key: found}
+            return found
+        return self._measured[key]
 
     def rebind(self, host: np.ndarray) -> None:
         """Show users another array from now on; the previous one keeps its values."""

@@ -18,6 +18,8 @@ from hessianfree.support.ragged import Ragged
 from hessianfree.support.stored import Selection, Stored
 
 _SAMPLE, _SAMPLE_BLOCKS = 1024, 16
+# Up to so many values a row, reading them all is quicker than shuffling the rows for a sample.
+_NARROW = 16
 
 
 class Extent(NamedTuple):
@@ -138,7 +140,9 @@ class Dataset:
         """At how many steps an example has a target, on average over a sample."""
         if np.ndim(self.targets) != (3 if self.steps else 2) or self.targets.dtype.kind != "f":
             return self.steps or 1
-        if isinstance(self.targets, Resident) and not np.isnan(self.targets.survey).any():
+        is_narrow = self.targets.size <= _NARROW * len(self) and type(self.targets) is np.ndarray
+        is_quick = is_narrow or isinstance(self.targets, Resident)
+        if is_quick and not np.isnan(surveyed(self.targets)).any():
             return self.steps or 1
         chosen = np.random.default_rng(0).permutation(len(self))[:_SAMPLE]
         targets = self.targets
@@ -216,7 +220,7 @@ class Rows:
     @cached_property
     def examples(self) -> Dataset:
         """A copy of these examples on the host."""
-        return self._mapped(lambda array: np.asarray(self.taken(array)))
+        return self._mapped(lambda array: np.asarray(self.taken(array)), shares=False)
 
     def subset(self) -> Dataset:
         """These examples as a data set: a copy, unless they are too many to copy."""
@@ -250,9 +254,12 @@ class Rows:
             return array.part(self.indices, self.extent.steps or 1)
         return array[self.indices, : self.extent.steps] if self.is_cut else array[self.indices]
 
-    def _mapped(self, take: Callable[[Any], Any]) -> Dataset:
+    def _mapped(self, take: Callable[[Any], Any], shares: bool = True) -> Dataset:
+        """With `shares`, an autoencoder's inputs stay its targets."""
         data = self.data
-        inputs, targets = (None if x is None else take(x) for x in (data.inputs, data.targets))
+        inputs = targets = take(data.inputs)
+        if not (shares and data.targets is data.inputs):
+            targets = None if data.targets is None else take(data.targets)
         lengths = None if data.lengths is None else data.lengths[self.indices]
         weights = None if data.weights is None else self.taken(data.weights)
         starts = {slot: values[self.indices] for slot, values in data.starts.items()}

@@ -276,7 +276,7 @@ class Learner:
 
     def has_drawn_weights(self) -> bool:
         """Whether neither training nor a user has changed the weights that the net drew."""
-        return self.drawn is not None and self.drawn == checksum(self.weights.copy())
+        return self.drawn is not None and self.drawn == self.weights.measured(checksum)
 
     def current_posterior(self) -> Posterior | None:
         """The `posterior`, if it is that of the weights as they are now."""
