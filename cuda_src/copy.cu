@@ -59,3 +59,19 @@ KERNEL take_rows(View<const Real> source, View<const Index> indices, View<Real> 
         store(out, row, col, [&](int i) { return values[i]; });
     });
 }
+
+// One block. tape[0] is the position of the next record.
+KERNEL read_next(View<Index> tape, View<Index> out) {
+    constexpr int IN_FLIGHT = 8;
+    const Index start = tape[0];
+    for (Index first = threadIdx.x; first < out.cols; first += IN_FLIGHT * BLOCK) {
+        Index found[IN_FLIGHT];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) found[k] = first + k * BLOCK < out.cols ? tape[start + first + k * BLOCK] : 0;
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k)
+            if (first + k * BLOCK < out.cols) out[first + k * BLOCK] = found[k];
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) tape[0] = start + out.cols;
+}

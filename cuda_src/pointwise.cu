@@ -1,11 +1,30 @@
 // Arithmetic on matching entries. `out` may be any of the inputs.
 #include "common.cuh"
 
-KERNEL combine(double a, View<const Signal> x, double b, View<const Signal> y, View<Signal> out) {
-    follow_earlier_work();
+inline __device__ void combine_packs(Real a, View<const Signal> x, Real b, View<const Signal> y, View<Signal> out) {
     for_each_pack(out, [&](Index row, Index col) {
         const auto xs = load(x, row, col), ys = load(y, row, col);
-        store(out, row, col, [&](int i) { return Real(a) * xs[i] + Real(b) * ys[i]; });
+        store(out, row, col, [&](int i) { return a * xs[i] + b * ys[i]; });
+    });
+}
+
+KERNEL combine(double a, View<const Signal> x, double b, View<const Signal> y, View<Signal> out) {
+    follow_earlier_work();
+    combine_packs(a, x, b, y, out);
+}
+
+KERNEL combine_by(View<const double> factors, View<const Signal> x, View<const Signal> y, View<Signal> out) {
+    follow_earlier_work();
+    combine_packs(factors[0], x, factors[1], y, out);
+}
+
+KERNEL approach(View<const double> share, View<const Real> target, View<Real> out) {
+    follow_earlier_work();
+    const Real part = share[0];
+    if (part == 0) return;
+    for_each_pack(out, [&](Index row, Index col) {
+        const auto targets = load(target, row, col), values = load(out, row, col);
+        store(out, row, col, [&](int i) { return values[i] + part * (targets[i] - values[i]); });
     });
 }
 

@@ -35,6 +35,7 @@ KERNEL sum_cols(View<const Signal> a, View<Real> out, Index increment) {
 }
 
 KERNEL dot(View<const Signal> x, View<const Signal> y, View<double> partials) {
+    follow_earlier_work();
     double sum = 0;
     for_each_pack(x, [&](Index row, Index col) {
         const auto xs = load(x, row, col), ys = load(y, row, col);
@@ -46,6 +47,7 @@ KERNEL dot(View<const Signal> x, View<const Signal> y, View<double> partials) {
 
 // One block.
 KERNEL finish_sum(View<const double> partials, double scale, View<double> total, Index increment) {
+    follow_earlier_work();
     const double sum = scale * sum_of(partials);
     if (thread_rank() == 0) total[0] = increment ? total[0] + sum : sum;
 }

@@ -451,7 +451,7 @@ class FFNet:
         elif targets is None:
             raise ValueError("error(inputs=...) needs the targets of those inputs too")
         data = self._learner.checked_data(self.inputs if inputs is None else inputs, targets)
-        (loss,) = self._learner.losses(data, [None], self._weights_on_device(W))
+        (loss,) = self._learner.queue_losses(data, [None], self._weights_on_device(W))()
         return np.float64(loss)
 
     @locked

@@ -209,6 +209,26 @@ class Backend(
         self.iadd(x, row)
         self.multiply(x, factor, out)
 
+    # Primitives whose numbers are on the device, so that one replay serves as they change
+
+    def combine_by(self, factors: Array, x: Array, y: Array, out: Array) -> None:
+        """`combine`, with its two factors in a float64 vector."""
+        a, b = self.download(factors).tolist()
+        self.combine(a, x, b, y, out)
+
+    @abstractmethod
+    def approach(self, share: Array, target: Array, out: Array) -> None:
+        """``out += share[0] * (target - out)``, where `share` is float64. A share of 0 is free."""
+
+    def read_next(self, tape: Array, out: Array) -> None:
+        """Copy the next record to `out`, whose entries have 8 bytes like those of the int64 tape.
+
+        ``tape[0]`` is the position of that record, and moves on.
+        """
+        (start,), count = self.download(tape[:1]), out.shape[0]
+        self.upload(self.download(tape[start : start + count]).view(out.dtype), out)
+        self.upload(np.array([start + count]), tape[:1])
+
     # Scans through time, in place on time-major rows of `count` examples. They are optional:
     # ``nn/recurrence.py`` has the same loops in the primitives above.
 

@@ -73,6 +73,10 @@ class NumpyBackend(
         else:
             np.multiply(a, b, out=out)
 
+    def approach(self, share: Array, target: Array, out: Array) -> None:
+        if share[0]:
+            _approach(float(share[0]), target, out)
+
     def iadd(self, a: Array, row: Array) -> None:
         a += row
 
@@ -197,6 +201,11 @@ class NumpyBackend(
 
     def add_misclassified(self, x: Array, targets: Array, scale: float, total: Array) -> None:
         total += scale * rowwise.misclassified(x, targets).sum()
+
+
+@by_rows
+def _approach(share: float, target: Array, out: Array) -> None:
+    out += share * (target - out)
 
 
 def _scaled(factor: float, x: np.ndarray) -> np.ndarray:

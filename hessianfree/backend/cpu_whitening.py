@@ -66,7 +66,7 @@ class NumpyWhitening(WhiteningPrimitives):
         x: Array,
         state: Array,
         limits: Limits,
-        how: Momentum,
+        how: Array,
         scale: float,
         mean: Array,
         out: Array,
@@ -75,7 +75,7 @@ class NumpyWhitening(WhiteningPrimitives):
         state[TileState.MEAN_SQUARE] = scalars[TileState.NEXT_MEAN_SQUARE]
         norm, gram = scalars[TileState.SQUARED_NORM], scalars[TileState.SQUARED_GRAM]
         clip = 1 / self._largest(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
-        self._follow(x, clip, how, scale, mean, out)
+        self._follow(x, clip, Momentum(*self._scalars(how)), scale, mean, out)
 
     @by_rows
     def _follow(

@@ -69,9 +69,10 @@ class WhiteningPrimitives(ABC):
 
     @abstractmethod
     def add_momentum(
-        self, x: Any, state: Any, limits: Limits, how: Momentum, scale: float, mean: Any, out: Any
+        self, x: Any, state: Any, limits: Limits, how: Any, scale: float, mean: Any, out: Any
     ) -> None:
         """Move `mean` towards `x`, and write `scale` times what is read of it. This ends an update.
 
-        `x` is first shrunk to within both `limits`, going by the norms in `state`.
+        `x` is first shrunk to within both `limits`, going by the norms in `state`. `how` has a
+        `Momentum` as a float64 vector.
         """

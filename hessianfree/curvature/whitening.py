@@ -8,6 +8,7 @@ rule needs a Q that is nearly symmetric, so each step also rotates it towards it
 """
 
 import math
+from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -59,6 +60,8 @@ class Whitening:
         Like the weights. `apply` finds a gradient there, and leaves the mean.
     updates : int
         How many gradients it has taken in.
+    momentum : array
+        The `Momentum` that `whiten` works with, in float64.
     """
 
     def __init__(
@@ -78,11 +81,13 @@ class Whitening:
             )
         ]
         tiles.sort(key=lambda tile: -max(tile.values.shape))  # the longest starts first
-        self._tiles: list[_Tile | _Entries] = [*tiles]
+        self._tiles: list[_Part] = [*tiles]
         if (end := max((block.stop for block in blocks), default=0)) < size:
             self._tiles.append(_Entries(backend, self.vector[end:], settings))
         self._replays: RecentlyUsed[Callable[[], None]] = RecentlyUsed(2)
         self.updates = 0
+        self.momentum = backend.vector(len(Momentum._fields), np.float64)
+        self._uploaded: Momentum | None = None
 
     def apply(self, precision: Precision) -> None:
         """Take in a gradient."""
@@ -90,15 +95,25 @@ class Whitening:
             for tile in self._tiles:
                 for side in tile.sides:
                     side.start(self.backend)
+        momentum, adapts = self.advance()
+        if momentum != self._uploaded:
+            self.backend.upload(np.array(momentum), self.momentum)
+            self._uploaded = momentum
+        self.whiten(precision, adapts)
+
+    def advance(self) -> tuple[Momentum, bool]:
+        """The host's half of `apply`: count a gradient, and say how it is to be taken in."""
         self.updates += 1
         settings = self._settings
         period = min(1 + self.updates // settings.ramp, settings.period)
-        precision = Precision.TF32 if precision is Precision.BF16 else precision
         halved = 0.5 ** bisect(settings.halvings, self.updates)
-        momentum = Momentum(*(halved * x for x in settings.momentum))
-        key = precision, self.updates % period == 0, momentum
-        work = partial(_apply, self.backend, self._tiles, *key)
-        self._replays.get(key, lambda: self.backend.record(work))()
+        return Momentum(*(halved * x for x in settings.momentum)), self.updates % period == 0
+
+    def whiten(self, precision: Precision, adapts: bool) -> None:
+        """The device's half."""
+        precision = Precision.TF32 if precision is Precision.BF16 else precision
+        work = partial(_whiten, self.backend, self._tiles, self.momentum, precision, adapts)
+        self._replays.get((precision, adapts), lambda: self.backend.record(work))()
 
     def dry_run(self, *_: object) -> object:
         """Like a preconditioner's. All that it needs has been allocated."""
@@ -113,7 +128,7 @@ class Whitening:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned, on any backend."""
-        self.updates = state["updates"]
+        self.updates, self._uploaded = state["updates"], None
         for values, array in zip(state["arrays"], self._arrays(), strict=True):
             self.backend.upload(values, array)
 
@@ -125,11 +140,12 @@ class Whitening:
 
 
 class _Side:
-    """The factor of the rows or of the columns."""
+    """The factor of the rows of `samples`, which is a whitened gradient or its transpose."""
 
-    def __init__(self, backend: MatrixBackend, size: int) -> None:
+    def __init__(self, backend: MatrixBackend, samples: Array, norms: Array) -> None:
+        self._samples, self._norms, self.size = samples, norms, samples.shape[0]
         self.root, self.factor, self._change, self._copy = (
-            backend.matrix(size, size) for _ in range(4)
+            backend.matrix(self.size, self.size) for _ in range(4)
         )
 
     def start(self, backend: MatrixBackend) -> None:
@@ -137,16 +153,10 @@ class _Side:
         backend.damp(self.root, backend.to_device(np.array([0.0, 1.0])), 0, self.root)
         backend.copy(self.root, self.factor)
 
-    def adapt(
-        self,
-        backend: MatrixBackend,
-        samples: Array,
-        norms: Array,
-        how: Adaptation,
-        precision: Precision,
-    ) -> None:
-        """Learn from the columns of a whitened gradient."""
+    def adapt(self, backend: MatrixBackend, how: Adaptation, precision: Precision) -> None:
+        """Learn from the latest samples."""
         root, factor, change = self.root, self.factor, self._change
+        samples, norms = self._samples, self._norms
         backend.matmul(samples, samples.T, change, False, precision)
         backend.dot(change, change, norms[:1])
         backend.dot(factor, factor, norms[1:])
@@ -155,80 +165,100 @@ class _Side:
         backend.matmul(root.T, root, factor, False, precision)
 
 
-class _Tile:
+class _Part(ABC):
+    """Some of the weights, whose gradient is in `values`."""
+
+    sides: tuple[_Side, ...] = ()
+    #: All that it carries from one update to the next, beside its sides.
+    arrays: tuple[Array, ...]
+    _mean: Array
+    _white: Array
+    _limits: Limits
+    _scale = 1.0
+
+    def __init__(self, backend: MatrixBackend, values: Array, settings: WhiteningSettings) -> None:
+        self.values, self.settings = values, settings
+        self._state = backend.vector(len(TileState), np.float64)
+
+    def whiten(self, backend: MatrixBackend, precision: Precision) -> None:
+        """Whiten the gradient, and measure the result."""
+        state, white = self._state, self._white
+        backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
+        backend.divide_by_rms(self.values, self.settings.scale_rate, state, white)
+        self._decorrelate(backend, precision)
+        backend.dot(white, white, state[: TileState.MEAN_SQUARE])
+
+    def average(self, backend: MatrixBackend, momentum: Array) -> None:
+        """Add that to the running mean, which then takes the gradient's place."""
+        how = self._limits, momentum, self._scale
+        backend.add_momentum(self._white, self._state, *how, self._mean, self.values)
+
+    @abstractmethod
+    def _decorrelate(self, backend: MatrixBackend, precision: Precision) -> None: ...
+
+
+class _Tile(_Part):
     """A rectangle of one layer's weights."""
 
     def __init__(
         self, backend: MatrixBackend, values: Array, width: int, settings: WhiteningSettings
     ) -> None:
-        self.values, self._settings = values, settings
+        super().__init__(backend, values, settings)
         rows, cols = values.shape
-        self.state = backend.vector(len(TileState), np.float64)
-        self.mean, self._white, self._spare = (backend.matrix(rows, cols) for _ in range(3))
-        self.arrays = self.state, self.mean
-        self.sides = _Side(backend, rows), _Side(backend, cols)
+        self._mean, self._white, self._spare = (backend.matrix(rows, cols) for _ in range(3))
+        self.arrays = self._state, self._mean
+        self.sides = (
+            _Side(backend, self._white, backend.vector(2, np.float64)),
+            _Side(backend, self._white.T, self._state[TileState.SQUARED_GRAM :]),
+        )
         of_noise = Limits(rows * cols, rows * cols * (rows + cols + 1))
         self._limits = Limits(settings.clip**2 * of_noise.norm, settings.clip**4 * of_noise.gram)
         self._scale = min((settings.usual_width / width) ** 0.25, settings.most_scale)
 
-    def apply(
-        self, backend: MatrixBackend, precision: Precision, adapts: bool, momentum: Momentum
-    ) -> None:
-        settings, state, white = self._settings, self.state, self._white
+    def _decorrelate(self, backend: MatrixBackend, precision: Precision) -> None:
         left, right = self.sides
-        backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
-        backend.divide_by_rms(self.values, settings.scale_rate, state, white)
-        backend.matmul(left.factor, white, self._spare, False, precision)
-        backend.matmul(self._spare, right.factor, white, False, precision)
-        backend.dot(white, white, state[: TileState.MEAN_SQUARE])
-        if adapts:
-            for side, samples in (left, white), (right, white.T):
-                norms = state[TileState.SQUARED_GRAM :]
-                side.adapt(backend, samples, norms, settings.adaptation, precision)
-        backend.add_momentum(
-            white, state, self._limits, momentum, self._scale, self.mean, self.values
-        )
+        backend.matmul(left.factor, self._white, self._spare, False, precision)
+        backend.matmul(self._spare, right.factor, self._white, False, precision)
 
 
-class _Entries:
+class _Entries(_Part):
     """Weights that make up no matrix. Each is divided by its own root mean square."""
 
-    sides: tuple[_Side, ...] = ()
-
     def __init__(self, backend: MatrixBackend, values: Array, settings: WhiteningSettings) -> None:
-        self.values, self._settings = values, settings
-        self._state = backend.vector(len(TileState), np.float64)
+        super().__init__(backend, values, settings)
         self._mean, self._squares, self._white, self._spare = (
             backend.vector(len(values)) for _ in range(4)
         )
         self.arrays = self._state, self._mean, self._squares
         self._limits = Limits(settings.clip**2 * len(values), math.inf)
 
-    def apply(
-        self, backend: MatrixBackend, precision: Precision, adapts: bool, momentum: Momentum
-    ) -> None:
-        settings, state, white, spare = self._settings, self._state, self._white, self._spare
-        backend.dot(self.values, self.values, state[: TileState.MEAN_SQUARE])
-        backend.divide_by_rms(self.values, settings.scale_rate, state, white)
+    def _decorrelate(self, backend: MatrixBackend, precision: Precision) -> None:
+        white, spare, how = self._white, self._spare, self.settings.adaptation
         backend.multiply(white, white, spare)
-        rate = settings.adaptation.rate
-        backend.combine(1 - rate, self._squares, rate, spare, self._squares)
-        backend.power(self._squares, settings.adaptation.largest**-2, -0.5, spare)
+        backend.combine(1 - how.rate, self._squares, how.rate, spare, self._squares)
+        backend.power(self._squares, how.largest**-2, -0.5, spare)
         backend.multiply(white, spare, white)
-        backend.dot(white, white, state[: TileState.MEAN_SQUARE])
-        backend.add_momentum(white, state, self._limits, momentum, 1, self._mean, self.values)
 
 
-def _apply(
-    backend: MatrixBackend,
-    tiles: list[_Tile | _Entries],
-    precision: Precision,
-    adapts: bool,
-    momentum: Momentum,
+def _whiten(
+    backend: MatrixBackend, parts: list[_Part], momentum: Array, precision: Precision, adapts: bool
 ) -> None:
-    for tile in tiles:
+    for part in parts:
         with backend.branch():
-            tile.apply(backend, precision, adapts, momentum)
+            part.whiten(backend, precision)
+            if not adapts:
+                part.average(backend, momentum)
+    backend.join()
+    if not adapts:
+        return
+    sides = [(side, part.settings.adaptation) for part in parts for side in part.sides]
+    for side, how in sorted(sides, key=lambda each: -each[0].size):
+        with backend.branch():
+            side.adapt(backend, how, precision)
+    backend.join()
+    for part in parts:  # only now, because the clipping goes by the sides' Gram matrices
+        with backend.branch():
+            part.average(backend, momentum)
     backend.join()
 
 

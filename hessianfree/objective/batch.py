@@ -120,19 +120,46 @@ class BatchObjective:
 
     def move_with_gradient(self, rows: Rows, criterion: Criterion, moment: Moment) -> None:
         """Like `move_to`. If it can, one replay does that and computes the gradient too."""
-        data, forward = rows.data, self.forward
-        uses_host = data.streams or data.lengths is not None or criterion.calls_user_loss
-        if rows is self.rows or uses_host or not forward.is_recordable:
+        if rows is self.rows or not self._is_recordable(rows, criterion):
             self.move_to(rows, criterion, moment)
             return
         self.rows, self._criterion = None, criterion  # until the passes have succeeded
-        self._current.clear()
         self._take_on(moment)
-        forward.batch.choose(rows)
-        frozen = data.placement, criterion.without_damping, self._scale
-        self._both_passes.get(frozen, self._record_both_passes)()
+        self.forward.batch.choose(rows)
+        self.repeat()
         self.rows, self._moment = rows, moment
+
+    def repeat(self) -> None:
+        """Both passes, on whichever rows of the same data set its `names` hold by now."""
+        self._current.clear()
+        self.forward.batch.forget_targets()
+        self._both_passes.get(self.repeat_key(), self._record_both_passes)()
         self._current.add("gradient")
+
+    def repeat_key(self) -> Hashable:
+        """All that a replay of `repeat` freezes."""
+        placement = self.forward.batch.rows.data.placement
+        return id(self), placement, self._criterion.without_damping, self._scale
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether its `names` are all that would differ for other rows."""
+        rows = self.rows
+        return bool(rows and not rows.data.starts and self._is_recordable(rows, self._criterion))
+
+    @property
+    def names(self) -> list[Array]:
+        """The vectors that choose the rows, and any masks of dropout."""
+        examples = self.forward.batch.examples
+        return [examples.indices, *[examples.draw] * (examples.draw is not None)]
+
+    def naming(self, indices: np.ndarray, draw: int) -> list[np.ndarray]:
+        """Values for them."""
+        return [indices, np.array([draw])][: len(self.names)]
+
+    def forget_rows(self) -> None:
+        """Note that its `names` are about to change."""
+        self.rows = None
 
     def load(self, rows: Rows, criterion: Criterion, moment: Moment) -> None:
         """Like `move_to`, without the forward pass: only work at other weights may follow."""
@@ -252,6 +279,10 @@ class BatchObjective:
             _ = batch.targets  # gathered now, because a replay would not
         terms: Any = self._criterion.without_damping
         return self, terms, self._scale, batch.weights is None, frozenset(self._current - {"value"})
+
+    def _is_recordable(self, rows: Rows, criterion: Criterion) -> bool:
+        uses_host = rows.data.streams or rows.data.lengths is not None or criterion.calls_user_loss
+        return self.forward.is_recordable and not uses_host
 
     def _take_on(self, moment: Moment) -> None:
         self._scale = 1 / self.count if moment.scale is None else moment.scale

@@ -48,7 +48,7 @@ class Batch:
     def choose(self, rows: Rows) -> None:
         """The part of `load` that no replay can do."""
         self.rows, self.weights = rows, None
-        vars(self).pop("targets", None)
+        self.forget_targets()
         if rows.data.weights is not None:
             if self._weights is None:
                 self._weights = self._backend.matrix(self.extent.rows, 1)
@@ -95,6 +95,10 @@ class Batch:
         """Choose the masks of dropout."""
         if self.examples.draw is not None:
             self._backend.upload(np.array([draw]), self.examples.draw)
+
+    def forget_targets(self) -> None:
+        """Have them gathered again."""
+        vars(self).pop("targets", None)
 
     def unload(self) -> None:
         """Let go of the data set."""

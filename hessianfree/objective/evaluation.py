@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from hessianfree.objective.starts import SequenceState
 #: A chunk has at most as many examples as have this many activations between them.
 CHUNK_VALUES = 2**26
 
+#: Reads some results, and only then waits for the device, so the host can queue more work first.
+Queued: TypeAlias = Callable[[], list[float]]
+
 
 class Evaluator:
     """Evaluates a model at any weights. Losses come from a user's `replacement`, if any."""
@@ -33,17 +36,18 @@ class Evaluator:
         self._replacement = replacement
         self._holdings = holdings
 
-    def losses(
+    def queue_losses(
         self,
         data: Source,
         losses: Sequence[LossFunction],
         weights: Array,
         precision: Precision = Precision.FULL,
-    ) -> list[float]:
+    ) -> Queued:
         """Each loss on a whole data set, from one pass; infinite if anything overflows."""
         if groups := self._groups(data):
-            means = [self._losses(rows.subset(), losses, weights, precision) for rows in groups]
-            return np.average(means, 0, [rows.extent.count for rows in groups]).tolist()
+            parts = [self._losses(rows.subset(), losses, weights, precision) for rows in groups]
+            counts = [rows.extent.count for rows in groups]
+            return lambda: np.average([read() for read in parts], 0, counts).tolist()
         return self._losses(data, losses, weights, precision)
 
     def by_groups(self, data: Source, compute: Callable[[Any], Any]) -> Any:
@@ -71,7 +75,7 @@ class Evaluator:
 
     def _losses(
         self, data: Source, losses: Sequence[LossFunction], weights: Array, precision: Precision
-    ) -> list[float]:
+    ) -> Queued:
         criteria = [Criterion.of(loss, self._model, self._replacement is None) for loss in losses]
         joint = Criterion(tuple(term for criterion in criteria for term in criterion.terms))
         passes = self._passes_over(data, weights, joint, precision, False, self._replacement)
@@ -87,8 +91,8 @@ class Evaluator:
                     criterion.add_value(forward, 1 / len(data), totals[index : index + 1])
                 forward.batch.unload()
         except OverflowError:
-            return [np.inf] * len(losses)
-        return [read_loss(total) for total in self._backend.download(totals)]
+            return lambda: [np.inf] * len(losses)
+        return lambda: [read_loss(total) for total in self._backend.download(totals)]
 
     def forward_passes(
         self,

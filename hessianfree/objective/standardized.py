@@ -96,9 +96,8 @@ class Standardized:
         )
 
     def _pulled_back(self, gradient: Array, weights: Array) -> Array:
-        out = self._transform.gradient
-        self.backend.combine(1, gradient, self._decay, weights, out)
-        self._transform.scale_loss(out)
+        out, factor = self._transform.gradient, self._transform.loss_factor
+        self.backend.combine(factor, gradient, factor * self._decay, weights, out)
         self._transform.pull_back(out)
         return out
 

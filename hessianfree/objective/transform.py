@@ -23,7 +23,7 @@ class Transform:
         self.loss_factor = 1 if coordinates.is_loss_scaled else 1 / coordinates.loss_scale
         scales = coordinates.scales()
         self.typical_scale = float(np.median(scales))
-        self._scales, self._reciprocals = self._upload(scales), self._upload(1 / scales)
+        self._scales, self._minus_reciprocals = self._upload(scales), self._upload(-1 / scales)
         self._centres = [(block, self._upload(c)) for block, c in coordinates.centres.items()]
         self._shears = [
             (block, self._upload(-units.shift))
@@ -50,8 +50,7 @@ class Transform:
         for block, centre in self._centres:
             backend.combine(1, block.bias(out), 1, centre, block.bias(out))
         self._shear(weights, out)
-        backend.multiply(out, self._reciprocals, out)
-        backend.combine(-1, out, 0, out, out)
+        backend.multiply(out, self._minus_reciprocals, out)
         return out
 
     def start_at(self, weights: Array) -> None:

@@ -30,7 +30,14 @@ class Frame(NamedTuple, Generic[AnyObjective]):
     weight_decay: float
     ridge: Ridge | None = None
     loss_scale: float = 1
-    to_update: Callable[[Array], Array] = lambda step: step
+    #: What has to be done again when the weights have moved.
+    follow: Callable[[], None] = lambda: None
+    #: The map from a step to an update, and the vector that it writes. None for the identity.
+    transform: Transform | None = None
+
+    def to_update(self, step: Array) -> Array:
+        """Turn a step into a change of the weights."""
+        return self.transform.apply(step, self.transform.update) if self.transform else step
 
 
 class GivenCoordinates(Generic[AnyObjective]):
@@ -60,19 +67,18 @@ class StandardCoordinates(GivenCoordinates[Objective]):
         transform = self._transform_for(objective.backend, sizes.coordinates)
         if transform is None:
             return Frame(objective, objective.part(count, seed), sum(decay))
-        if decay.standard:
-            work = partial(transform.start_at, objective.weights)
-            self._replays.get(id(objective.weights), partial(objective.backend.record, work))()
-        else:  # so that no step is rounded to the size of the weights
-            objective.backend.fill(transform.origin, 0)
         scale = transform.coordinates.loss_scale
         standard = Standardized(objective, transform, decay.given / scale / transform.loss_factor)
-
-        def to_update(step: Array) -> Array:
-            return transform.apply(step, transform.update)
-
+        if decay.standard:
+            work = partial(transform.start_at, objective.weights)
+            follow = self._replays.get(
+                id(objective.weights), partial(objective.backend.record, work)
+            )
+        else:  # so that no step is rounded to the size of the weights
+            follow = partial(objective.backend.fill, transform.origin, 0)
+        follow()
         sample = standard.part(count, seed)
-        return Frame(standard, sample, decay.standard, standard.ridge, scale, to_update)
+        return Frame(standard, sample, decay.standard, standard.ridge, scale, follow, transform)
 
     def squared_norm(
         self, backend: Backend, coordinates: Coordinates | None, weights: Array, free: Array | None

@@ -16,7 +16,7 @@ from hessianfree.optimizers import memory
 from hessianfree.optimizers.carried import Carried
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.choice import Choice, Method
-from hessianfree.optimizers.coordinates import Decay, GivenCoordinates, StandardCoordinates
+from hessianfree.optimizers.coordinates import Decay, Frame, GivenCoordinates, StandardCoordinates
 from hessianfree.optimizers.decay import AutomaticDecay, DecayState
 from hessianfree.optimizers.kinks import Kinks
 from hessianfree.optimizers.options import Options
@@ -24,7 +24,7 @@ from hessianfree.optimizers.precision import AutoPrecision, available, parse_pre
 from hessianfree.optimizers.preconditioners import Point
 from hessianfree.optimizers.safeguards import Safeguards
 from hessianfree.optimizers.stepper import StepPlan, Summary, Traits
-from hessianfree.optimizers.strategies import Outcome, Strategy, Task, UpdateReport
+from hessianfree.optimizers.strategies import Outcome, Routine, Strategy, Task, UpdateReport
 from hessianfree.support import validation
 
 
@@ -102,7 +102,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None
     ) -> Array:
         options, state, choice = plan.options, self.state, plan.method.choice
-        damping = validation.non_negative("damping", self._readout.damping)
+        validation.non_negative("damping", self._readout.damping)
         has_moved = self._solver is not None and self._solver.backend is not objective.backend
         if has_moved and choice.is_whitened and state.model is options.model:
             self.release()  # what took many updates to learn goes along to the other device
@@ -116,31 +116,7 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             state.safeguards = state.safeguards if is_plain else Safeguards()
         state.model = options.model
 
-        is_automatic = options.has_automatic_decay and plan.sizes.is_standard
-        decay = Decay(options.weight_decay, state.decay.strength if is_automatic else 0.0)
-        frame = self._coordinates.frame(
-            objective, plan.sizes, decay, choice.curvature_batch, state.updates
-        )
-        point = Point(
-            frame.sample,
-            plan.product_precision,
-            free,
-            state.updates,
-            ridge=frame.ridge,
-            period=choice.inversion_period,
-            worth=plan.sizes.worth,
-        )
-        task = Task(
-            objective=frame.objective,
-            point=point,
-            sizes=plan.sizes,
-            last_solution=state.last_solution.on(backend),
-            damping=damping,
-            weight_decay=frame.weight_decay,
-            iterations=choice.iterations,
-            options=options,
-            shrinkage=state.decay.shrinkage if decay.standard else 0.0,
-        )
+        frame, task = self._task(plan, objective, free)
         if not strategy.needs_safeguards:
             outcome = strategy.update(task)
         elif along_kink := state.kinks.update(strategy, task):
@@ -158,6 +134,28 @@ class GaussNewtonStepper(Generic[AnyObjective]):
             )
             options.on_report(report)
         return frame.to_update(outcome.update)
+
+    def routine(
+        self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None
+    ) -> Routine | None:
+        if self._strategy is None or self._strategy.needs_safeguards:
+            return None
+        frame, task = self._task(plan, objective, free)
+        if (own := self._strategy.routine(task)) is None:
+            return None
+
+        def advance() -> tuple[tuple[np.ndarray, ...], Any]:
+            self.state.updates += 1
+            return own.advance()
+
+        def step(variant: Any) -> None:
+            frame.follow()
+            own.step(variant)
+            frame.to_update(own.update)
+
+        key = own.key, frame.transform, bool(frame.weight_decay), plan.options.weight_decay
+        update = frame.transform.update if frame.transform else own.update
+        return own._replace(key=key, advance=advance, step=step, update=update)
 
     def memory(self, sizes: Sizes, backend: Backend) -> MemoryRequirement:
         try:
@@ -245,6 +243,37 @@ class GaussNewtonStepper(Generic[AnyObjective]):
         if self._solver is None or self._solver.backend is not objective.backend:
             self._solver = ConjugateGradient(objective.backend, objective.weights.shape[0])
         return self._solver
+
+    def _task(
+        self, plan: SolvePlan[AnyObjective], objective: AnyObjective, free: Array | None
+    ) -> tuple[Frame[AnyObjective], Task]:
+        options, state, choice = plan.options, self.state, plan.method.choice
+        is_automatic = options.has_automatic_decay and plan.sizes.is_standard
+        decay = Decay(options.weight_decay, state.decay.strength if is_automatic else 0.0)
+        frame = self._coordinates.frame(
+            objective, plan.sizes, decay, choice.curvature_batch, state.updates
+        )
+        point = Point(
+            frame.sample,
+            plan.product_precision,
+            free,
+            state.updates,
+            ridge=frame.ridge,
+            period=choice.inversion_period,
+            worth=plan.sizes.worth,
+        )
+        assert state.last_solution is not None
+        return frame, Task(
+            objective=frame.objective,
+            point=point,
+            sizes=plan.sizes,
+            last_solution=state.last_solution.on(objective.backend),
+            damping=float(self._readout.damping),
+            weight_decay=frame.weight_decay,
+            iterations=choice.iterations,
+            options=options,
+            shrinkage=state.decay.shrinkage if decay.standard else 0.0,
+        )
 
     def _plan(
         self, options: Options, sizes: Sizes, backend: VectorBackend

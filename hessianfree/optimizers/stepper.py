@@ -13,6 +13,7 @@ from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.choice import Choice
 from hessianfree.optimizers.decay import AutomaticDecay
+from hessianfree.optimizers.strategies.base import Routine
 
 
 class Traits(NamedTuple):
@@ -60,6 +61,10 @@ class Stepper(Protocol[Needed, OwnPlan]):
 
     def step(self, plan: OwnPlan, objective: Needed, free: Array | None) -> Array:
         """An update that changes no weight where `free` is 0. It lasts until the next."""
+
+    def routine(self, plan: OwnPlan, objective: Needed, free: Array | None) -> Routine | None:
+        """The updates after a `step` with these arguments, if they need no look at any result."""
+        return None
 
     def memory(self, sizes: Sizes, backend: Backend) -> MemoryRequirement:
         """What the next update will hold beside its objective."""

@@ -10,6 +10,7 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.criterion import read_loss
 from hessianfree.objective.data import Dataset, Source
+from hessianfree.objective.evaluation import Queued
 from hessianfree.objective.sizes import Sizes
 from hessianfree.processes.objective import PLENTY, SharedObjective
 from hessianfree.processes.process_group import ProcessGroup
@@ -47,13 +48,13 @@ class SharedFeed(Feed):
             is_split=True,
         )
 
-    def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
+    def deal(self, plan: Callable[[int], list[int]], is_hurried: bool) -> list[np.ndarray]:
         """Every batch takes the same share of each process's rows, so that none has to wait."""
         self._count_plants()
         rows = self.trained
         sizes, order = plan(len(rows)), None
         if self._group.rank == 0:
-            order = self._learner.rng.permutation(rows)
+            order = self._shuffled(len(sizes), is_hurried)
         if len(sizes) == 1:
             return [rows]
         if order is not None:
@@ -77,16 +78,21 @@ class SharedFeed(Feed):
         assert self._objective is not None
         return self._objective.refreshed(request)
 
-    def scores(
+    def queue_scores(
         self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
-    ) -> list[float]:
+    ) -> Queued:
         self._count_plants()
-        own = super().scores(measures, precision) if self._has_rows() else [0.0] * len(measures)
+        own = (
+            super().queue_scores(measures, precision)()
+            if self._has_rows()
+            else [0.0] * len(measures)
+        )
         shares = (self._counts / len(self)).tolist()
-        return [
+        found = [
             read_loss(sum(share * mean for share, mean in zip(shares, means, strict=True)))
             for means in zip(*self._group.gather(own), strict=True)
         ]
+        return lambda: found
 
     def gather(self, value: Any) -> list[Any]:
         return self._group.gather(value)

@@ -6,6 +6,8 @@ A long average cancels the most, and a short one lags the least, so several comp
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from hessianfree.backend import Array
 from hessianfree.training import tuning
 from hessianfree.training.held_out import HeldOutRows
@@ -26,29 +28,40 @@ class WeightAverage:
         self._learner, self._earlier = learner, earlier
         self._means: list[Array] = []
         self._latest: Array = None
+        #: How far each average moves towards the weights in an update.
+        self.shares: Array = None
         self._count = self._compared_at = 0
         self._added_at = [0] * len(tuning.LOOP.recencies)
         self._shown: Hashable = None
         self._stand_in: int | None = None
 
     def add(self) -> None:
-        """Take in the weights after an update. A long average needs only a sample of them."""
-        backend, weights, tuned = self._learner.backend, self._learner.device_weights(), tuning.LOOP
+        """Take in the weights after an update."""
+        shares = self.advance()
+        if shares.any():
+            self._learner.backend.upload(shares, self.shares)
+            self.follow(self._learner.device_weights())
+
+    def advance(self) -> np.ndarray:
+        """Count an update, and return its `shares`. A long average needs only a sample of them."""
+        tuned = tuning.LOOP
         if not self._count:
-            size = weights.shape[0]
-            self._latest, *self._means = (
-                backend.vector(size) for _ in range(1 + len(tuned.recencies))
-            )
+            self._allocate([None] * (1 + len(tuned.recencies)))
             self._added_at = [0] * len(self._means)
         self._count += 1
-        for index, (mean, recency) in enumerate(zip(self._means, tuned.recencies, strict=True)):
+        shares = np.zeros(len(self._means))
+        for index, recency in enumerate(tuned.recencies):
             span = min(self._count, 1 + (self._earlier + self._count - 1) / recency)
             share = (self._count - self._added_at[index]) / span
             if share >= tuned.least_share:
-                # A difference, so that weights that have not moved stay exactly as they are.
-                backend.combine(1, weights, -1, mean, self._latest)
-                backend.combine(1, mean, share, self._latest, mean)
-                self._added_at[index] = self._count
+                shares[index], self._added_at[index] = share, self._count
+        return shares
+
+    def follow(self, weights: Array) -> None:
+        """Move each average by its share. Weights that have not moved stay exactly as they are."""
+        backend = self._learner.backend
+        for index, mean in enumerate(self._means):
+            backend.approach(self.shares[index : index + 1], weights, mean)
 
     def step_in_if_better(self, judge: HeldOutRows, calm: Callable[[], None]) -> bool:
         """Make the longest average the weights that is as good as any, and as the latest.
@@ -58,10 +71,11 @@ class WeightAverage:
         learner, backend = self._learner, self._learner.backend
         backend.copy(learner.device_weights(), self._latest)
         if self._count - self._compared_at >= tuning.LOOP.comparison_spacing * self._count:
-            errors: dict[int | None, float] = {None: judge.quick_error()}
+            queued: dict[int | None, Callable[[], float]] = {None: judge.queue_quick_error()}
             for index, mean in enumerate(self._means):
                 learner.weights.assign(backend, mean)
-                errors[index] = judge.quick_error()
+                queued[index] = judge.queue_quick_error()
+            errors = {index: read() for index, read in queued.items()}
             good = (lowest := min(errors.values())) + judge.uncertainty(lowest)
             longest = (i for i in range(len(self._means)) if errors[i] <= good)
             self._stand_in, self._compared_at = next(longest, None), self._count
@@ -96,14 +110,22 @@ class WeightAverage:
         """The inverse of `state`, once the weights have been restored."""
         if state is None:
             return
-        learner, backend, means = self._learner, self._learner.backend, state["means"]
+        means = state["means"]
         self._earlier, self._count, self._compared_at, self._stand_in, is_shown = state["counts"]
         self._added_at = list(state["added_at"])
-        self._latest, *self._means = (
-            backend.to_device(learner.checked_vector("an average", values).copy())
-            for values in (means[0] if state["latest"] is None else state["latest"], *means)
-        )
+        self._allocate([state["latest"], *means])
         self._shown = self._revision() if is_shown else None
+
+    def _allocate(self, values: list[Any]) -> None:
+        """The latest weights and the averages: from the host, or zeros for None."""
+        learner, backend = self._learner, self._learner.backend
+        self._latest, *self._means = (
+            backend.vector(learner.model.size)
+            if each is None
+            else backend.to_device(learner.checked_vector("an average", each).copy())
+            for each in values
+        )
+        self.shares = backend.vector(len(self._means), np.float64)
 
     def _is_outdated(self) -> bool:
         return self._shown != self._revision()

@@ -104,7 +104,7 @@ class BestWeights:
         learner, competes = self._learner, self._spans_calls or self.falls_back
         if competes and not self._data.gather(learner.has_drawn_weights())[0]:
             if self._test is None:
-                self.fallback.offer(self._held_out.error(), START)
+                self.fallback.offer(self._held_out.queue_error()(), START)
             else:
                 self.offer(self._test.scores([self._test_err])[0], START)
         if will_train:

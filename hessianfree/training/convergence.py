@@ -74,5 +74,5 @@ class Convergence:
         known = np.ma.masked_invalid(targets.astype(float))
         of_the_mean = np.square(known - known.mean(axis=0)).filled(0).sum() / 2 / len(targets)
         unweighted = Dataset(excerpt.inputs, targets, excerpt.lengths, starts=excerpt.starts)
-        (error,) = learner.scores(unweighted, [squared_error_for(learner.loss)])
+        (error,) = learner.queue_scores(unweighted, [squared_error_for(learner.loss)])()
         return bool(error < (1 - tuning.CONVERGENCE.least_explained) * of_the_mean)

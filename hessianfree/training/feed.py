@@ -12,6 +12,7 @@ from hessianfree.loss_funcs import LossFunction
 from hessianfree.objective import Objective
 from hessianfree.objective.data import Dataset, Rollout, Rows, Source
 from hessianfree.objective.episodes import StepSource
+from hessianfree.objective.evaluation import Queued
 from hessianfree.objective.sizes import Sizes
 from hessianfree.training import fingerprints, tuning
 from hessianfree.training.learner import Learner, Request, Scaled
@@ -25,6 +26,7 @@ class Feed:
         self._data = data
         self._all_rows = data.rows() if isinstance(data, Dataset) else None
         self._not_held_out: np.ndarray | None = None
+        self._mixed: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self._data)
@@ -54,7 +56,7 @@ class Feed:
 
     def hold_out(self, indices: np.ndarray) -> "Feed":
         """Leave some rows out of every batch, and return them. `scores` still counts them."""
-        self._not_held_out = np.delete(np.arange(len(self)), indices)
+        self._not_held_out, self._mixed = np.delete(np.arange(len(self)), indices), None
         return self._subset(indices)
 
     def sizes(self, batch: int, loss: LossFunction | None = None) -> Sizes:
@@ -70,10 +72,10 @@ class Feed:
             sizes, self._data, self._share_of(batch), scaled.loss, precision
         )
 
-    def deal(self, plan: Callable[[int], list[int]]) -> list[np.ndarray]:
+    def deal(self, plan: Callable[[int], list[int]], is_hurried: bool) -> list[np.ndarray]:
         """The rows of each batch of an epoch. ``plan(examples)`` gives their counts."""
-        rows = self.trained
-        return cut(self._learner.rng.permutation(rows), plan(len(rows)))
+        counts = plan(len(self.trained))
+        return cut(self._shuffled(len(counts), is_hurried), counts)
 
     def select(self, indices: np.ndarray, is_order_seen: bool, request: Request) -> None:
         """Make some rows the current batch."""
@@ -87,7 +89,13 @@ class Feed:
         self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
     ) -> list[float]:
         """Each measure, or for None the loss, on all the examples at the current weights."""
-        return self._learner.scores(self._data, measures, precision)
+        return self.queue_scores(measures, precision)()
+
+    def queue_scores(
+        self, measures: Sequence[LossFunction | None], precision: Precision = Precision.FULL
+    ) -> Queued:
+        """The same, to be read later."""
+        return self._learner.queue_scores(self._data, measures, precision)
 
     def sample(self, count: int) -> "Feed":
         """At most so many of the examples, and always the same ones."""
@@ -136,6 +144,19 @@ class Feed:
     @cached_property
     def _hash_of_rows(self) -> int:
         return self._total(fingerprints.sum_of_row_hashes) % 2**64
+
+    def _shuffled(self, batches: int, is_hurried: bool) -> np.ndarray:
+        """The `trained` rows. A full shuffle of many takes half as long as their quickest epoch."""
+        rng, rows = self._learner.rng, self.trained
+        pieces = max(tuning.LOOP.shuffled_pieces, tuning.LOOP.pieces_per_batch * batches)
+        if not is_hurried or len(rows) < 2 * pieces:
+            return rng.permutation(rows)
+        if self._mixed is None:
+            self._mixed = np.random.default_rng(0).permutation(rows)
+        order, length = np.roll(self._mixed, rng.choice(len(rows))), len(rows) // pieces
+        whole = order[len(rows) % length :].reshape(-1, length)
+        whole[...] = whole[rng.permutation(len(whole))]
+        return order
 
     def _total(self, of_shard: Callable[[Dataset], int]) -> int:
         assert isinstance(self._data, Dataset)

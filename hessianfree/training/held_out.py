@@ -1,7 +1,7 @@
 """A few of the training rows that no update sees, and that so show how the net does on new ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -95,24 +95,34 @@ class HeldOutRows:
             return squared_error_for(loss)
         return scaled if isinstance(scaled, ScaledLoss) and scaled.columns else loss
 
-    def scores(self, loss_on_all: float) -> Scores:
-        """Those of the current weights, from the held-out rows alone."""
+    def queue_scores(self) -> Callable[[float], Scores]:
+        """Those of the current weights, to be read later, given their loss on all the rows."""
         if self.feed is None:
-            return Scores(loss_on_all)
+            return Scores
         measure = self.measure()
         measures = [None] if measure is self._learner.loss else [None, measure]
-        (loss, *_), typical = self._means(measures, self._updater.precision)
-        share = self._count / len(self._data)
-        return Scores((loss_on_all - share * loss) / (1 - share), loss, typical[0], typical[-1])
+        means, share = (
+            self._queue_means(measures, self._updater.precision),
+            self._count / len(self._data),
+        )
 
-    def error(self, precision: Precision = Precision.FULL) -> float:
+        def read(loss_on_all: float) -> Scores:
+            (loss, *_), typical = means()
+            return Scores((loss_on_all - share * loss) / (1 - share), loss, typical[0], typical[-1])
+
+        return read
+
+    def queue_error(self, precision: Precision = Precision.FULL) -> Callable[[], float]:
         """The typical `measure` of the current weights."""
-        return self._means([self.measure()], precision)[1][0]
+        means = self._queue_means([self.measure()], precision)
+        return lambda: means()[1][0]
 
-    def quick_error(self) -> float:
+    def queue_quick_error(self) -> Callable[[], float]:
         """The same at the updates' precision; without held-out rows, the loss on a few others."""
-        precision = self._updater.precision
-        return self.error(precision) if self.feed else self._sample.scores([None], precision)[0]
+        if self.feed is not None:
+            return self.queue_error(self._updater.precision)
+        scores = self._sample.queue_scores([None], self._updater.precision)
+        return lambda: scores()[0]
 
     def uncertainty(self, error: float) -> float:
         """How far the errors of two equally good nets differ, if they rest on a few wrong labels.
@@ -138,22 +148,26 @@ class HeldOutRows:
             return False
         return self._updater.survey.values_per_example(self._learner.loss) >= tuning.HELD_OUT.wide
 
-    def _means(
+    def _queue_means(
         self, measures: Sequence[LossFunction | None], precision: Precision
-    ) -> tuple[list[float], list[float]]:
+    ) -> Callable[[], tuple[list[float], list[float]]]:
         """Those of the measures, and typical ones, which the better half of the rows bounds.
 
         One row far from all others can hold most of a close fit's error, and says nothing of noise.
         """
         assert self.feed is not None
-        means = self.feed.scores(measures, precision)
+        of_all = self.feed.queue_scores(measures, precision)
         if self._updater.survey.has_labels(self._learner.loss):
-            return means, means
-        halves = np.array(self._half.scores(measures, precision))
-        share = len(self._half) / self._count
-        better = np.minimum(halves, (means - share * halves) / (1 - share))
-        bounds = np.where(better > 0, tuning.HELD_OUT.most_over_half * better, np.inf)
-        return means, np.minimum(means, bounds).tolist()
+            return lambda: (means := of_all(), means)
+        of_half, share = self._half.queue_scores(measures, precision), len(self._half) / self._count
+
+        def read() -> tuple[list[float], list[float]]:
+            means, halves = of_all(), np.array(of_half())
+            better = np.minimum(halves, (means - share * halves) / (1 - share))
+            bounds = np.where(better > 0, tuning.HELD_OUT.most_over_half * better, np.inf)
+            return means, np.minimum(means, bounds).tolist()
+
+        return read
 
     @cached_property
     def _half(self) -> Feed:

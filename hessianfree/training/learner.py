@@ -26,7 +26,7 @@ from hessianfree.objective.chunked import Chunked
 from hessianfree.objective.data import PlantSource, Rollout, Rows, Source
 from hessianfree.objective.engine import Engine
 from hessianfree.objective.episodes import Episodes, StepSource, at_hand, with_effort
-from hessianfree.objective.evaluation import Evaluator
+from hessianfree.objective.evaluation import Evaluator, Queued
 from hessianfree.objective.formats import DataFormat
 from hessianfree.objective.memory.costs import MemoryRequirement
 from hessianfree.objective.plant_classes import LinearFeedback, feedback_of
@@ -515,28 +515,31 @@ class Learner:
         adapter = self.adapter(*HONOURED)
         return (adapter and adapter.objective()) or self.own_objective(request)
 
-    def scores(
+    def queue_scores(
         self,
         data: Source,
         measures: Sequence[LossFunction | None],
         precision: Precision = Precision.FULL,
-    ) -> list[float]:
+    ) -> Queued:
         """Each measure, or for None the loss, on a whole data set at the current weights."""
         if None in measures and (adapter := self.adapter("error")):
-            return [self.scores(data, [m])[0] if m else adapter.error(data) for m in measures]
-        return self.losses(data, measures, self.device_weights(), precision)
+            found = [
+                self.queue_scores(data, [m])()[0] if m else adapter.error(data) for m in measures
+            ]
+            return lambda: found
+        return self.queue_losses(data, measures, self.device_weights(), precision)
 
-    def losses(
+    def queue_losses(
         self,
         data: Source,
         measures: Sequence[LossFunction | None],
         weights: Array,
         precision: Precision = Precision.FULL,
-    ) -> list[float]:
-        """Like `scores`, at any weights, and never through a replaced ``error``."""
+    ) -> Queued:
+        """Like `queue_scores`, at any weights, and never through a replaced ``error``."""
         data = at_hand(data)
         losses = [measure or with_effort(self.loss, data) for measure in measures]
-        return self.evaluator(data).losses(data, losses, weights, precision)
+        return self.evaluator(data).queue_losses(data, losses, weights, precision)
 
     def inspect_batch(self) -> None:
         """Before an update with ``debug=True``, check the derivatives by finite differences."""

@@ -188,7 +188,8 @@ class Run:
             self._regulariser.before_epoch()
             if self._objectives:
                 updater.suit_to_loss(lambda: self._objectives[-1])
-        with closing(updater.epoch(self.optimizer, self.outputs.reports(epoch))) as updates:
+        updates = updater.epoch(self.optimizer, self.outputs.reports(epoch), self._average)
+        with closing(updates):
             for share in updates:
                 self._after_update()
                 self.outputs.advance(self.limits.share_done(epoch + share, self._elapsed()))
@@ -209,8 +210,10 @@ class Run:
             self._held_out, stepper.calm
         )
         history.weight_decay.append(self._regulariser.strength)
-        self._score()
-        self._judge(self._held_out.scores(history.train_error[-1]))
+        errors = self._queue_errors(self._updater.precision)
+        held_out = self._held_out.queue_scores()
+        self._score(*errors())
+        self._judge(held_out(history.train_error[-1]))
         self._epochs += 1
         choice = stepper.summary().choice
         history.minibatch_size.append(schedule.size)
@@ -221,11 +224,10 @@ class Run:
         self.outputs.after_epoch(self.learner, optimizer, history, self._updater.last_update)
         self.outputs.write_weights(self._best.model)
 
-    def _score(self) -> None:
+    def _score(self, train_error: float, test_error: float) -> None:
         learner, history = self.learner, self._history
-        train_error, test_error = self._errors(self._updater.precision)
         if self._held_out.feed is None and self._regulariser.choose_weights(train_error):
-            train_error, test_error = self._errors(self._updater.precision)
+            train_error, test_error = self._queue_errors(self._updater.precision)()
         self._best.offer(test_error, self._epochs)
 
         self._objectives.append(train_error + self._regulariser.penalty())
@@ -257,18 +259,23 @@ class Run:
         is_current = self._scored_version == learner.weights.version
         if is_current and history.test_error and self._updater.precision is not Precision.FULL:
             is_best = learner.best_error == history.test_error[-1]
-            history.train_error[-1], history.test_error[-1] = self._errors(Precision.FULL)
+            history.train_error[-1], history.test_error[-1] = self._queue_errors(Precision.FULL)()
             if is_best:
                 learner.best_error = history.test_error[-1]
 
-    def _errors(self, precision: Precision) -> tuple[float, float]:
+    def _queue_errors(self, precision: Precision) -> Callable[[], tuple[float, float]]:
         """The training error and the test error. Test data is always at full precision."""
         measures = [None, self.test_err] if self.test is None and self.test_err else [None]
-        errors = self.data.scores(measures, precision)
-        self._updater.require_finite(errors[0])
-        if self.test is not None:
-            errors += self.test.scores([self.test_err])
-        return errors[0], errors[-1]
+        of_data = self.data.queue_scores(measures, precision)
+
+        def read() -> tuple[float, float]:
+            errors = of_data()
+            self._updater.require_finite(errors[0])
+            if self.test is not None:
+                errors += self.test.scores([self.test_err])
+            return errors[0], errors[-1]
+
+        return read
 
     @contextmanager
     def _restarting_after_edits(self) -> Iterator[None]:

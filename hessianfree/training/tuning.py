@@ -21,6 +21,10 @@ class LoopTuning:
     whitened_share: float = 1 / 48
     whitened_rows: tuple[int, int] = 256, 4096
     sharing_exponent: float = 0.25
+    # Their rows are mixed once. Each epoch then cuts them into other pieces, at least so many and
+    # so many for each batch, and shuffles those.
+    shuffled_pieces: int = 4096
+    pieces_per_batch: int = 32
     # Each average reaches back over about the last 1 / recency of the updates. A classifier does
     # best with the longest, and a precise fit with the shortest. One takes in the weights whenever
     # they would count for the least share of it.

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,14 +13,17 @@ from hessianfree.backend import Array, Precision
 from hessianfree.backend.memory import MemoryLimitError
 from hessianfree.backend.mirror import Snapshot
 from hessianfree.objective import Objective
+from hessianfree.objective.batch import BatchObjective
 from hessianfree.objective.data import Dataset
+from hessianfree.objective.memory.holdings import UNPLANNED
 from hessianfree.objective.sizes import Sizes
 from hessianfree.optimizers.base import Optimizer, stepper_of
 from hessianfree.optimizers.choice import Choice
-from hessianfree.optimizers.stepper import NetStepper, Traits
+from hessianfree.optimizers.stepper import NetStepper, StepPlan, Traits
 from hessianfree.optimizers.strategies.base import LossNotFiniteError
 from hessianfree.training import tuning
 from hessianfree.training.batches import BatchSchedule
+from hessianfree.training.bursts import Average, Bursts
 from hessianfree.training.feed import Feed, cut
 from hessianfree.training.learner import Epoch, Learner, Request, Scaled
 from hessianfree.training.long_memory import LongMemory
@@ -65,6 +68,7 @@ class Updater:
         self.remaining: deque[np.ndarray] = deque()
         self._learner = learner
         self._data = data
+        self._bursts = Bursts(learner)
         self._last_good: Snapshot | None = None
         self._has_learnt = False
 
@@ -96,14 +100,19 @@ class Updater:
         if self.schedule.is_whitened and not survey.has_labels(measure):
             self.schedule.is_precise = loss() < (survey.target_error(measure) or -math.inf)
 
-    def epoch(self, optimizer: Optimizer, printing: bool) -> Generator[float, None, None]:
+    def epoch(
+        self, optimizer: Optimizer, printing: bool, average: Average | None = None
+    ) -> Generator[float, None, None]:
         """Update the weights once per batch, yielding after each the share of the rows seen.
 
-        It goes on with an epoch that was cut short, if there is one.
+        It goes on with an epoch that was cut short, if there is one. With an `average`, it may make
+        a burst of updates between two yields, and then adds those to the average itself.
         """
         if not self.remaining:
             self.made = 0
-            self.remaining.extend(self._data.deal(self.schedule.next_epoch))
+            self.remaining.extend(
+                self._data.deal(self.schedule.next_epoch, self.schedule.is_whitened)
+            )
         learner, total = self._learner, len(self._data.trained)
         learner.updates = self.schedule.updates
         seen = total - sum(map(len, self.remaining))
@@ -118,10 +127,11 @@ class Updater:
         is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
         with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):
             while self.remaining:
-                self._update(stepper, traits, sizes, self.remaining[0])
-                seen += len(self.remaining.popleft())
-                self.made += 1
+                plan, objective = self._update(stepper, traits, sizes, self.remaining[0])
+                seen += self._count_as_made(1)
                 yield seen / total
+                if average and is_undisturbed and self._may_burst(objective):
+                    seen += self._count_as_made(self._burst(stepper, plan, objective, average))
 
     def usual_loss(self) -> float:
         """The standard loss of a net that has learnt nothing; 0 if that is not known."""
@@ -191,7 +201,43 @@ class Updater:
             return error
         return None
 
-    def _update(self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray) -> None:
+    def _count_as_made(self, updates: int) -> int:
+        """Return how many rows they had."""
+        self.made += updates
+        return sum(len(self.remaining.popleft()) for _ in range(updates))
+
+    def _may_burst(self, objective: Objective) -> TypeGuard[BatchObjective]:
+        """Not if memory is short, for their replays keep arrays alive."""
+        learner = self._learner
+        return (
+            learner.backend.runs_ahead
+            and self.schedule.is_whitened
+            and self.schedule.averages
+            and isinstance(objective, BatchObjective)
+            and objective.can_repeat
+            and learner.engine().holdings.plan is UNPLANNED
+            and not learner.net.debug
+        )
+
+    def _burst(
+        self, stepper: NetStepper, plan: StepPlan, objective: BatchObjective, average: Average
+    ) -> int:
+        """Make the updates that are a matter of routine, and return their number."""
+        learner = self._learner
+        routine = stepper.routine(plan, objective, learner.free_weights())
+        if routine is None or not (
+            made := self._bursts.make(objective, routine, average, self.remaining)
+        ):
+            return 0
+        self.last_update, learner.rows = (
+            routine.update,
+            self._data.own.rows(self.remaining[made - 1]),
+        )
+        return made
+
+    def _update(
+        self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray
+    ) -> tuple[StepPlan, Objective]:
         learner, data = self._learner, self._data
         plan = stepper.plan(sizes, learner.backend)
         self.precision = plan.gradient_precision
@@ -210,7 +256,8 @@ class Updater:
         is_users = traits.replaced_method == "compute_update"
         try:
             with nullcontext() if is_users else np.errstate(all="ignore"):
-                update = stepper.step(plan, self._objective(request), learner.free_weights())
+                objective = self._objective(request)
+                update = stepper.step(plan, objective, learner.free_weights())
         except LossNotFiniteError:
             self.require_finite(math.inf)
         self.last_update = update
@@ -218,6 +265,7 @@ class Updater:
             self._check_last_update()
         with np.errstate(all="ignore"):
             learner.weights.add(learner.backend, update)
+        return plan, objective
 
     def _objective(self, request: Request) -> Objective:
         try:

@@ -595,7 +595,7 @@ def test_an_average_is_judged_on_a_large_sample_of_an_array_on_the_gpu(gpu):
     data = learner.format._replace(memory_limit=limit).labelled(gpu.to_gpu(x), x[:, :2], False)
     sample = data.rows(np.arange(0, len(x), 2)).subset()
     assert sample.device_bytes(learner.backend)[1] == 0  # no copy is held on the device
-    assert learner.scores(sample, [None]) == pytest.approx(
+    assert learner.queue_scores(sample, [None])() == pytest.approx(
         [dense().error(None, x[::2], x[::2, :2])]
     )
 

@@ -1,5 +1,6 @@
 """The primitives of the GPU backend: for each, its grid and its launches."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from hessianfree.cuda.driver.array import DeviceArray, with_padding
 from hessianfree.cuda.driver.kernels import (
     BLOCK,
     NO_LIMIT,
+    ONE_BLOCK,
     PACK,
     WARP,
     Grid,
@@ -209,6 +211,15 @@ class GpuBackend(
 
     def shift_multiply(self, x: Array, row: Array, factor: Array, out: Array) -> None:
         self._pointwise("shift_multiply", out, x=x, shift=row, factor=factor, out=out)
+
+    def combine_by(self, factors: Array, x: Array, y: Array, out: Array) -> None:
+        self._pointwise("combine_by", out, factors=factors, x=x, y=y, out=out)
+
+    def approach(self, share: Array, target: Array, out: Array) -> None:
+        self.launch("approach", self._filling(out), share=share, target=target, out=out)
+
+    def read_next(self, tape: Array, out: Array) -> None:
+        self.launch("read_next", ONE_BLOCK, tape=tape, out=replace(out, dtype=tape.dtype))
 
     # Rows and losses
 

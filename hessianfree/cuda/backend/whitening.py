@@ -1,7 +1,7 @@
 """The launches of ``cuda_src/whitening.cu``."""
 
 from hessianfree.backend import Array
-from hessianfree.backend.whitening import Adaptation, Limits, Momentum
+from hessianfree.backend.whitening import Adaptation, Limits
 from hessianfree.cuda.backend.runtime import GpuRuntime
 
 
@@ -30,7 +30,7 @@ class GpuWhitening(GpuRuntime):
         x: Array,
         state: Array,
         limits: Limits,
-        how: Momentum,
+        how: Array,
         scale: float,
         mean: Array,
         out: Array,
@@ -40,6 +40,6 @@ class GpuWhitening(GpuRuntime):
             "most_norm": limits.norm,
             "most_gram": limits.gram,
             "scale": scale,
-            **how._asdict(),
+            "how": how,
         }
         self._pointwise("add_momentum", out, x=x, mean=mean, out=out, **numbers)

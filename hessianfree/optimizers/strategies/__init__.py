@@ -1,8 +1,17 @@
 """The ways of making a step: two from conjugate gradient, and one for many small batches."""
 
-from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
+from hessianfree.optimizers.strategies.base import Outcome, Routine, Strategy, Task, UpdateReport
 from hessianfree.optimizers.strategies.long_solves import LongSolves
 from hessianfree.optimizers.strategies.noisy_steps import NoisySteps
 from hessianfree.optimizers.strategies.short_solves import ShortSolves
 
-__all__ = ["LongSolves", "NoisySteps", "Outcome", "ShortSolves", "Strategy", "Task", "UpdateReport"]
+__all__ = [
+    "LongSolves",
+    "NoisySteps",
+    "Outcome",
+    "Routine",
+    "ShortSolves",
+    "Strategy",
+    "Task",
+    "UpdateReport",
+]

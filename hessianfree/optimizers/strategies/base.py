@@ -2,8 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from hessianfree.backend import Array, Precision, VectorBackend
 from hessianfree.objective import VectorObjective
@@ -58,6 +61,22 @@ class Outcome(NamedTuple):
     claim: tuple[LinearSystem, Array, float] | None = None
 
 
+class Routine(NamedTuple):
+    """Updates that need no look at any result, in a half for the host and a half for the device."""
+
+    #: How many of them come next.
+    updates: int
+    #: All that a replay of `step` freezes.
+    key: Hashable
+    #: Float64 vectors of the numbers that change.
+    inputs: tuple[Array, ...]
+    #: Counts an update, and returns the values of its `inputs`, and its variant.
+    advance: Callable[[], tuple[tuple[np.ndarray, ...], Any]]
+    #: Turns the objective's gradient into `update`, for a variant, by primitives alone.
+    step: Callable[[Any], None]
+    update: Array
+
+
 class Strategy(ABC):
     """Makes updates on one backend, for weights of one size."""
 
@@ -81,6 +100,10 @@ class Strategy(ABC):
     @abstractmethod
     def update(self, task: Task) -> Outcome:
         """Compute an update, which is finite and lasts until the next."""
+
+    def routine(self, task: Task) -> Routine | None:
+        """The updates after the one that it has just made, if they are a matter of routine."""
+        return None
 
     def fit(self, point: Point[Any], shift: float) -> None:
         """Get any preconditioner ready for an update."""

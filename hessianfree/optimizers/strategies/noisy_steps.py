@@ -6,8 +6,12 @@ then hover above a minimum, and the loop's average of them is the model.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hessianfree.backend import Backend
 from hessianfree.curvature.whitening import Whitening
@@ -15,7 +19,7 @@ from hessianfree.nn.parameters import Block
 from hessianfree.optimizers import tuning
 from hessianfree.optimizers.cg import ConjugateGradient
 from hessianfree.optimizers.strategies import base
-from hessianfree.optimizers.strategies.base import Outcome, Strategy, Task, UpdateReport
+from hessianfree.optimizers.strategies.base import Outcome, Routine, Strategy, Task, UpdateReport
 
 
 @dataclass
@@ -59,25 +63,38 @@ class NoisySteps(Strategy):
     ) -> None:
         super().__init__(solver, preconditioner)
         assert isinstance(self.backend, Backend)
+        self._backend = self.backend
         self._layout = [list(block) for block in blocks]
         self._whitening = Whitening(self.backend, solver.size, blocks)
         self._size = StepSize(tuning.NOISY)
+        #: Those of the gradient and of the weights: first in the direction, and then in the step.
+        self._factors = self.backend.vector(4, np.float64)
 
     def update(self, task: Task) -> Outcome:
-        backend, objective, free = self.backend, task.objective, task.point.free
-        direction, step, loss = self._whitening.vector, task.last_solution, None
-        backend.combine(1, objective.gradient(), task.weight_decay, objective.weights, direction)
-        if self._whitening.updates % tuning.NOISY.check_period == 0:
-            loss = self._check(task)
-        if free is not None:
-            backend.multiply(direction, free, direction)
-        self._whitening.apply(task.point.precision)
-        size = self._size.at(self._whitening.updates, objective.count)
-        backend.combine(-size, direction, -size * task.shrinkage, objective.weights, step)
-        if free is not None:
-            backend.multiply(step, free, step)
-        report = None if loss is None else UpdateReport(loss, size, 0, 0, task.point.precision)
-        return Outcome(step, task.damping, report)
+        whitening, precision = self._whitening, task.point.precision
+        loss = self._check(task) if whitening.updates % tuning.NOISY.check_period == 0 else None
+        size = self._size.at(whitening.updates + 1, task.objective.count)
+        self.backend.upload(_factors(task, size), self._factors)
+        self._step(task, partial(whitening.apply, precision))
+        report = None if loss is None else UpdateReport(loss, size, 0, 0, precision)
+        return Outcome(task.last_solution, task.damping, report)
+
+    def routine(self, task: Task) -> Routine:
+        whitening, precision, free = self._whitening, task.point.precision, task.point.free
+
+        def advance() -> tuple[tuple[np.ndarray, ...], bool]:
+            momentum, adapts = whitening.advance()
+            size = self._size.at(whitening.updates, task.objective.count)
+            return (_factors(task, size), np.array(momentum)), adapts
+
+        return Routine(
+            updates=-whitening.updates % tuning.NOISY.check_period,
+            key=(self, precision, id(free), id(task.last_solution)),
+            inputs=(self._factors, whitening.momentum),
+            advance=advance,
+            step=lambda adapts: self._step(task, partial(whitening.whiten, precision, adapts)),
+            update=task.last_solution,
+        )
 
     def calm(self) -> None:
         self._size.calm(self._whitening.updates)
@@ -91,9 +108,24 @@ class NoisySteps(Strategy):
             self._whitening.load_state_dict(state["whitening"])
             self._size.ceiling = state["ceiling"]
 
+    def _step(self, task: Task, whiten: Callable[[], None]) -> None:
+        backend, weights, free = self._backend, task.objective.weights, task.point.free
+        direction, step = self._whitening.vector, task.last_solution
+        backend.combine_by(self._factors[:2], task.objective.gradient(), weights, direction)
+        if free is not None:
+            backend.multiply(direction, free, direction)
+        whiten()
+        backend.combine_by(self._factors[2:], direction, weights, step)
+        if free is not None:
+            backend.multiply(step, free, step)
+
     def _check(self, task: Task) -> float:
         """Wait for the device, refuse an overflow, and return the objective."""
         base.require_finite_loss(loss := base.objective_now(task))
-        base.require_finite_gradient(self.backend, self._whitening.vector)
+        base.require_finite_gradient(self.backend, task.objective.gradient())
         self._size.observe(loss, task.sizes.usual_loss, self._whitening.updates)
         return loss
+
+
+def _factors(task: Task, size: float) -> np.ndarray:
+    return np.array([1, task.weight_decay, -size, -size * task.shrinkage])
