@@ -4,6 +4,7 @@
 // Where they lie comes from a table, because working that out would take longer than the products.
 // Images have zeroed padding and aligned rows, so a pack can always be read whole, and fewer than
 // 2^31 packs. Warps work alone, straight from the caches: with few channels, there is little to share.
+#include "activations.cuh"
 #include "image_stencil.cuh"
 #include "tensor_cores.cuh"
 
@@ -58,9 +59,21 @@ KERNEL arrange_filters(View<const Real> filters, Index cells, Index transposed, 
     });
 }
 
-template <int TILES>
+// A thread's two neighbouring channels of a row, which may be zeros of the padding.
+template <class T>
+struct alignas(2 * sizeof(T)) Both {
+    T first, second;
+};
+
+template <class T>
+__device__ Both<T>& both_at(View<T> image, unsigned row, unsigned col) {
+    return *reinterpret_cast<Both<T>*>(&image(row, col));
+}
+
+// Before the sums are written, adjust(for_each_place) may change them.
+template <int TILES, class Adjust>
 __device__ void convolve(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
-                         View<Signal> out, bool increment) {
+                         View<Signal> out, Adjust adjust) {
     const unsigned rows = out.rows, tiles = tiles_in(out.cols), ways = TILES < WIDE_TILES ? 1 : (tiles + TILES - 1) / TILES;
     const unsigned top = warp_index() / ways * 8 * ROW_GROUPS, first_tile = warp_index() % ways * TILES;
     if (top >= rows) return;
@@ -87,33 +100,73 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
         for (int i = 0; i < TILES * ROW_GROUPS / 2; ++i) multiply_chunk(sums[i / TILES][i % TILES], patches[i / TILES], weights[i % TILES]);
     }
 
-    // A thread has two neighbouring channels, which may be zeros of the padding.
-    struct alignas(2 * sizeof(Signal)) Both {
-        Signal first, second;
-    };
-    Both* const corner = reinterpret_cast<Both*>(&out(top + lane_group(), 8 * first_tile + example_of(0)));
     const auto for_each_place = [&](auto body) {
 #pragma unroll
         for (int i = 0; i < ROW_GROUPS * TILES; ++i) {
             const int group = i / TILES, tile = i % TILES;
-            if (top + 8 * group + lane_group() < rows && first_tile + tile < tiles)
-                body(corner[4 * (group * int(out.stride) + tile)], &sums[group / 2][tile][group % 2 * 2]);
+            const unsigned row = top + 8 * group + lane_group();
+            if (row < rows && first_tile + tile < tiles)
+                body(row, 8 * (first_tile + tile) + example_of(0), &sums[group / 2][tile][group % 2 * 2]);
         }
     };
-    if (increment) for_each_place([](Both base, float* found) { found[0] += Real(base.first), found[1] += Real(base.second); });
-    for_each_place([](Both& both, float* found) { both = {Signal(found[0]), Signal(found[1])}; });
+    adjust(for_each_place);
+    for_each_place([&](unsigned row, unsigned col, float* found) { both_at(out, row, col) = {Signal(found[0]), Signal(found[1])}; });
+}
+
+template <int TILES>
+__device__ void convolve_or_add(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
+                                View<Signal> out, bool increment) {
+    convolve<TILES>(table, count, x, arranged, out, [&](auto for_each_place) {
+        if (increment)
+            for_each_place([&](unsigned row, unsigned col, float* found) {
+                const Both<Signal> base = both_at(out, row, col);
+                found[0] += Real(base.first), found[1] += Real(base.second);
+            });
+    });
 }
 
 KERNEL convolve_narrow(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
                        View<Signal> out, Index increment) {
     follow_earlier_work();
-    convolve<NARROW_TILES>(table, count, x, arranged, out, increment);
+    convolve_or_add<NARROW_TILES>(table, count, x, arranged, out, increment);
 }
 
 KERNEL convolve_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
                      View<Signal> out, Index increment) {
     follow_earlier_work();
-    convolve<WIDE_TILES>(table, count, x, arranged, out, increment);
+    convolve_or_add<WIDE_TILES>(table, count, x, arranged, out, increment);
+}
+
+// With the bias and a ReLU, for which `activate` would take half as long again. `derivative` is optional.
+template <int TILES>
+__device__ void rectify(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
+                        View<const Real> bias, Real most, View<Signal> out, View<Real> derivative) {
+    const Real constants[] = {most, 0, 0, 0};
+    convolve<TILES>(table, count, x, arranged, out, [&](auto for_each_place) {
+        for_each_place([&](unsigned, unsigned col, float* found) {
+            for (int i = 0; i < 2; ++i) found[i] += col + i < bias.cols ? bias[col + i] : 0;
+        });
+        for_each_place([&](unsigned row, unsigned col, float* found) {
+            Real slopes[2];
+            for (int i = 0; i < 2; ++i) {
+                const ValueAndDerivative result = evaluate(RELU, found[i], constants);
+                found[i] = result.value, slopes[i] = col + i < bias.cols ? result.derivative : 0;
+            }
+            if (derivative.data) both_at(derivative, row, col) = {slopes[0], slopes[1]};
+        });
+    });
+}
+
+KERNEL rectify_narrow(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
+                      View<const Real> bias, double most, View<Signal> out, View<Real> derivative) {
+    follow_earlier_work();
+    rectify<NARROW_TILES>(table, count, x, arranged, bias, most, out, derivative);
+}
+
+KERNEL rectify_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
+                    View<const Real> bias, double most, View<Signal> out, View<Real> derivative) {
+    follow_earlier_work();
+    rectify<WIDE_TILES>(table, count, x, arranged, bias, most, out, derivative);
 }
 
 // The gradient of the filters and then the bias, as a sum of the rows of `partials`. Each is over

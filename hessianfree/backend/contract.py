@@ -209,6 +209,13 @@ class Backend(
         self.iadd(x, row)
         self.multiply(x, factor, out)
 
+    def convolve_and_activate(
+        self, source: Any, filters: Array, f: Activation, bias: Array, out: Array, derivative: Array
+    ) -> None:
+        """`activate` what the `Convolution` `source` makes of `filters`."""
+        source.apply(filters, out)
+        self.activate(f, out, bias, out, derivative)
+
     # Primitives whose numbers are on the device, so that one replay serves as they change
 
     def combine_by(self, factors: Array, x: Array, y: Array, out: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Array, Backend
+from hessianfree.backend import Activation, Array, Backend
 from hessianfree.cuda.driver.array import DeviceArray
 from hessianfree.nn.jacobians import (
     Diagonal,
@@ -95,6 +95,13 @@ def note_memory(nonlinearity: Nonlinearity, state: State) -> None:
         state.memory = copy.deepcopy(getattr(nonlinearity, "state", None))
 
 
+def fused_formula(nonlinearity: Nonlinearity, state: State) -> Activation | None:
+    """The nonlinearity, if one primitive can add a bias and evaluate it in place."""
+    base, in_place = memoryless_part(nonlinearity), state.logits is state.output
+    is_fused = in_place and state.rates is None and not is_plain(base, Linear)
+    return formula_of(base) if is_fused else None
+
+
 def activate(
     backend: Backend, nonlinearity: Nonlinearity, state: State, bias: Array, rows: slice = ALL
 ) -> None:
@@ -106,8 +113,7 @@ def activate(
     base = memoryless_part(nonlinearity)
     formula, linear = formula_of(base), is_plain(base, Linear)
     in_place = state.logits is state.output
-    fuses_bias = formula is not None and in_place and not linear and state.rates is None
-    if bias is not None and not fuses_bias:
+    if bias is not None and fused_formula(nonlinearity, state) is None:
         backend.iadd(logits, bias)
         bias = None
     if state.rates is not None:

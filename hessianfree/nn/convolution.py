@@ -8,7 +8,9 @@ import numpy as np
 from hessianfree.backend import Array, Backend
 from hessianfree.backend.convolution import Convolution
 from hessianfree.backend.images import Stencil, sliding
+from hessianfree.nn.activation import fused_formula
 from hessianfree.nn.affine import AffinePasses, affine
+from hessianfree.nn.jacobians import Diagonal
 from hessianfree.nn.layer import Fit, Link, Wiring
 from hessianfree.nn.layer_io import Feed, LayerIO, sampling_step
 from hessianfree.nn.parameters import Block, Form
@@ -77,6 +79,18 @@ class Conv(Staged):
                 _convolution(scratch, self._stencil(link.shape), link, link.source)
                 for link in wiring.links
             ]
+
+    def forward(self, backend: Backend, wiring: Wiring, state: State, steps: range) -> None:
+        f = fused_formula(self.activation, state)
+        if f is None or self._is_dense or len(wiring.links) > 1:
+            super().forward(backend, wiring, state, steps)
+            return
+        (source,), block, weights = state.work, wiring.links[0].block, wiring.weights
+        derivative = state.jacobian.entries if isinstance(state.jacobian, Diagonal) else None
+        source.refresh()
+        backend.convolve_and_activate(
+            source, block.matrix(weights), f, block.bias(weights), state.output, derivative
+        )
 
     def drive(self, backend: Backend, wiring: Wiring, state: State, rows: slice) -> Array | None:
         if self._is_dense:

@@ -70,7 +70,14 @@ class ImplicitConvolution:
             self._backend.copy(self._image, self._source)
 
     def apply(self, filters: Array, out: Array, increment: bool = False) -> None:
-        self._forward.convolve(self._source, filters, out, increment)
+        self._forward.multiply("convolve", self._source, filters, out, increment=increment)
+
+    def rectify(
+        self, filters: Array, bias: Array, most: float, out: Array, derivative: Array
+    ) -> None:
+        """`apply`, and then a ReLU as in ``activate``."""
+        further = {"bias": bias, "most": most, "derivative": derivative}
+        self._forward.multiply("rectify", self._source, filters, out, **further)
 
     def gradient(self, cotangent: Array, out: Array) -> None:
         self._forward.correlate(self._source, cotangent, out)
@@ -79,7 +86,7 @@ class ImplicitConvolution:
         self._backward = self._backward or _Gathering(
             self._backend, self._stencil, cotangent, self._image.shape[1], transposed=True
         )
-        self._backward.convolve(cotangent, filters, self._image, increment)
+        self._backward.multiply("convolve", cotangent, filters, self._image, increment=increment)
 
 
 class _Gathering:
@@ -108,7 +115,7 @@ class _Gathering:
             table=self._table,
         )
 
-    def convolve(self, x: Array, filters: Array, out: Array, increment: bool) -> None:
+    def multiply(self, kernel: str, x: Array, filters: Array, out: Array, **further: Any) -> None:
         self._backend.launch(
             "arrange_filters",
             Grid.over_packs(self._arranged.shape, NO_LIMIT),
@@ -118,7 +125,7 @@ class _Gathering:
             out=self._arranged,
         )
         warps = ceil_div(out.shape[0], 8 * ROW_GROUPS) * self._channel_ways
-        self._launch("convolve", warps, x=x, arranged=self._arranged, out=out, increment=increment)
+        self._launch(kernel, warps, x=x, arranged=self._arranged, out=out, **further)
 
     def correlate(self, x: Array, cotangent: Array, out: Array) -> None:
         backend, rows, stride = self._backend, cotangent.shape[0], 4 * ROW_GROUPS

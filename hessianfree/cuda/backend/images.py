@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hessianfree.backend import Array, Precision
+from hessianfree.backend import Activation, Array, Precision
 from hessianfree.backend.convolution import Convolution, TiledConvolution
 from hessianfree.backend.images import Response, Stencil
 from hessianfree.cuda.backend.convolution import ImplicitConvolution, stencil_arguments
@@ -24,6 +24,14 @@ class GpuImages(GpuRuntime):
         if precision is Precision.FULL or not ImplicitConvolution.suits(stencil, image, channels):
             return TiledConvolution(self, stencil, image, channels, precision)
         return ImplicitConvolution(self, stencil, image, channels, precision)
+
+    def convolve_and_activate(
+        self, source: Any, filters: Array, f: Activation, bias: Array, out: Array, derivative: Array
+    ) -> None:
+        if isinstance(source, ImplicitConvolution) and f.name == "RELU" and not f.source:
+            source.rectify(filters, bias, f.constants[0], out, derivative)
+        else:
+            super().convolve_and_activate(source, filters, f, bias, out, derivative)
 
     def flatten(self, image: Array, out: Array) -> None:
         self._pointwise("flatten", out, image=image, out=out)
