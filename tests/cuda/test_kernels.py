@@ -75,6 +75,14 @@ def test_take_rows(agree, steps):
     agree(lambda b, x, rows, out: b.take_rows(x, rows, out), source, np.array([5, 0, 0, 2]), out)
 
 
+@pytest.mark.parametrize("size", [1, 7, 1030])
+def test_arithmetic_with_numbers_on_the_device(agree, size):
+    x, y = normal(size, size)
+    agree(lambda b, x, y: b.combine_by(b.to_device(np.array([0.5, -2])), x, y, y), x, y)
+    agree(lambda b, x, y: b.approach(b.to_device(np.array([0.3])), x, y), x, y)
+    agree(lambda b, x, y: b.approach(b.to_device(np.zeros(1)), x, y), x * np.inf, y)
+
+
 @every_shape
 def test_arithmetic(agree, shape):
     x, y, out, row = normal(shape, shape, shape, shape[1])

@@ -17,8 +17,8 @@ import hessianfree as hf
 from hessianfree.backend import Precision
 from hessianfree.cuda.backend import GpuBackend
 from hessianfree.optimizers import tuning
+from hessianfree.training.bursts import Bursts
 from hessianfree.training.learner import Request
-from hessianfree.training.updates import Updater
 from tests.cases import CASES
 from tests.conftest import SEARCH_PATH, tune
 from tests.internals import backend_of, objective_of
@@ -109,17 +109,20 @@ def wide_net(use_gpu=True, **options):
     return hf.FFNet([5, 40, 40, 2], layers="tanh", rng=0, use_gpu=use_gpu, **options)
 
 
-def test_a_whitened_update_is_two_graphs_and_three_launches(machine, monkeypatch):
-    counts, update = [], Updater._update
-    monkeypatch.setattr(
-        Updater, "_update", lambda *given: counts.append(counted(machine, partial(update, *given)))
-    )
+def test_a_whitened_update_is_one_graph(machine, monkeypatch):
+    counts, make = [], Bursts.make
+
+    def counting(*given):
+        made = []
+        counts.append(counted(machine, lambda: made.append(make(*given))))
+        return made[0]
+
+    monkeypatch.setattr(Bursts, "make", counting)
     x, y, batch = many_batches()
-    optimizer = hf.opt.HessianFree(weight_decay=0)
-    history = wide_net().run_epochs(x, y, optimizer, 2, batch, print_period=None)
+    history = wide_net().run_epochs(x, y, None, 2, batch, print_period=None)
     assert history.preconditioner == ["whitening"] * 2
-    usual = {"graph launches": 2, "launches": 3, "uploaded bytes": 8 * batch}
-    assert counts[2:] == [usual] * 22
+    assert len(counts) == 2 and counts[1].keys() == {"graph launches", "uploaded bytes"}
+    assert counts[1]["graph launches"] == 11
 
 
 def test_whitened_updates_follow_a_changed_loss_and_other_data(gpu):

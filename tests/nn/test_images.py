@@ -14,6 +14,7 @@ from hessianfree.loss_funcs import CrossEntropy, SparseL2, SquaredError
 from hessianfree.nn.linearization import Linearization
 from hessianfree.nn.model import Site
 from hessianfree.nn.scratch import Scratch
+from hessianfree.nonlinearities.base import formula_of
 from hessianfree.training import finite_differences
 from tests.cases import direction, log_cosh, sine
 from tests.curvature.test_derivatives import relative_error
@@ -196,6 +197,27 @@ def test_the_gathering_kernels_against_stored_patches(count, thread_order):
         results.append([backend.download(array) for array in (image, out, gradient)])
     for found, expected in zip(*results, strict=True):  # small whole numbers are not rounded
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("channels", [3, 11, 37])
+@pytest.mark.parametrize("differentiates", [False, True])
+def test_a_convolution_rectifies_its_own_sums(channels, differentiates, thread_order):
+    stencil, f = Stencil((4, 3), (2, 3), (2, 1), (1, 1)), formula_of(hf.nl.ReLU(max=9))
+    rng, results = np.random.default_rng(0), []
+    values = [rng.integers(-3, 4, shape).astype(np.float32) for shape in [(60, 5), (31, channels)]]
+    for backend in (NumpyBackend(np.float32), GpuBackend(np.float32)):
+        image, weights = backend.matrix(60, 5), backend.to_device(values[1])
+        out, slopes = (backend.matrix(45, channels) for _ in range(2))
+        backend.upload(values[0], image)
+        product = backend.convolution(stencil, image, channels, Precision.TF32)
+        product.refresh()
+        bias, derivative = weights[-1:].reshape(channels), slopes if differentiates else None
+        backend.convolve_and_activate(product, weights[:-1], f, bias, out, derivative)
+        results.append([backend.download(array) for array in (out, slopes)])
+    np.testing.assert_equal(*results)
+    assert {0, 9} < set(results[0][0].flat)
+    for array, expected in zip((out, slopes), results[0], strict=True):
+        assert backend.download(array.padded).sum() == expected.sum()
 
 
 def assert_close_at_every_precision(name):
