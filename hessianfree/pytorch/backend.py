@@ -1,7 +1,7 @@
 """The backends whose arrays are tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from hessianfree.backend import Array, MatrixBackend, Precision, VectorBackend
 from hessianfree.backend.cpu_factors import PortableInverses
 from hessianfree.backend.cpu_whitening import NumpyWhitening
+from hessianfree.pytorch.cuda_graphs import Recorder
 
 NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
@@ -133,3 +134,20 @@ class QueuedMatrices(TorchMatrices):
 
     def _clear_unless(self, condition: Tensor, out: Tensor) -> None:
         out.masked_fill_(~condition, 0)
+
+
+class RecordedMatrices(QueuedMatrices):
+    """With CUDA graphs, without which each of its small operations would wait for the host."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self._recorder = Recorder(device)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self._recorder.record(work)
+
+    def branch(self) -> Any:
+        return self._recorder.branch()
+
+    def join(self) -> None:
+        self._recorder.join()

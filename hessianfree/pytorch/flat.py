@@ -1,10 +1,28 @@
 """Several tensors, seen as one vector."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class Packed:
+    """A `vector`, and its `parts` in the real shapes of some tensors. It starts as zeros.
+
+    One operation on the vector costs the host far less than one on each part.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        lengths = [length(tensor) for tensor in tensors]
+        self.vector = real(widest(tensors).detach()).new_zeros(sum(lengths))
+        pairs = zip(self.vector.split(lengths), tensors, strict=True)
+        self.parts = [part.view(real(tensor.detach()).shape) for part, tensor in pairs]
+
+    def covering(self, indices: Collection[int]) -> list[Tensor]:
+        """Tensors that hold just these parts."""
+        is_all = len(indices) == len(self.parts)
+        return [self.vector] if is_all else [self.parts[index] for index in indices]
 
 
 def joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:

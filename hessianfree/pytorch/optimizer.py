@@ -193,18 +193,9 @@ class HessianFree(torch.optim.Optimizer):
         """
         if (closure is None) == (forward is None):
             raise TypeError(_NEEDS_CLOSURE)
-        parts = _parts_of(forward if closure is None else closure, loss)
-        settings, candidates = Settings.of(self.param_groups), self._candidates()
-        decay = Decay(self)
-        if (found := self._minibatches.step(self, settings, candidates, parts, decay)) is not None:
-            return found
-        if not decay.automatic:
-            return self._solve(settings, candidates, parts, decay)[0]
-        trainee = Trainee(self, decay, partial(_linearized, candidates, parts))
-        with trainee.on_trial():
-            before, after = self._solve(settings, candidates, parts, decay)
-            trainee.advance(after, self._solver is not None and self._solver.is_full_batch)
-        return before
+        # To hand a pass to autograd's thread for the GPU takes about as long as a small pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._step(_parts_of(forward if closure is None else closure, loss))
 
     def covariance(
         self,
@@ -238,6 +229,19 @@ class HessianFree(torch.optim.Optimizer):
             if not isinstance(linear, Linearization):
                 raise ValueError("a covariance needs all the data in one piece, in one process")
             return covariance(linear, candidates, absolute_sigma)
+
+    def _step(self, parts: list[Callables]) -> Tensor:
+        settings, candidates = Settings.of(self.param_groups), self._candidates()
+        decay = Decay(self)
+        if (found := self._minibatches.step(self, settings, candidates, parts, decay)) is not None:
+            return found
+        if not decay.automatic:
+            return self._solve(settings, candidates, parts, decay)[0]
+        trainee = Trainee(self, decay, partial(_linearized, candidates, parts))
+        with trainee.on_trial():
+            before, after = self._solve(settings, candidates, parts, decay)
+            trainee.advance(after, self._solver is not None and self._solver.is_full_batch)
+        return before
 
     def _solve(
         self, settings: Settings, candidates: list[Tensor], parts: list[Callables], decay: Decay

@@ -88,10 +88,9 @@ def require_known_keys(group: dict[str, Any]) -> None:
 def trainable(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
     """The parameters that are not frozen, each once."""
     found = list(dict.fromkeys(p for group in groups for p in group["params"] if p.requires_grad))
-    if len(devices := {str(p.device) for p in found}) > 1:
-        raise ValueError(
-            f"the parameters must all be on one device, not on {' and '.join(sorted(devices))}"
-        )
+    if len(devices := {p.device for p in found}) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"the parameters must all be on one device, not on {names}")
     for parameter in found:
         if parameter.dtype.to_real() not in NUMPY_TYPES:
             raise TypeError(

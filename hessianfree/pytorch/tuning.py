@@ -200,7 +200,7 @@ class WhitenedTuning:
 class CaptureTuning:
     """When a function is replayed as a CUDA graph."""
 
-    patience: int = 2  # steps that repeat a trace before it is captured, which costs about as many
+    patience: int = 1  # steps that repeat a trace before it is captured, which costs about as many
     mismatch: float = 1e-3  # between a replay's residuals and a call's, which are mostly identical
 
 

@@ -14,8 +14,7 @@ import torch
 from scipy.optimize import line_search
 from torch import Tensor
 
-from hessianfree.pytorch import HessianFree
-from hessianfree.pytorch.derivatives import cuda_graphs
+from hessianfree.pytorch import HessianFree, cuda_graphs
 from profiling.optimizers.matrix_rules import Soap
 from profiling.pytorch.equations import Equation
 

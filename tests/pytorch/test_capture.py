@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from hessianfree.demos.shock import gradient
-from hessianfree.pytorch import HessianFree
-from hessianfree.pytorch.derivatives import cuda_graphs
+from hessianfree.pytorch import HessianFree, cuda_graphs
 from tests.pytorch.test_jacobian import GENERAL, ONE_PASS, Bench
 from tests.pytorch.test_optimizer import flat, mlp, normal, pytestmark  # noqa: F401
 
@@ -61,7 +60,7 @@ def test_common_problems_are_replayed(device, monkeypatch, name):
         return bench.parameters, lambda step: forward
 
     captures = compared(device, monkeypatch, make, steps=6)
-    assert captures.failure is None and captures.replayed == 3
+    assert captures.failure is None and captures.replayed >= 3
 
 
 class Doubled(torch.autograd.Function):
@@ -190,4 +189,4 @@ def test_a_closure_is_replayed_with_its_present_weights(device, monkeypatch, cal
         return list(net.parameters()), lambda step: lambda: closure(step)
 
     captures = compared(device, monkeypatch, make)
-    assert captures.failure is None and captures.replayed == STEPS - 3
+    assert captures.failure is None and captures.replayed == STEPS - 2

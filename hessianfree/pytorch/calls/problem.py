@@ -234,7 +234,7 @@ class Problem(WholeProblem):
                 f"the loss was {first:.7g} and then {again:.7g} at the same parameters, so steps "
                 "cannot be judged: choose the batch outside the callables",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=9,
             )
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hessianfree.pytorch import tuning
+from hessianfree.pytorch import cuda_graphs, tuning
 from hessianfree.pytorch.calls.graph import Graph
 from hessianfree.pytorch.calls.problem import Problem, half_sum_of_squares
 from hessianfree.pytorch.calls.trace import Trace
-from hessianfree.pytorch.derivatives import cuda_graphs
 from hessianfree.pytorch.derivatives.jacobian import Assembler, Jacobian
 from hessianfree.pytorch.derivatives.linearization import Linearization
 from hessianfree.pytorch.derivatives.passes import Passes

@@ -30,5 +30,5 @@ def warn_of_hidden_slope(problem: WholeProblem, linear: WholeLinearization) -> N
         "cannot see: give every torch.autograd.grad create_graph=True, and compute detached "
         "weights and targets before the step, outside the callable",
         RuntimeWarning,
-        stacklevel=6,
+        stacklevel=7,
     )

@@ -28,10 +28,14 @@ class Batch:
     rows : int or None
         The length of the first input. It is None, like the next, if no module was given data.
     fingerprint : Tensor or None
-        A number that other inputs all but surely change. It is on their device.
+        A number that other inputs all but surely change. It is on their device, and is found
+        only if the batch `is_compared` with another.
     """
 
-    def __init__(self, modules: Sequence[torch.nn.Module] | None = None) -> None:
+    def __init__(
+        self, modules: Sequence[torch.nn.Module] | None = None, is_compared: bool = True
+    ) -> None:
+        self._is_compared = is_compared
         self.rows: int | None = None
         self.fingerprint: Tensor | None = None
         self.modules, self._hooks = modules, list[RemovableHandle]()
@@ -68,6 +72,7 @@ class Batch:
             if inputs:
                 self.__exit__()
                 self.modules, self.rows = [module], len(inputs[0])
+            if inputs and self._is_compared:
                 self.fingerprint = sum(_mixed(x).to(inputs[0].device) for x in inputs)  # type: ignore[assignment]
 
 

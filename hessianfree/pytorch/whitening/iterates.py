@@ -4,7 +4,7 @@ Gradients are taken between the two, as in schedule-free learning (Defazio et al
 is near the average, so a step's loss and batch norm's statistics are about those of the average.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,87 +13,93 @@ from torch import Tensor
 
 from hessianfree.pytorch import tuning
 from hessianfree.pytorch.bounds import Box
-from hessianfree.pytorch.flat import real
-
-_NAMES = "latest", "average", "start"
+from hessianfree.pytorch.flat import Packed, real
 
 
 class Iterates:
-    """The `latest` weights and their `average`, each as a real tensor for every parameter.
+    """The `latest` weights and their `average`.
 
     Attributes
     ----------
-    start : list of Tensor
+    latest, average : Packed
+    start : Packed or None
         The weights that `restart` goes back to. It may be cleared.
     """
 
     def __init__(self, parameters: Sequence[Tensor], pace: tuning.Pace) -> None:
         self._parameters, self._pace = parameters, pace
-        self._edited: dict[int, Tensor] = {}
-        self.latest, self.average, self.start = (
-            [x.clone() for x in self._values()] for _ in _NAMES
-        )
+        self._is_mixed = len({parameter.dtype.to_real() for parameter in parameters}) > 1
+        self._is_edited: Tensor | None = None
+        self.latest, self.average, self._point, start = (Packed(parameters) for _ in range(4))
+        self.start: Packed | None = start
+        for each in self.latest, self.average, start:
+            torch._foreach_copy_(each.parts, self._values())
 
     @contextmanager
-    def probed(self, updates: int, may_wait: bool) -> Iterator[None]:
-        """Inside, the parameters are where a gradient is due. After, they are the average."""
+    def probed(self, free: Collection[int], updates: int, may_wait: bool) -> Iterator[None]:
+        """Inside, the `free` parameters are where a gradient is due. After, all are the average."""
         values, pace, half_life = self._values(), self._pace, tuning.WHITENED.lead_half_life
         lead = pace.last_lead + (pace.first_lead - pace.last_lead) / (1 + updates / half_life)
-        self._adopt_edits(values, may_wait)
+        torch._foreach_copy_(self._point.parts, values)
+        self._adopt_edits(self._point.vector, may_wait)
         try:
-            torch._foreach_lerp_(self._free(values), self._free(self.latest), lead)
+            torch._foreach_lerp_(self._point.covering(free), self.latest.covering(free), lead)
+            torch._foreach_copy_(values, self._point.parts)
             torch.clear_autocast_cache()
             yield
         finally:
-            torch._foreach_copy_(values, self.average)
+            torch._foreach_copy_(values, self.average.parts)
+            if self._is_mixed:  # or their rounding would pass for an edit
+                torch._foreach_copy_(self.average.parts, values)
             torch.clear_autocast_cache()
 
-    def follow(self, moved: Sequence[int], updates: int, boxes: Sequence[Box] | None) -> None:
+    def follow(self, moved: Collection[int], updates: int, box: Box | None) -> None:
         """Take the latest weights of some parameters into the average, within their bounds."""
-        recency = tuning.WHITENED.recency
-        averages, latest = ([each[i] for i in moved] for each in (self.average, self.latest))
-        torch._foreach_lerp_(averages, latest, recency / (recency + updates - 1))
+        recency, latest, average = tuning.WHITENED.recency, self.latest, self.average
+        share = recency / (recency + updates - 1)
+        torch._foreach_lerp_(average.covering(moved), latest.covering(moved), share)
         # A weight that is edited after every step would never get anywhere at the average's pace.
-        for index in self._edited.keys() & moved:
-            average = self.average[index]
-            torch.where(self._edited[index], self.latest[index], average, out=average)
-        for index in moved if boxes else ():
-            for each in self.latest[index], self.average[index]:
-                each.clamp_(*(side.to(each) for side in boxes[index]))  # type: ignore[index]
+        if self._is_edited is not None:
+            torch.where(self._is_edited, latest.vector, average.vector, out=average.vector)
+        if box:
+            latest.vector.clamp_(*box)
+            average.vector.clamp_(*box)
         torch.autograd.graph.increment_version([self._parameters[i] for i in moved])
 
-    def restart(self) -> None:
-        """Take back all steps."""
+    def restart(self, free: Collection[int]) -> None:
+        """Take back all steps of some parameters."""
+        assert self.start is not None
         for each in self.latest, self.average:
-            torch._foreach_copy_(self._free(each), self._free(self.start))
+            torch._foreach_copy_(each.covering(free), self.start.covering(free))
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of all three."""
-        return {name: [x.clone() for x in getattr(self, name)] for name in _NAMES}
+        return {"start": []} | {
+            name: [part.clone() for part in each.parts] for name, each in self._named().items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
-        if [x.shape for x in state["latest"]] != [x.shape for x in self.latest]:
+        if [x.shape for x in state["latest"]] != [x.shape for x in self.latest.parts]:
             raise ValueError("the optimizer's state has other shapes: is it from another model?")
-        del self.start[len(state["start"]) :]
-        for name in _NAMES:
-            for own, stored in zip(getattr(self, name), state[name], strict=True):
+        if not state["start"]:
+            self.start = None
+        for name, each in self._named().items():
+            for own, stored in zip(each.parts, state[name], strict=True):
                 own.copy_(stored)
+
+    def _named(self) -> dict[str, Packed]:
+        named = {"latest": self.latest, "average": self.average, "start": self.start}
+        return {name: each for name, each in named.items() if each}
 
     def _values(self) -> list[Tensor]:
         return [real(parameter.data) for parameter in self._parameters]
 
-    def _free(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Those of the parameters that are not frozen."""
-        return [x for x, p in zip(tensors, self._parameters, strict=True) if p.requires_grad]
-
-    def _adopt_edits(self, values: list[Tensor], may_wait: bool) -> None:
+    def _adopt_edits(self, values: Tensor, may_wait: bool) -> None:
         """Start again from each weight that is not as the last step left it."""
-        self._edited = {}
-        for index, value in enumerate(values):
-            latest, average = self.latest[index], self.average[index]
-            if not (may_wait and torch.equal(value, average)):
-                self._edited[index] = is_edited = value != average
-                for hidden in latest, *self.start[index : index + 1]:
-                    torch.where(is_edited, value, hidden, out=hidden)
-                average.copy_(value)
+        self._is_edited = None
+        if not (may_wait and torch.equal(values, self.average.vector)):
+            self._is_edited = values != self.average.vector
+            for hidden in filter(None, (self.latest, self.start)):
+                torch.where(self._is_edited, values, hidden.vector, out=hidden.vector)
+            self.average.vector.copy_(values)

@@ -35,10 +35,12 @@ class RunningStatistics:
         for buffer, copy in self._copies.items():
             buffer.data.copy_(copy)
 
-    def restore_unless(self, condition: Tensor) -> None:
-        """As `restore`, by a flag on the device, for which the host does not wait."""
-        for buffer, copy in self._copies.items():
-            torch.where(condition.to(copy.device), buffer, copy, out=buffer.data)
+    def restore_unless_finite(self, loss: Tensor) -> None:
+        """As `restore`, by a loss on the device, for which the host does not wait."""
+        if self._copies:
+            is_finite = loss.isfinite()
+            for buffer, copy in self._copies.items():
+                torch.where(is_finite.to(copy.device), buffer, copy, out=buffer.data)
 
     def _add(self, module: torch.nn.Module, _: Any) -> None:
         if not torch.compiler.is_compiling() and isinstance(module, _NormBase):

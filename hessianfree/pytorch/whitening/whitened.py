@@ -1,7 +1,7 @@
 """Whitened steps on a PyTorch model, for many small batches. Each takes one gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -13,11 +13,11 @@ from hessianfree.backend import Precision
 from hessianfree.curvature.whitening import Whitening
 from hessianfree.optimizers.strategies import UpdateReport
 from hessianfree.pytorch import tuning
-from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
+from hessianfree.pytorch.backend import QueuedMatrices, RecordedMatrices, TorchMatrices
 from hessianfree.pytorch.bounds import Box
 from hessianfree.pytorch.calls.problem import Callables
 from hessianfree.pytorch.decay import Decay
-from hessianfree.pytorch.flat import joined, parted, real, widest
+from hessianfree.pytorch.flat import Packed, joined, real, widest
 from hessianfree.pytorch.layout import Layout
 from hessianfree.pytorch.ranks import Ranks
 from hessianfree.pytorch.whitening.batches import Batch
@@ -47,17 +47,22 @@ class WhitenedSteps:
         self.parameters, self.rows = parameters, 0
         self.fingerprint: Tensor | float | None = None
         self.report: UpdateReport | None = None
-        like = widest(parameters)
-        kind = TorchMatrices if like.device.type == "cpu" else QueuedMatrices
+        like, self._built_for = widest(parameters), (parameters[0].dtype, parameters[0].device)
+        kinds = {"cpu": TorchMatrices, "cuda": RecordedMatrices}
+        kind = kinds.get(like.device.type, QueuedMatrices)
         self.backend, layout = kind(like.dtype.to_real(), like.device), Layout(parameters)
         self._layout, self._sizes = layout, sizes
+        # A gradient, and then its step; and the ways from there to the layout and back.
+        self._packed, order = Packed(parameters), layout.order(like.device)
+        index_type = torch.int32 if layout.size < 2**31 else torch.int64
+        self._to_layout, self._from_layout = order.to(index_type), order.argsort().to(index_type)
         self._has_labels = has_labels
         self._pace = tuning.WHITENED.labels_pace if has_labels else tuning.WHITENED.pace
         self._iterates, self._statistics = Iterates(parameters, self._pace), RunningStatistics()
         self._gradients = Gradients()
         self._watched: Sequence[torch.nn.Module] | None = None
         self._bounds: list[Any] = []
-        self._boxes: list[Box] | None = None
+        self._box: Box | None = None
         self._start_whitening()
 
     def step(
@@ -69,12 +74,14 @@ class WhitenedSteps:
     ) -> Tensor | None:
         """Return the loss; or None, with no step, if the batch has the `earlier` fingerprint."""
         updates = self._whitening.updates
-        is_check = updates < 2 or updates % tuning.WHITENED.size.check_period == 0
+        is_check = _is_check(updates)
         may_wait = is_check or not self.backend.runs_ahead
+        free = {i: each for i, each in enumerate(self.parameters) if each.requires_grad}
         self._read_bounds(groups, may_wait)
-        with self._iterates.probed(updates, may_wait), self._statistics.guarded():
-            with Batch(self._watched) as batch, Ranks(self.parameters) as ranks:
-                loss, users = self._take_gradient(parts, ranks)
+        with self._iterates.probed(free, updates, may_wait), self._statistics.guarded():
+            batch = Batch(self._watched, is_compared=may_wait or _is_check(updates + 1))
+            with batch, Ranks(self.parameters) as ranks:
+                loss, users = self._take_gradient(parts, free, ranks)
             batch.extend(len(parts), ranks)
             self._watched = batch.modules
             if may_wait and batch.repeats(earlier):
@@ -83,22 +90,21 @@ class WhitenedSteps:
             if may_wait:
                 self._require_finite(loss)
             else:
-                self._statistics.restore_unless(loss.isfinite())
+                self._statistics.restore_unless_finite(loss)
             self.rows, self.fingerprint = batch.rows or 0, batch.fingerprint
             self._losses.append(loss)
-            if is_check and not self._passes_check(decay):
+            if is_check and not self._passes_check(decay, free):
                 return loss
             size = self._sizes.at(updates + 1, batch.rows)
             self._move(users, size, decay, ranks.size)
-            self._iterates.follow(list(users), updates + 1, self._boxes)
+            self._iterates.follow(users, updates + 1, self._box)
         if may_wait:
             self.report = UpdateReport(loss.item(), size, 0, 0, Precision.FULL)
         return loss
 
     def suits_types(self) -> bool:
         """Whether the parameters still have the type and the device that it was built for."""
-        now, then = real(self.parameters[0].data), self._iterates.latest[0]
-        return (now.dtype, now.device) == (then.dtype, then.device)
+        return (self.parameters[0].dtype, self.parameters[0].device) == self._built_for
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that it carries from one step to the next."""
@@ -133,22 +139,20 @@ class WhitenedSteps:
         settings = tuning.WHITENED.whitening._replace(ramp=pace.ramp, period=pace.period)
         blocks = [layer.block for layer in layout.layers]
         self._whitening = Whitening(self.backend, layout.size, blocks, settings)
-        self._parts = layout.views(self._whitening.vector)
         self._losses, self._own_gains = [], []
 
     def _take_gradient(
-        self, parts: Sequence[Callables], ranks: Ranks
+        self, parts: Sequence[Callables], free: dict[int, Tensor], ranks: Ranks
     ) -> tuple[Tensor, dict[int, float]]:
-        """Write it to the whitening's vector. Return the loss, and how many ranks use what."""
-        free = {i: each for i, each in enumerate(self.parameters) if each.requires_grad}
-        vector, losses, used = self._whitening.vector.zero_(), [], set[int]()
+        """Write it to the packed vector. Return the loss, and how many ranks use what."""
+        vector, losses, used = self._packed.vector.zero_(), [], set[int]()
         is_early = self._whitening.updates < 2
         with ranks.together():
             for number, part in enumerate(parts):
                 loss, gradients = self._gradients.of(number, part, list(free.values()), is_early)
                 pairs = zip(free, gradients, strict=True)
-                found = {i: real(x.detach().to_dense()) for i, x in pairs if x is not None}
-                torch._foreach_add_([self._parts[i] for i in found], list(found.values()))
+                found = {i: _plain(x) for i, x in pairs if x is not None}
+                torch._foreach_add_([self._packed.parts[i] for i in found], list(found.values()))
                 losses.append(loss)
                 used.update(found)
         loss = sum(losses[1:], losses[0])
@@ -160,22 +164,22 @@ class WhitenedSteps:
 
     def _move(self, users: dict[int, float], size: float, decay: Decay, ranks: int) -> None:
         """Turn the gradient into a step of the latest weights."""
-        vector, latest = self._whitening.vector, self._iterates.latest
-        gradient = vector.clone() if decay.automatic else None
+        packed, latest, whitening = self._packed, self._iterates.latest, self._whitening
+        gradient = packed.vector.clone() if decay.automatic else None
         strengths, shrunk = decay.strengths(ranks), set(decay.automatic)
         for index in users if strengths else ():
             if strength := strengths.get(parameter := self.parameters[index]):
-                self._parts[index].add_(real(parameter.data), alpha=users[index] * strength)
+                packed.parts[index].add_(real(parameter.data), alpha=users[index] * strength)
             if decay.state.shrinkage and parameter in shrunk:
-                latest[index].mul_(1 - size * decay.state.shrinkage)
-        self._whitening.apply(Precision.FULL)
+                latest.parts[index].mul_(1 - size * decay.state.shrinkage)
+        torch.index_select(packed.vector, 0, self._to_layout, out=whitening.vector)
+        whitening.apply(Precision.FULL)
+        torch.index_select(whitening.vector, 0, self._from_layout, out=packed.vector)
         if gradient is not None:
-            self._own_gains.append(size * gradient.dot(vector).nan_to_num(0, 0, 0))
-        torch._foreach_add_(
-            [latest[i] for i in users], [self._parts[i] for i in users], alpha=-size
-        )
+            self._own_gains.append(size * gradient.dot(packed.vector).nan_to_num(0, 0, 0))
+        torch._foreach_add_(latest.covering(users), packed.covering(users), alpha=-size)
 
-    def _passes_check(self, decay: Decay) -> bool:
+    def _passes_check(self, decay: Decay, free: Collection[int]) -> bool:
         """Take in the recent losses. If the first steps have done harm, start again instead."""
         updates, loss, gains = self._whitening.updates, _mean(self._losses), self._own_gains
         self._losses, self._own_gains = [], []
@@ -183,10 +187,10 @@ class WhitenedSteps:
             raise ValueError("the loss of a recent batch was not finite, so that has been left out")
         if updates == tuning.WHITENED.size.check_period:
             if self._sizes.demands_restart(loss):
-                self._iterates.restart()
+                self._iterates.restart(free)
                 self._start_whitening()
                 return False
-            self._iterates.start.clear()
+            self._iterates.start = None
         self._sizes.observe(loss, updates)
         if gains and updates > tuning.WHITENED.decay_delay:
             rows = self.rows or tuning.WHITENED.size.enough_rows
@@ -196,20 +200,29 @@ class WhitenedSteps:
     def _require_finite(self, loss: Tensor) -> None:
         if not math.isfinite(value := loss.item()):
             raise ValueError(f"the loss is not finite at the current parameters: it is {value}")
-        if not math.isfinite(self.backend.inner(self._whitening.vector, self._whitening.vector)):
+        if not math.isfinite(self.backend.inner(self._packed.vector, self._packed.vector)):
             raise ValueError("the gradient is not finite, although the loss is")
 
     def _read_bounds(self, groups: Sequence[dict[str, Any]], may_wait: bool) -> None:
-        """Find each parameter's box. That waits for the device, so the last ones may have to do."""
+        """Find the parameters' box. That waits for the device, so the last one may have to do."""
         bounds = [group.get("bounds") for group in groups]
         if all(each is None for each in bounds):
-            self._boxes = None
+            self._box = None
         elif may_wait or list(map(id, bounds)) != list(map(id, self._bounds)):
             values = [real(parameter.data) for parameter in self.parameters]
-            box = Box.of(groups, self.parameters, joined(values, self._whitening.vector))
-            assert box is not None
-            self._boxes = list(map(Box, *(parted(side, values) for side in box)))
+            self._box = Box.of(groups, self.parameters, joined(values, self._packed.vector))
         self._bounds = bounds
+
+
+def _is_check(updates: int) -> bool:
+    """Whether the step after so many reads the losses, and so waits for the device."""
+    return updates < 2 or updates % tuning.WHITENED.size.check_period == 0
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    if gradient.requires_grad or gradient.layout != torch.strided:
+        gradient = gradient.detach().to_dense()
+    return real(gradient)
 
 
 def _mean(numbers: Sequence[Tensor | float]) -> float:
