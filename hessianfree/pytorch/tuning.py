@@ -144,9 +144,9 @@ class Pace(NamedTuple):
     # Gradients are taken this share of the way from the average to the latest weights.
     first_lead: float
     last_lead: float
-    # How soon the factors adapt less often, and how seldom in the end, as in `WhiteningSettings`.
+    # How soon the factors adapt less often, and when the momentum grows, as in `WhiteningSettings`.
     ramp: int
-    period: int
+    halvings: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -166,9 +166,10 @@ class WhitenedTuning:
     longest_lead_in: int = 100
     recency: float = 6  # the average reaches back over about 1 / recency of the steps
     # A short run gains by a long lead, and a precise fit by a short one; it is halfway there after
-    # so many steps. Labels are never fitted precisely, and need no fresher factors.
-    pace: Pace = Pace(first_lead=0.35, last_lead=0.08, ramp=50, period=6)  # noqa: RUF009
-    labels_pace: Pace = Pace(first_lead=0.6, last_lead=0.25, ramp=25, period=12)  # noqa: RUF009
+    # so many steps. That is also held up by the gradients' noise, so its momentum grows, though
+    # only twice: a longer one swings. Labels are never fitted precisely.
+    pace: Pace = Pace(first_lead=0.35, last_lead=0.08, ramp=50, halvings=(400, 1200))  # noqa: RUF009
+    labels_pace: Pace = Pace(first_lead=0.6, last_lead=0.25, ramp=25)  # noqa: RUF009
     lead_half_life: int = 300
     # The average's lag is a momentum already, and makes a longer one swing. PyTorch's batches are
     # often small, and so the factors are cheaper than those of our own nets.
@@ -176,7 +177,7 @@ class WhitenedTuning:
         largest_side=320,
         adaptation=Adaptation(rate=0.03, reach=0.6, largest=500),
         momentum=Momentum(rate=0.4, lead=0.4),
-        halvings=(),
+        period=12,
         most_scale=2.5,
     )
     # If random changes of this size to all weights would more than double the loss, steps shrink.
