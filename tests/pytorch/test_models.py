@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hessianfree.backend import NumpyBackend, Precision
-from hessianfree.curvature.whitening import Whitening
+from hessianfree.curvature.whitening import Whitening, WhiteningSettings
 from hessianfree.nn.parameters import Block
 from hessianfree.pytorch import HessianFree
-from hessianfree.pytorch.backend import QueuedMatrices, TorchMatrices
+from hessianfree.pytorch.backend import QueuedMatrices, RecordedMatrices, TorchMatrices
 from hessianfree.pytorch.calls.problem import Problem
 from hessianfree.pytorch.calls.replay import Replay
 from hessianfree.pytorch.derivatives.linearization import Linearization
@@ -24,7 +24,7 @@ from hessianfree.pytorch.derivatives.planner import Planner
 from hessianfree.pytorch.layout import Layout
 from hessianfree.pytorch.solves.kfac import TorchKFAC
 from hessianfree.pytorch.whitening import whitened
-from tests.pytorch.test_optimizer import assert_same, flat, retune
+from tests.pytorch.test_optimizer import assert_same, flat, losses, parameter, retune
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS"),
@@ -131,6 +131,23 @@ def test_whitening_is_that_of_numpy(device, kind):
     np.testing.assert_allclose(*results, 1e-9, equal_nan=False)
 
 
+def test_replays_of_whitening_are_its_calls(device):
+    if device.type == "cpu":
+        pytest.skip("it needs real graphs")
+    gradients, results = torch.randn(40, 130, dtype=torch.float64).to(device), []
+    blocks = [Block(20 * layer, 3, 5) for layer in range(6)]  # more than there are streams
+    for kind in (QueuedMatrices, RecordedMatrices):
+        backend = kind(torch.float64, gradients.device)
+        whitening = Whitening(backend, 130, blocks, WhiteningSettings(ramp=5, halvings=(20,)))
+        for gradient in gradients:
+            whitening.vector.copy_(gradient)
+            whitening.apply(Precision.FULL)
+            torch.cuda.empty_cache()  # a graph that has been dropped must take nothing with it
+        results.append(whitening.vector)
+    assert backend._recorder.failure is None
+    torch.testing.assert_close(*results)
+
+
 # Whitened steps
 
 
@@ -164,7 +181,7 @@ def test_all_forms_take_the_same_steps(device):
         optimizer = HessianFree(model.parameters(), preconditioner="whitening")
         losses = torch.stack([optimizer.step(*form(model, *batch)) for batch in some])
         ends.append((losses, flat(model)))
-        assert all(parameter.grad is None for parameter in model.parameters())
+        assert all(each.grad is None for each in model.parameters())
     torch.testing.assert_close(ends[1:], ends[:1] * 3)
 
 
@@ -198,6 +215,22 @@ def test_a_batch_that_comes_again_gets_checked_steps():
     assert history == sorted(history, reverse=True) and history[-1] < history[0] / 3
     train(model, optimizer, batches("cpu", 4))
     assert optimizer.last_choice.preconditioner == "whitening"
+
+
+def test_queued_steps_notice_such_a_batch_at_their_next_check(device, monkeypatch):
+    monkeypatch.setattr(whitened, "TorchMatrices", QueuedMatrices)
+    model, optimizer = started(device)
+    train(model, optimizer, batches(device, 1) * 32)
+    assert optimizer.last_choice.preconditioner != "whitening"
+
+
+def test_a_narrower_parameter_steps_as_the_others_do(device):
+    ends = []
+    for dtype in (torch.float32, torch.float64):
+        a, b = parameter(device, [1.0, 2], dtype), parameter(device, [0.1, 0.2])
+        losses(HessianFree([a, b], preconditioner="whitening"), 20, lambda a=a, b=b: (a, b - 3))
+        ends.append(a.double())
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("how", ["twice each", "dropout", "edited", "edited, without modules"])
