@@ -70,6 +70,18 @@ __device__ Both<T>& both_at(View<T> image, unsigned row, unsigned col) {
     return *reinterpret_cast<Both<T>*>(&image(row, col));
 }
 
+struct Place {
+    unsigned pixel, example;
+};
+
+// Rows are visited by runs of 8 examples, and within a run by pixel. So a block's windows overlap,
+// and it finds most of their cells in its own cache.
+inline __device__ Place visited(unsigned turn, unsigned pixels, unsigned count) {
+    const unsigned first = turn / (8 * pixels) * 8, within = turn - first * pixels;
+    const unsigned run = count - first < 8 ? count - first : 8, pixel = within / run;
+    return {pixel, first + within - pixel * run};
+}
+
 // Before the sums are written, adjust(for_each_place) may change them.
 template <int TILES, class Adjust>
 __device__ void convolve(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
@@ -78,12 +90,11 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
     const unsigned top = warp_index() / ways * 8 * ROW_GROUPS, first_tile = warp_index() % ways * TILES;
     if (top >= rows) return;
 
-    unsigned entries[ROW_GROUPS], offsets[ROW_GROUPS];
+    Place places[ROW_GROUPS];
 #pragma unroll
     for (int group = 0; group < ROW_GROUPS; ++group) {
-        const unsigned wanted = top + 8 * group + lane_group(), row = wanted < rows ? wanted : top;
-        entries[group] = row / count * unsigned(table.stride) + lane_in_group();
-        offsets[group] = row % count * unsigned(x.stride / PACK);
+        const unsigned turn = top + 8 * group + lane_group();
+        places[group] = visited(turn < rows ? turn : top, table.rows, count);
     }
 
     float sums[ROW_GROUPS / 2][TILES][ENTRIES] = {};
@@ -92,8 +103,10 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
     for (int col = 0; col < int(table.cols); col += 4, filters += tiles * WARP) {
         Pack<Real> patches[ROW_GROUPS / 2][2], weights[TILES];
 #pragma unroll
-        for (int group = 0; group < ROW_GROUPS; ++group)
-            patches[group / 2][group % 2] = pack_at(x, table.data[entries[group] + col], offsets[group]);
+        for (int group = 0; group < ROW_GROUPS; ++group) {
+            const int place = table.data[places[group].pixel * unsigned(table.stride) + lane_in_group() + col];
+            patches[group / 2][group % 2] = pack_at(x, place, places[group].example * unsigned(x.stride / PACK));
+        }
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) weights[tile] = first_tile + tile < tiles ? filters[tile * WARP] : Pack<Real>{};
 #pragma unroll
@@ -104,9 +117,9 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
 #pragma unroll
         for (int i = 0; i < ROW_GROUPS * TILES; ++i) {
             const int group = i / TILES, tile = i % TILES;
-            const unsigned row = top + 8 * group + lane_group();
-            if (row < rows && first_tile + tile < tiles)
-                body(row, 8 * (first_tile + tile) + example_of(0), &sums[group / 2][tile][group % 2 * 2]);
+            if (top + 8 * group + lane_group() < rows && first_tile + tile < tiles)
+                body(places[group].pixel * count + places[group].example, 8 * (first_tile + tile) + example_of(0),
+                     &sums[group / 2][tile][group % 2 * 2]);
         }
     };
     adjust(for_each_place);
@@ -182,19 +195,31 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
     if (piece >= partials.rows) return;
 
     const unsigned first = piece * length, last = first + length < cotangent.rows ? first + length : cotangent.rows;
-    const Signal* reading = &cotangent(first + lane_in_group(), 8 * first_tile + lane_group());
+    // A group of lanes supplies one channel to each tile. Those are neighbours, and read at once.
+    struct alignas(TILES * sizeof(Signal)) Neighbours {
+        Signal items[TILES];
+    };
+    const unsigned channel = 8 * first_tile + TILES * lane_group();
+    const bool has_channels = channel < 8 * tiles, has_pack = pack < patch_packs;
+    unsigned row = first + lane_in_group();
+    Place at{row / count, row % count};
+    const Signal* reading = &cotangent(row, channel);
     float sums[2][TILES][ENTRIES] = {};
     for (unsigned top = first; top < last; top += 4 * ROW_GROUPS) {
-        Pack<Real> patches[ROW_GROUPS];
-        float cotangents[ROW_GROUPS][TILES];
+        int places[ROW_GROUPS];
+        unsigned offsets[ROW_GROUPS];
+        Neighbours cotangents[ROW_GROUPS];
 #pragma unroll
-        for (int i = 0; i < ROW_GROUPS; ++i, reading += 4 * cotangent.stride) {
-            const unsigned row = top + 4 * i + lane_in_group(), window = row / count;
-            const int place = row < last && pack < patch_packs ? table.data[window * unsigned(table.stride) + pack] : NOWHERE;
-            patches[i] = pack_at(x, place, (row - window * count) * unsigned(x.stride / PACK));
-#pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) cotangents[i][tile] = row < last && first_tile + tile < tiles ? Real(reading[8 * tile]) : 0;
+        for (int i = 0; i < ROW_GROUPS; ++i, row += 4, reading += 4 * cotangent.stride) {
+            places[i] = row < last && has_pack ? table.data[at.pixel * unsigned(table.stride) + pack] : NOWHERE;
+            offsets[i] = at.example * unsigned(x.stride / PACK);
+            cotangents[i] = row < last && has_channels ? *reinterpret_cast<const Neighbours*>(reading) : Neighbours{};
+            at.example += 4;
+            if (at.example >= count) at = {at.pixel + at.example / count, at.example % count};
         }
+        Pack<Real> patches[ROW_GROUPS];
+#pragma unroll
+        for (int i = 0; i < ROW_GROUPS; ++i) patches[i] = pack_at(x, places[i], offsets[i]);
 #pragma unroll
         for (int i = 0; i < ROW_GROUPS; ++i)
             if (pack == patch_packs) patches[i].items[0] = 1;
@@ -203,7 +228,7 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
             const int tile = j % TILES, half = j / TILES % 2, i = j / (2 * TILES) * 2;
             const Pack<Real>&a = patches[i], &b = patches[i + 1];
             mma(sums[half][tile], {float(a[2 * half]), float(a[2 * half + 1]), float(b[2 * half]), float(b[2 * half + 1])},
-                {cotangents[i][tile], cotangents[i + 1][tile]});
+                {float(Real(cotangents[i].items[tile])), float(Real(cotangents[i + 1].items[tile]))});
         }
     }
 
@@ -213,7 +238,7 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
 #pragma unroll
     for (int i = 0; i < 2 * TILES * ENTRIES; ++i) {
         const int half = i / (TILES * ENTRIES), tile = i / ENTRIES % TILES, entry = i % ENTRIES;
-        const int from = 2 * half + entry / 2, to = 8 * (first_tile + tile) + example_of(entry);
+        const int from = 2 * half + entry / 2, to = 8 * first_tile + TILES * example_of(entry) + tile;
         if (from < channels && to < width) out[from * width + to] = sums[half][tile][entry];
     }
 }

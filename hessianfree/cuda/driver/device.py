@@ -27,7 +27,7 @@ from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.launchers import local_rank
 
-_SIDE_STREAMS = 4
+_SIDE_STREAMS = 8
 _BACKGROUND_STREAMS = 9
 _MOST_GUESTS = 8
 _BLOCKS_PER_MULTIPROCESSOR = 8
