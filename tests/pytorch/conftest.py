@@ -9,7 +9,7 @@ NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_CARD)])
 def device(request):
     torch.manual_seed(0)
-    return torch.device(request.param)
+    return torch.empty(0, device=request.param).device  # with its index, like a parameter's
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from hessianfree.demos.shock import gradient
-from hessianfree.pytorch import HessianFree
+from hessianfree.pytorch import HessianFree, cuda_graphs
 from hessianfree.pytorch.calls.closure import Closure
 from hessianfree.pytorch.calls.problem import Problem
 from hessianfree.pytorch.calls.replay import Replay
@@ -174,7 +174,8 @@ def usual(optimizer, compute, returned=lambda loss: loss):
 
 
 @pytest.mark.parametrize("returned", [lambda x: x, torch.detach, torch.Tensor.item, lambda x: None])
-def test_a_closure_steps_as_its_residuals_do(device, returned):
+def test_a_closure_steps_as_its_residuals_do(device, monkeypatch, returned):
+    monkeypatch.setattr(cuda_graphs, "can_record", lambda device: False)  # which spares calls
     net = mlp(device, sizes=(1, 12, 1))
     t = torch.linspace(0, 1, 60, device=device).double()[:, None].requires_grad_()
     twin, calls = copy.deepcopy(net), []

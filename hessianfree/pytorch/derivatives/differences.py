@@ -17,12 +17,14 @@ def warn_of_hidden_slope(problem: WholeProblem, linear: WholeLinearization) -> N
     """Warn if a smooth loss has a slope that the gradient lacks. The user may have meant it."""
     weights, rounding = problem.weights, torch.finfo(linear.dtype).eps
     move = rounding**0.25 * weights * linear.signs(1, seed=0, length=linear.size)[0]
-    expected = torch.dot(linear.plain_gradient(), move.double()).item()
+    terms = linear.plain_gradient() * move.double()
+    # They may cancel, and leave only a rounding that is the same at every length.
+    expected, size = terms.sum().item(), terms.abs().sum().item()
     surpluses: list[float] = []
     for length in _LENGTHS:
         ahead, behind = (linear.trial(weights + share * move)[0] for share in (length, -length))
         surpluses.append(surplus := (ahead - behind) / (2 * length) - expected)
-        is_clear = abs(surplus) > rounding**0.5 * abs(ahead)
+        is_clear = abs(surplus) > rounding**0.5 * max(abs(ahead), size)
         if not (is_clear and math.isclose(surplus, surpluses[0], rel_tol=_AGREEMENT)):
             return
     warnings.warn(
