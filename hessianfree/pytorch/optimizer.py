@@ -234,6 +234,7 @@ class HessianFree(torch.optim.Optimizer):
         settings, candidates = Settings.of(self.param_groups), self._candidates()
         decay = Decay(self)
         if (found := self._minibatches.step(self, settings, candidates, parts, decay)) is not None:
+            self._solver = None  # whose graphs would keep their memory for the rest of the run
             return found
         if not decay.automatic:
             return self._solve(settings, candidates, parts, decay)[0]

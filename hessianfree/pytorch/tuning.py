@@ -144,8 +144,9 @@ class Pace(NamedTuple):
     # Gradients are taken this share of the way from the average to the latest weights.
     first_lead: float
     last_lead: float
-    # How soon the factors adapt less often, and when the momentum grows, as in `WhiteningSettings`.
+    # How often the factors adapt, and when the momentum grows, as in `WhiteningSettings`.
     ramp: int
+    period: int
     halvings: tuple[int, ...] = ()
 
 
@@ -166,22 +167,26 @@ class WhitenedTuning:
     longest_lead_in: int = 100
     recency: float = 6  # the average reaches back over about 1 / recency of the steps
     # A short run gains by a long lead, and a precise fit by a short one; it is halfway there after
-    # so many steps. That is also held up by the gradients' noise, so its momentum grows, though
-    # only twice: a longer one swings. Labels are never fitted precisely.
-    pace: Pace = Pace(first_lead=0.35, last_lead=0.08, ramp=50, halvings=(400, 1200))  # noqa: RUF009
-    labels_pace: Pace = Pace(first_lead=0.6, last_lead=0.25, ramp=25)  # noqa: RUF009
+    # so many steps. Noise in the gradients and the factors holds such a fit up, so its momentum
+    # grows, though only twice, and its factors adapt seldom. Labels are never fitted precisely.
+    pace: Pace = Pace(first_lead=0.35, last_lead=0.08, ramp=50, period=16, halvings=(200, 600))  # noqa: RUF009
+    labels_pace: Pace = Pace(first_lead=0.6, last_lead=0.25, ramp=25, period=12)  # noqa: RUF009
     lead_half_life: int = 300
-    # The average's lag is a momentum already, and makes a longer one swing. PyTorch's batches are
+    # The average's lag is a momentum already, and makes a long one swing. PyTorch's batches are
     # often small, and so the factors are cheaper than those of our own nets.
     whitening: WhiteningSettings = WhiteningSettings(  # noqa: RUF009
         largest_side=320,
         adaptation=Adaptation(rate=0.03, reach=0.6, largest=500),
         momentum=Momentum(rate=0.4, lead=0.4),
-        period=12,
         most_scale=2.5,
     )
     # If random changes of this size to all weights would more than double the loss, steps shrink.
     tolerated_noise: float = 0.05
+    # A loss below this share of that is held up by the steps' own noise, so they shrink with a
+    # power of it. A likelihood's loss may only be on its way through zero, and so there is a limit.
+    precise_fit: float = 3e-3
+    fineness_power: float = 1 / 6
+    finest: float = 0.5
     # If the first 32 steps raise the loss by this share, they are made again, so much shorter.
     most_rise: float = 0.5
     restart_factor: float = 4

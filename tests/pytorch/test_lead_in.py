@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from hessianfree.pytorch import HessianFree
+from hessianfree.pytorch.whitening.step_sizes import StepSizes
 from tests.pytorch.test_models import batches, error, net, reloaded, train
 from tests.pytorch.test_optimizer import assert_same
 
@@ -65,3 +66,11 @@ def test_whitened_steps_grow_to_their_whole_size_and_all_of_it_resumes():
     train(model, optimizer, some[80:])
     assert optimizer.last_choice.preconditioner == "whitening"
     assert optimizer.last_update.rate > 0.002 and error(model) < 0.015
+
+
+def test_only_a_precise_fit_takes_finer_steps():
+    shares = []
+    for loss in (0.01, 1e-3, 1e-12, 0, -1):
+        (sizes := StepSizes(usual_loss=1)).observe(loss, 64)
+        shares.append(sizes.at(65, 256) / StepSizes().at(65, 256))
+    assert shares == pytest.approx([1, 0.83, 0.5, 1, 1], abs=0.01)

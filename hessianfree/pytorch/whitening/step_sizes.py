@@ -18,6 +18,8 @@ class StepSizes:
     restarts: int = 0
     #: What the ceiling rises to. Only a model that the user has brought trained needs a low one.
     last_ceiling: float = 0.0
+    #: The share of their size that steps keep at the latest loss.
+    fineness: float = 1.0
 
     @classmethod
     def of(cls, curvature: float, given_loss: float) -> "StepSizes":
@@ -35,7 +37,7 @@ class StepSizes:
         pace = tuned.enough_rows / min(rows or tuned.enough_rows, tuned.enough_rows)
         age = updates + round((pace - 1) * max(0, updates - tuned.warm_up))
         size = StepSize(tuned, self.ceiling or 1.0).at(age, tuned.enough_rows)
-        return size / tuning.WHITENED.restart_factor**self.restarts
+        return self.fineness * size / tuning.WHITENED.restart_factor**self.restarts
 
     def observe(self, loss: float, updates: int) -> None:
         """Take in the mean loss since the last call."""
@@ -49,6 +51,7 @@ class StepSizes:
         else:
             grown = min(self.last_ceiling, tuning.WHITENED.growth * self.ceiling)
             self.ceiling = max(self.ceiling, grown)
+            self.fineness = self._fineness_at(loss)
 
     def demands_restart(self, loss: float) -> bool:
         """Whether the mean loss of the first steps shows harm. If so, steps will be shorter."""
@@ -57,3 +60,9 @@ class StepSizes:
         if is_due := has_risen and self.restarts < tuned.most_restarts:
             self.restarts += 1
         return is_due
+
+    def _fineness_at(self, loss: float) -> float:
+        tuned = tuning.WHITENED
+        if not 0 < loss < (precise := tuned.precise_fit * self.usual_loss):
+            return 1.0
+        return max(tuned.finest, (loss / precise) ** tuned.fineness_power)

@@ -136,7 +136,9 @@ class WhitenedSteps:
 
     def _start_whitening(self) -> None:
         layout, pace = self._layout, self._pace
-        settings = tuning.WHITENED.whitening._replace(ramp=pace.ramp, halvings=pace.halvings)
+        settings = tuning.WHITENED.whitening._replace(
+            ramp=pace.ramp, period=pace.period, halvings=pace.halvings
+        )
         blocks = [layer.block for layer in layout.layers]
         self._whitening = Whitening(self.backend, layout.size, blocks, settings)
         self._losses, self._own_gains = [], []
