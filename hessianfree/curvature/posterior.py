@@ -11,6 +11,7 @@ from hessianfree.curvature.covariance import (
     KroneckerCovariance,
     KroneckerLayer,
 )
+from hessianfree.curvature.noise import NoiseTrend
 from hessianfree.nn.model import Model
 from hessianfree.support import validation
 
@@ -35,6 +36,8 @@ class Posterior:
     #: For noise of size 1; and for each target, what its own noise multiplies the variances by.
     covariance: Covariance = field(repr=False)
     dispersion: np.ndarray = field(repr=False)
+    #: How the noise around a prediction differs from `noise_std`.
+    noise_trend: NoiseTrend = field(repr=False)
     #: For a classifier, as `moderation.logit_gain` gives it.
     logit_gain: float = field(repr=False)
     #: Of the weights that it is around.
@@ -47,10 +50,10 @@ class Posterior:
 
     def state(self) -> dict[str, Any]:
         """As plain data."""
-        form = self.covariance
+        form, state = self.covariance, vars(self) | {"noise_trend": np.array(self.noise_trend)}
         if isinstance(form, DenseCovariance):
-            return vars(self) | {"covariance": {"triangle": form.triangle}}
-        return vars(self) | {"covariance": {"layers": [layer._asdict() for layer in form.layers]}}
+            return state | {"covariance": {"triangle": form.triangle}}
+        return state | {"covariance": {"layers": [layer._asdict() for layer in form.layers]}}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], model: Model) -> Self:
@@ -68,6 +71,7 @@ class Posterior:
             float(state["weight_decay"]),
             covariance,
             _array(state["dispersion"], targets),
+            NoiseTrend(*_array(state["noise_trend"], len(NoiseTrend._fields), targets)),
             float(_array(state["logit_gain"])),
             int(state["checksum"]),
         )

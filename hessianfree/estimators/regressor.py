@@ -56,7 +56,8 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
         ----------
         X : array_like of shape (rows, features)
         return_std : bool, default=False
-            Whether to return the standard deviation of a new observation too.
+            Whether to return the standard deviation of a new observation too. Its noise grows or
+            shrinks with the prediction, if that of the training rows clearly did.
         include_noise : bool, default=True
             False leaves only the model's own uncertainty in it.
 
@@ -74,7 +75,7 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
 
     @property
     def noise_std_(self) -> Any:
-        """The standard deviation of the noise: a number, or one for each target."""
+        """The standard deviation of the noise over all rows: a number, or one for each target."""
         if (posterior := self.net_.posterior) is None or posterior.noise_std is None:
             raise AttributeError("noise_std_ needs a posterior: call fit or fit_posterior")
         return np.squeeze(posterior.noise_std * self._targets.scale)[()]

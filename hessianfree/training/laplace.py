@@ -19,6 +19,7 @@ from hessianfree.curvature.covariance import (
 )
 from hessianfree.curvature.gram import SQUARES, Gram
 from hessianfree.curvature.moderation import logit_gain
+from hessianfree.curvature.noise import NoiseTrend
 from hessianfree.curvature.posterior import Posterior
 from hessianfree.curvature.spectrum import Spectrum
 from hessianfree.loss_funcs import LossFunction, SquaredError
@@ -55,8 +56,8 @@ def fit_posterior(
 ) -> Posterior:
     """That of the present weights.
 
-    If it `is_quick`, many rows leave the curvature to a sample. If it `is_robust`, the model's own
-    part of a regression's exact variances allows for errors that are not the same everywhere.
+    If it `is_quick`, many rows leave the curvature to a sample. If it `is_robust`, a regression
+    allows for errors that are not the same everywhere: in its noise, and in exact variances.
     """
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}")
@@ -96,16 +97,17 @@ class _Laplace:
             covariance, decay, determined = self._exact() if self._is_exact else self._kronecker()
         covariance = covariance.scaled(1 / len(self._data))
         dispersion, noise, gain = np.ones(len(self._scales)), None, 1.0
+        trend = NoiseTrend.flat(len(self._scales))
         if self._labels_loss:
             output = Softmax() if self._has_joint_labels else Logistic()
             gain = logit_gain(output.activation, *self._excerpt(covariance))
         else:
             dispersion = self._dispersion(covariance, decay, determined)
             noise = self._scales * np.sqrt(dispersion)
-            if is_robust and self._is_exact:
-                dispersion = _sandwiched(dispersion, self._scales, *self._excerpt(covariance))
+            if is_robust:
+                dispersion, trend = self._uneven(covariance, dispersion)
         weights = checksum(self._learner.weights.copy())
-        return Posterior(noise, determined, decay, covariance, dispersion, gain, weights)
+        return Posterior(noise, determined, decay, covariance, dispersion, trend, gain, weights)
 
     def _takes_exact(self, method: str, is_quick: bool) -> bool:
         size, tuned = self._model.size, tuning.POSTERIOR
@@ -222,6 +224,18 @@ class _Laplace:
         variances[counts == 0] = variances[counts > 0].max()
         return np.maximum(variances, float(np.finfo(self._learner.format.dtype).eps) ** 2)
 
+    def _uneven(
+        self, covariance: Covariance, dispersion: np.ndarray
+    ) -> tuple[np.ndarray, NoiseTrend]:
+        """The dispersion and the trend of noise that is not the same everywhere."""
+        outputs, variances, targets, weights = self._excerpt(covariance)
+        squares = ((outputs - targets) / self._scales) ** 2
+        if self._is_exact:  # K-FAC's leverages are right only in their sum
+            leverages = variances / self._scales**2
+            squares /= (1 - leverages).clip(_LEAST_FREEDOM)
+            dispersion = _sandwiched(dispersion, leverages, squares, weights)
+        return dispersion, NoiseTrend.of(outputs, squares, weights)
+
     def _excerpt(self, covariance: Covariance) -> list[np.ndarray]:
         """The moments, the targets and their weights in some rows; 0 where there is no target."""
         shape, tuned, chunks = self._model.shapes[-1], tuning.POSTERIOR, []
@@ -235,12 +249,7 @@ class _Laplace:
 
 
 def _sandwiched(
-    dispersion: np.ndarray,
-    scales: np.ndarray,
-    outputs: np.ndarray,
-    variances: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
+    dispersion: np.ndarray, leverages: np.ndarray, squares: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """Each target's noise where it moves the fit, if that is more than elsewhere.
 
@@ -248,8 +257,6 @@ def _sandwiched(
     of the data, where rows have most leverage. This is the mean variance of the sandwich estimator
     HC2 (MacKinnon and White 1985) over that of the plain one, less its standard error.
     """
-    leverages = variances / scales**2
-    squares = ((outputs - targets) / scales) ** 2 / (1 - leverages).clip(_LEAST_FREEDOM)
     total = (weights * leverages).sum(axis=0)
     found = (weights * leverages * squares).sum(axis=0)
     error = dispersion * np.sqrt(2 * (weights * leverages**2).sum(axis=0))

@@ -100,8 +100,9 @@ def standard_deviations(learner: Learner, x: Any, include_noise: bool) -> Any:
         )
     noise = posterior.noise_std**2 * include_noise
 
-    def deviations(_: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        return np.sqrt(posterior.dispersion * variances + noise)
+    def deviations(outputs: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        local_noise = noise * posterior.noise_trend.factors(outputs)
+        return np.sqrt(posterior.dispersion * variances + local_noise)
 
     return _mapped(learner, x, posterior, deviations)
 
