@@ -12,6 +12,8 @@
 constexpr int NARROW_TILES = 2;
 constexpr int WIDE_TILES = 4;
 constexpr int ROW_GROUPS = 4;  // of rows that a warp reads at a time
+// Two blocks fit on a multiprocessor in any case. Told so, the compiler starts its reads early.
+#define WIDE_KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, 2)
 
 constexpr int NOWHERE = -1;
 
@@ -34,9 +36,24 @@ KERNEL locate_packs(Index image, Index size, Index stride, Index padding, Index 
     });
 }
 
-// Tensor cores truncate these, as they do cuBLAS's operands.
+// Neighbouring channels, which one instruction reads. Tensor cores truncate them, as they do cuBLAS's
+// operands. Pairs of Bfloat16 are kept as words, or the compiler would take them apart twice.
+template <int COUNT, class T = Signal>
+struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Channels {
+    T items[COUNT];
+
+    __device__ float operator[](int i) const { return items[i]; }
+};
+
+template <int COUNT>
+struct alignas(2 * COUNT) Channels<COUNT, Bfloat16> {
+    unsigned pairs[COUNT / 2];
+
+    __device__ float operator[](int i) const { return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16); }
+};
+
 inline __device__ Pack<Real> pack_at(View<const Signal> x, int place, unsigned offset) {
-    const auto stored = place == NOWHERE ? Pack<Signal>{} : reinterpret_cast<const Pack<Signal>*>(x.data)[place + offset];
+    const auto stored = place == NOWHERE ? Channels<PACK>{} : reinterpret_cast<const Channels<PACK>*>(x.data)[place + offset];
     return {{stored[0], stored[1], stored[2], stored[3]}};
 }
 
@@ -65,11 +82,6 @@ struct alignas(2 * sizeof(T)) Both {
     T first, second;
 };
 
-template <class T>
-__device__ Both<T>& both_at(View<T> image, unsigned row, unsigned col) {
-    return *reinterpret_cast<Both<T>*>(&image(row, col));
-}
-
 struct Place {
     unsigned pixel, example;
 };
@@ -82,10 +94,11 @@ inline __device__ Place visited(unsigned turn, unsigned pixels, unsigned count) 
     return {pixel, first + within - pixel * run};
 }
 
-// Before the sums are written, adjust(for_each_place) may change them.
-template <int TILES, class Adjust>
+// Ends with finish(channel, for_each_place), which has to write the sums. A thread has `channel` and the
+// next, of each tile. for_each_place(body) calls body(offset, tile, sums) for its places in `out`.
+template <int TILES, class Finish>
 __device__ void convolve(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
-                         View<Signal> out, Adjust adjust) {
+                         View<Signal> out, Finish finish) {
     const unsigned rows = out.rows, tiles = tiles_in(out.cols), ways = TILES < WIDE_TILES ? 1 : (tiles + TILES - 1) / TILES;
     const unsigned top = warp_index() / ways * 8 * ROW_GROUPS, first_tile = warp_index() % ways * TILES;
     if (top >= rows) return;
@@ -113,28 +126,32 @@ __device__ void convolve(View<const int> table, unsigned count, View<const Signa
         for (int i = 0; i < TILES * ROW_GROUPS / 2; ++i) multiply_chunk(sums[i / TILES][i % TILES], patches[i / TILES], weights[i % TILES]);
     }
 
-    const auto for_each_place = [&](auto body) {
+    const unsigned channel = 8 * first_tile + example_of(0);
+    finish(channel, [&](auto body) {
 #pragma unroll
-        for (int i = 0; i < ROW_GROUPS * TILES; ++i) {
-            const int group = i / TILES, tile = i % TILES;
-            if (top + 8 * group + lane_group() < rows && first_tile + tile < tiles)
-                body(places[group].pixel * count + places[group].example, 8 * (first_tile + tile) + example_of(0),
-                     &sums[group / 2][tile][group % 2 * 2]);
+        for (int group = 0; group < ROW_GROUPS; ++group) {
+            if (top + 8 * group + lane_group() >= rows) break;
+            const Index start = Index(places[group].pixel * count + places[group].example) * unsigned(out.stride) + channel;
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile)
+                if (first_tile + tile < tiles) body(start + 8 * tile, tile, &sums[group / 2][tile][group % 2 * 2]);
         }
-    };
-    adjust(for_each_place);
-    for_each_place([&](unsigned row, unsigned col, float* found) { both_at(out, row, col) = {Signal(found[0]), Signal(found[1])}; });
+    });
 }
+
+template <class T>
+__device__ Both<T>& both_at(View<T> image, Index offset) { return *reinterpret_cast<Both<T>*>(image.data + offset); }
 
 template <int TILES>
 __device__ void convolve_or_add(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
                                 View<Signal> out, bool increment) {
-    convolve<TILES>(table, count, x, arranged, out, [&](auto for_each_place) {
+    convolve<TILES>(table, count, x, arranged, out, [&](unsigned, auto for_each_place) {
         if (increment)
-            for_each_place([&](unsigned row, unsigned col, float* found) {
-                const Both<Signal> base = both_at(out, row, col);
-                found[0] += Real(base.first), found[1] += Real(base.second);
+            for_each_place([&](Index offset, int, float* sums) {
+                const Both<Signal> base = both_at(out, offset);
+                sums[0] += Real(base.first), sums[1] += Real(base.second);
             });
+        for_each_place([&](Index offset, int, float* sums) { both_at(out, offset) = {Signal(sums[0]), Signal(sums[1])}; });
     });
 }
 
@@ -144,28 +161,30 @@ KERNEL convolve_narrow(View<const int> table, Index count, View<const Signal> x,
     convolve_or_add<NARROW_TILES>(table, count, x, arranged, out, increment);
 }
 
-KERNEL convolve_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
-                     View<Signal> out, Index increment) {
+WIDE_KERNEL convolve_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
+                          View<Signal> out, Index increment) {
     follow_earlier_work();
     convolve_or_add<WIDE_TILES>(table, count, x, arranged, out, increment);
 }
 
-// With the bias and a ReLU, for which `activate` would take half as long again. `derivative` is optional.
+// With the bias and a ReLU, for which `activate` would take half as long again. `derivative` is optional,
+// and laid out like `out`.
 template <int TILES>
 __device__ void rectify(View<const int> table, unsigned count, View<const Signal> x, View<const Real> arranged,
                         View<const Real> bias, Real most, View<Signal> out, View<Real> derivative) {
-    const Real constants[] = {most, 0, 0, 0};
-    convolve<TILES>(table, count, x, arranged, out, [&](auto for_each_place) {
-        for_each_place([&](unsigned, unsigned col, float* found) {
-            for (int i = 0; i < 2; ++i) found[i] += col + i < bias.cols ? bias[col + i] : 0;
-        });
-        for_each_place([&](unsigned row, unsigned col, float* found) {
-            Real slopes[2];
-            for (int i = 0; i < 2; ++i) {
-                const ValueAndDerivative result = evaluate(RELU, found[i], constants);
-                found[i] = result.value, slopes[i] = col + i < bias.cols ? result.derivative : 0;
-            }
-            if (derivative.data) both_at(derivative, row, col) = {slopes[0], slopes[1]};
+    convolve<TILES>(table, count, x, arranged, out, [&](unsigned channel, auto for_each_place) {
+        const Real constants[] = {most, 0, 0, 0};
+        Real biases[2 * TILES];
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; ++i) {
+            const unsigned col = channel + i / 2 * 8 + i % 2;
+            biases[i] = col < unsigned(bias.cols) ? bias[col] : -1;  // which leaves zeros in the padding
+        }
+        for_each_place([&](Index offset, int tile, float* sums) {
+            const auto first = evaluate(RELU, sums[0] + biases[2 * tile], constants);
+            const auto second = evaluate(RELU, sums[1] + biases[2 * tile + 1], constants);
+            both_at(out, offset) = {Signal(first.value), Signal(second.value)};
+            if (derivative.data) both_at(derivative, offset) = {first.derivative, second.derivative};
         });
     });
 }
@@ -176,8 +195,8 @@ KERNEL rectify_narrow(View<const int> table, Index count, View<const Signal> x, 
     rectify<NARROW_TILES>(table, count, x, arranged, bias, most, out, derivative);
 }
 
-KERNEL rectify_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
-                    View<const Real> bias, double most, View<Signal> out, View<Real> derivative) {
+WIDE_KERNEL rectify_wide(View<const int> table, Index count, View<const Signal> x, View<const Real> arranged,
+                         View<const Real> bias, double most, View<Signal> out, View<Real> derivative) {
     follow_earlier_work();
     rectify<WIDE_TILES>(table, count, x, arranged, bias, most, out, derivative);
 }
@@ -196,26 +215,24 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
 
     const unsigned first = piece * length, last = first + length < cotangent.rows ? first + length : cotangent.rows;
     // A group of lanes supplies one channel to each tile. Those are neighbours, and read at once.
-    struct alignas(TILES * sizeof(Signal)) Neighbours {
-        Signal items[TILES];
-    };
     const unsigned channel = 8 * first_tile + TILES * lane_group();
     const bool has_channels = channel < 8 * tiles, has_pack = pack < patch_packs;
     unsigned row = first + lane_in_group();
     Place at{row / count, row % count};
+    const Place step{4 / count, 4 % count};
     const Signal* reading = &cotangent(row, channel);
     float sums[2][TILES][ENTRIES] = {};
     for (unsigned top = first; top < last; top += 4 * ROW_GROUPS) {
         int places[ROW_GROUPS];
         unsigned offsets[ROW_GROUPS];
-        Neighbours cotangents[ROW_GROUPS];
+        Channels<TILES> cotangents[ROW_GROUPS];
 #pragma unroll
         for (int i = 0; i < ROW_GROUPS; ++i, row += 4, reading += 4 * cotangent.stride) {
             places[i] = row < last && has_pack ? table.data[at.pixel * unsigned(table.stride) + pack] : NOWHERE;
             offsets[i] = at.example * unsigned(x.stride / PACK);
-            cotangents[i] = row < last && has_channels ? *reinterpret_cast<const Neighbours*>(reading) : Neighbours{};
-            at.example += 4;
-            if (at.example >= count) at = {at.pixel + at.example / count, at.example % count};
+            cotangents[i] = row < last && has_channels ? *reinterpret_cast<const Channels<TILES>*>(reading) : Channels<TILES>{};
+            at = {at.pixel + step.pixel, at.example + step.example};
+            if (at.example >= count) at = {at.pixel + 1, at.example - count};
         }
         Pack<Real> patches[ROW_GROUPS];
 #pragma unroll
@@ -228,7 +245,7 @@ __device__ void correlate(View<const int> table, unsigned count, int cells, View
             const int tile = j % TILES, half = j / TILES % 2, i = j / (2 * TILES) * 2;
             const Pack<Real>&a = patches[i], &b = patches[i + 1];
             mma(sums[half][tile], {float(a[2 * half]), float(a[2 * half + 1]), float(b[2 * half]), float(b[2 * half + 1])},
-                {float(Real(cotangents[i].items[tile])), float(Real(cotangents[i + 1].items[tile]))});
+                {cotangents[i][tile], cotangents[i + 1][tile]});
         }
     }
 
@@ -249,8 +266,8 @@ KERNEL correlate_narrow(View<const int> table, Index count, Index cells, View<co
     correlate<NARROW_TILES>(table, count, cells, x, cotangent, length, partials);
 }
 
-KERNEL correlate_wide(View<const int> table, Index count, Index cells, View<const Signal> x,
-                      View<const Signal> cotangent, Index length, View<Real> partials) {
+WIDE_KERNEL correlate_wide(View<const int> table, Index count, Index cells, View<const Signal> x,
+                           View<const Signal> cotangent, Index length, View<Real> partials) {
     follow_earlier_work();
     correlate<WIDE_TILES>(table, count, cells, x, cotangent, length, partials);
 }

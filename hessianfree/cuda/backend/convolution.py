@@ -16,7 +16,7 @@ NARROW_TILES, WIDE_TILES, ROW_GROUPS = 2, 4, 4
 #: With more channels on both sides, cuBLAS's speed makes up for storing the patches.
 MOST_CHANNELS = 64
 # A filter's gradient is shared among this many warps per multiprocessor, of so many rows or more.
-_WARPS_EACH, _LEAST_LENGTH = 32, 64
+_WARPS_EACH, _LEAST_LENGTH = 16, 64
 
 
 def stencil_arguments(stencil: Stencil) -> dict[str, int]:
@@ -76,6 +76,7 @@ class ImplicitConvolution:
         self, filters: Array, bias: Array, most: float, out: Array, derivative: Array
     ) -> None:
         """`apply`, and then a ReLU as in ``activate``."""
+        assert derivative is None or derivative.stride == out.stride
         further = {"bias": bias, "most": most, "derivative": derivative}
         self._forward.multiply("rectify", self._source, filters, out, **further)
 
