@@ -1,13 +1,14 @@
 """The NumPy backend, which is the reference for the others."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hessianfree.backend import rowwise
+from hessianfree.backend import cpu_threads, cpu_tuning, rowwise
 from hessianfree.backend.contract import Activation, Array, Penalty, Precision
-from hessianfree.backend.cpu_blocks import by_rows
+from hessianfree.backend.cpu_blocks import by_rows, sum_by_rows
 from hessianfree.backend.cpu_cell_scans import CompiledCellScans
 from hessianfree.backend.cpu_factors import NumpyFactors
 from hessianfree.backend.cpu_gates import NumpyGates
@@ -77,6 +78,12 @@ class NumpyBackend(
         if share[0]:
             _approach(float(share[0]), target, out)
 
+    @by_rows
+    def shift_multiply(self, x: Array, row: Array, factor: Array, out: Array) -> None:
+        x += row
+        np.multiply(x, factor, out=out)
+
+    @by_rows
     def iadd(self, a: Array, row: Array) -> None:
         a += row
 
@@ -104,6 +111,9 @@ class NumpyBackend(
         increment: bool = False,
         precision: Precision = Precision.FULL,
     ) -> None:
+        if out.size >= cpu_tuning.THREADS.block and _is_slow_square(a, b):
+            b = np.empty_like(b)
+            _copy(a, b.T)
         # `matmul` leaves BLAS for a slow loop when the summed axis has length 1; `dot` does not.
         if not increment and a.shape[1] != 1:
             np.matmul(a, b, out=out)
@@ -160,7 +170,7 @@ class NumpyBackend(
         total: Array,
         weights: Array = None,
     ) -> None:
-        total += scale * _penalty_sum(penalty, x, targets, weights)
+        total += scale * sum_by_rows(partial(_penalty_sum, penalty), x, targets, weights)
 
     @by_rows
     def add_penalty_gradient(
@@ -208,6 +218,17 @@ def _approach(share: float, target: Array, out: Array) -> None:
     out += share * (target - out)
 
 
+def _is_slow_square(a: Array, b: Array) -> bool:
+    """Whether NumPy would take ``a @ b`` for symmetric, and lose by it."""
+    is_square = a.shape[1] <= 2 * len(a) and a.__array_interface__ == b.T.__array_interface__
+    return is_square and cpu_threads.thread_count() >= cpu_tuning.THREADS.full_squares
+
+
+@by_rows
+def _copy(source: Array, out: Array) -> None:
+    out[...] = source
+
+
 def _scaled(factor: float, x: np.ndarray) -> np.ndarray:
     return x if factor == 1 else float(factor) * x
 
@@ -219,7 +240,6 @@ def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:
         out[...] = result
 
 
-@by_rows
 def _penalty_sum(penalty: Penalty, x: Array, targets: Array | float, weights: Array) -> float:
     return _weighted(penalty.value(x, targets), targets, weights).sum(dtype=np.float64)
 

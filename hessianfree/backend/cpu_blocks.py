@@ -1,47 +1,57 @@
-"""NumPy's work on rows, in blocks whose temporary arrays stay in the cache.
+"""NumPy's work on rows, in blocks whose temporary arrays stay in the threads' caches."""
 
-The blocks take one thread. More gain nothing, because BLAS's own keep the other cores spinning
-for longer than the gap between two products.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 import numpy as np
 
-_BLOCK = 1 << 16  # values
+from hessianfree.backend import cpu_tuning
+from hessianfree.backend.cpu_ufuncs import PATIENCE, Threaded
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
-def by_rows(work: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a function that treats each row on its own, and returns None or a sum over them.
+def by_rows(work: Callable[P, None]) -> Callable[P, None]:
+    """Decorate a function that treats each row on its own.
 
     Arrays with fewer axes or rows than the largest, such as a bias, go to each block whole.
     """
 
     @wraps(work)
-    def split(*arguments: Any, **options: Any) -> Any:
+    def split(*arguments: Any, **options: Any) -> None:
+        least = 2 * cpu_tuning.THREADS.block
         for each in arguments:
-            if type(each) is np.ndarray and each.size >= 2 * _BLOCK:
-                results: list[Any] = list(_on_blocks(work, arguments, options))
-                return None if results[0] is None else sum(results)
+            if type(each) is np.ndarray and each.size >= least:
+                return _on_blocks(work, arguments, options)
         return work(*arguments, **options)
 
     return split
 
 
-def _on_blocks(work: Callable[..., T], arguments: Any, options: Any) -> Iterator[T]:
+def sum_by_rows(work: Callable[..., float], x: np.ndarray, *others: Any) -> float:
+    """The same for a sum over the rows. The blocks go by the shapes alone, so that it repeats."""
+    if x.size < 2 * cpu_tuning.THREADS.block:
+        return work(x, *others)
+    return sum(work(*[_cut(each, x, rows) for each in (x, *others)]) for rows in blocks(x))
+
+
+def _on_blocks(work: Callable[..., None], arguments: Any, options: Any) -> None:
     arrays = (each for each in arguments if isinstance(each, np.ndarray))
     largest = max(arrays, key=lambda array: (array.ndim, array.size))
-    height = max(1, _BLOCK * len(largest) // largest.size)
+    threads = PATIENCE.threads_for(largest.size)
+    kind = Threaded if threads > 1 else np.ndarray
+    for rows in blocks(largest, threads):
+        named = {name: _cut(value, largest, rows, kind) for name, value in options.items()}
+        work(*[_cut(value, largest, rows, kind) for value in arguments], **named)
 
-    def cut(value: Any, start: int) -> Any:
-        has_rows = isinstance(value, np.ndarray) and value.ndim == largest.ndim
-        return value[start : start + height] if has_rows and len(value) == len(largest) else value
 
-    for start in range(0, len(largest), height):
-        named = {name: cut(value, start) for name, value in options.items()}
-        yield work(*[cut(value, start) for value in arguments], **named)
+def _cut(value: Any, largest: np.ndarray, rows: slice, kind: type = np.ndarray) -> Any:
+    has_rows = isinstance(value, np.ndarray) and value.ndim == largest.ndim
+    return value[rows].view(kind) if has_rows and len(value) == len(largest) else value
+
+
+def blocks(array: np.ndarray, scale: int = 1) -> list[slice]:
+    """The rows of each block, of `scale` times the usual size."""
+    height = max(1, scale * cpu_tuning.THREADS.block * len(array) // max(1, array.size))
+    return [slice(start, start + height) for start in range(0, len(array), height)]

@@ -1,13 +1,15 @@
 """The NumPy forms of the primitives for images. ``cuda_src/image_*.cu`` are their twins."""
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hessianfree.backend.contract import Array, Backend, Precision
-from hessianfree.backend.convolution import Convolution, TiledConvolution
+from hessianfree.backend.convolution import Convolution
+from hessianfree.backend.cpu_blocks import by_rows
+from hessianfree.backend.cpu_convolution import CpuConvolution
+from hessianfree.backend.cpu_windows import Region, bands, by_pixel, scatter
 from hessianfree.backend.images import Response, Stencil
 
 
@@ -17,67 +19,69 @@ class NumpyImages(Backend):
     def convolution(
         self, stencil: Stencil, image: Array, channels: int, precision: Precision
     ) -> Convolution:
-        return _CellwiseConvolution(self, stencil, image, channels, precision)
+        return CpuConvolution(self, stencil, image, channels)
 
     def flatten(self, image: Array, out: Array) -> None:
-        count, channels = len(out), image.shape[1]
-        out[...] = image.reshape(-1, count, channels).transpose(1, 2, 0).reshape(out.shape)
+        planes = image.reshape(-1, len(out), image.shape[1]).transpose(1, 2, 0)
+        _store(planes, out.reshape(planes.shape), False)
 
     def unflatten(self, flat: Array, out: Array, increment: bool = False) -> None:
-        image = flat.reshape(len(flat), out.shape[1], -1).transpose(2, 0, 1).reshape(out.shape)
-        _store(image, out, increment)
+        planes = out.reshape(-1, len(flat), out.shape[1]).transpose(1, 2, 0)
+        _store(flat.reshape(planes.shape), planes, increment)
 
     def take_images(self, flat: Array, indices: Array, out: Array) -> None:
         self.unflatten(flat[indices], out)
 
     def unfold(self, stencil: Stencil, x: Array, lines: range, out: Array) -> None:
-        patches = _patches(stencil, x, lines)
+        patches = _patches(stencil, x)[lines.start : lines.stop]
         out.reshape(patches.shape)[...] = patches
 
     def sample_patches(self, stencil: Stencil, x: Array, step: int, out: Array) -> None:
-        patches = _patches(stencil, x, range(stencil.result[0]))
+        patches = _patches(stencil, x)
         chosen = np.unravel_index(step * np.arange(len(out)), patches.shape[:3])
         out[...] = patches[chosen].reshape(out.shape)
 
     def fold(
         self, stencil: Stencil, patches: Array, lines: range, out: Array, increment: bool
     ) -> None:
-        by_cell = patches.reshape(-1, stencil.cells, out.shape[1]).swapaxes(0, 1)
-        _scatter(stencil, by_cell, lines, out, increment)
+        by_cell = patches.reshape(len(lines), stencil.result[1], -1, stencil.cells, out.shape[1])
 
-    def fold_product(
-        self,
-        stencil: Stencil,
-        cotangent: Array,
-        filters: Array,
-        lines: range,
-        room: Array,
-        out: Array,
-        increment: bool,
-    ) -> None:
-        """`fold` of ``cotangent @ filters.T``, a cell at a time. `room` is as large as that."""
-        product = room.reshape(stencil.cells, len(room), -1)[0]
-        cells = filters.reshape(stencil.cells, out.shape[1], -1)
-        by_cell = (np.matmul(cotangent, cell.T, out=product) for cell in cells)
-        _scatter(stencil, by_cell, lines, out, increment)
+        def values(cell: int, windows: Region) -> np.ndarray:
+            down, across = windows
+            return by_cell[down.start - lines.start : down.stop - lines.start, across, :, cell]
+
+        scatter(stencil, values, by_pixel(out, stencil.image), increment, lines)
 
     def max_pool(self, stencil: Stencil, x: Array, choices: Array, out: Array) -> None:
-        cells = _cells_of(stencil, x, -np.inf)
-        out[...] = functools.reduce(np.maximum, cells).reshape(out.shape)
-        if choices is not None:
-            for index, cell in reversed(list(enumerate(cells))):
-                np.putmask(choices, cell == out.reshape(cell.shape), index)
+        image, pooled = by_pixel(x, stencil.image), by_pixel(out, stencil.result)
+        chosen = None if choices is None else by_pixel(choices, stencil.result)
+        for lines, cells in bands(stencil, pooled):
+            pooled[lines] = -np.inf
+            for _, windows, pixels in cells:
+                np.maximum(pooled[windows], image[pixels], out=pooled[windows])
+            if chosen is not None:
+                for cell, windows, pixels in reversed(cells):  # the first of equals wins
+                    winners = chosen[windows]
+                    winners += (cell - winners) * (image[pixels] == pooled[windows])
 
     def pool(self, stencil: Stencil, x: Array, choices: Array, out: Array) -> None:
-        out.fill(0)
-        for cell, share in zip(_cells_of(stencil, x), _shares(stencil, choices), strict=True):
-            out += cell.reshape(out.shape) * share
+        image, pooled = by_pixel(x, stencil.image), by_pixel(out, stencil.result)
+        share = _shares(stencil, choices)
+        for lines, cells in bands(stencil, pooled):
+            pooled[lines] = 0
+            for cell, windows, pixels in cells:
+                total = pooled[windows]
+                total += image[pixels] * share(cell, windows)
 
     def unpool(
         self, stencil: Stencil, x: Array, choices: Array, out: Array, increment: bool
     ) -> None:
-        by_cell = (x * share for share in _shares(stencil, choices))
-        _scatter(stencil, by_cell, range(stencil.result[0]), out, increment)
+        pooled, share = by_pixel(x, stencil.result), _shares(stencil, choices)
+
+        def values(cell: int, windows: Region) -> np.ndarray:
+            return pooled[windows] * share(cell, windows)
+
+        scatter(stencil, values, by_pixel(out, stencil.image), increment)
 
     def normalize(
         self, response: Response, x: Array, derivatives: Sequence[Array] | None, out: Array
@@ -109,75 +113,26 @@ class NumpyImages(Backend):
         out[...] = survives.reshape(out.shape) / (1 - p)
 
 
-class _CellwiseConvolution(TiledConvolution):
-    """With few channels, folding whole patches would take longer than all the products."""
-
-    _backend: NumpyImages
-
-    def transpose(self, cotangent: Array, filters: Array, increment: bool = False) -> None:
-        for lines, rows, tile in self._tiles():
-            adds = increment or rows.start > 0
-            self._backend.fold_product(
-                self._stencil, cotangent[rows], filters, lines, tile, self._image, adds
-            )
-
-
+@by_rows
 def _store(result: np.ndarray, out: np.ndarray, increment: bool) -> None:
     out[...] = out + result if increment else result
 
 
-def _under(stencil: Stencil, image: np.ndarray, lines: range) -> tuple[np.ndarray, list[Any]]:
-    """A view of the pixels that some lines of windows reach over, and the padding on each axis."""
-    under = stencil.lines_under(lines)
-    real = stencil.without_padding(under)
-    above = min(max(real.start - under.start, 0), len(under))
-    edges = [(above, len(under) - len(real) - above), (stencil.padding[1],) * 2, (0, 0), (0, 0)]
-    return image.reshape(*stencil.image, -1, image.shape[1])[real.start : real.stop], edges
-
-
-def _padded(stencil: Stencil, image: np.ndarray, lines: range, value: float = 0) -> np.ndarray:
-    part, edges = _under(stencil, image, lines)
-    return np.pad(part, edges, constant_values=value) if np.any(edges) else part
-
-
-def _patches(stencil: Stencil, image: np.ndarray, lines: range) -> np.ndarray:
+def _patches(stencil: Stencil, image: np.ndarray) -> np.ndarray:
     """A view by line, window, example, cell down, cell across, and channel."""
-    padded = _padded(stencil, image, lines)
+    edges = [(edge, edge) for edge in (*stencil.padding, 0, 0)]
+    padded = np.pad(by_pixel(image, stencil.image), edges)
     windows = np.lib.stride_tricks.sliding_window_view(padded, stencil.span, axis=(0, 1))
     (down, across), (apart_y, apart_x) = stencil.stride, stencil.dilation
     return np.moveaxis(windows[::down, ::across, ..., ::apart_y, ::apart_x], 3, -1)
 
 
-def _cells(stencil: Stencil, padded: np.ndarray, lines: int) -> list[np.ndarray]:
-    """For each cell, a view of what all the windows have there."""
-    (down, across), (apart_y, apart_x) = stencil.stride, stencil.dilation
-    return [
-        padded[y * apart_y :: down, x * apart_x :: across][:lines, : stencil.result[1]]
-        for y, x in np.ndindex(stencil.size)
-    ]
-
-
-def _cells_of(stencil: Stencil, image: np.ndarray, padding: float = 0) -> list[np.ndarray]:
-    lines = stencil.result[0]
-    return _cells(stencil, _padded(stencil, image, range(lines), padding), lines)
-
-
-def _scatter(
-    stencil: Stencil, by_cell: Iterable[np.ndarray], lines: range, out: np.ndarray, increment: bool
-) -> None:
-    """Add the windows' values for each cell to the pixels under them."""
-    if not increment:
-        out.fill(0)
-    (part, edges), padded = _under(stencil, out, lines), _padded(stencil, out, lines)
-    for cell, values in zip(_cells(stencil, padded, len(lines)), by_cell, strict=True):
-        cell += values.reshape(cell.shape)
-    if np.any(edges):
-        part[...] = padded[edges[0][0] :, edges[1][0] :][: len(part), : part.shape[1]]
-
-
-def _shares(stencil: Stencil, choices: np.ndarray | None) -> Iterator[np.ndarray | float]:
-    """For each cell, its factor in a pooled value."""
-    return (1 / stencil.cells if choices is None else choices == i for i in range(stencil.cells))
+def _shares(stencil: Stencil, choices: Array) -> Callable[[int, Region], Any]:
+    """A function for a cell's factor in the pooled values of some windows."""
+    if choices is None:
+        return lambda cell, windows: 1 / stencil.cells
+    chosen = by_pixel(choices, stencil.result)
+    return lambda cell, windows: chosen[windows] == cell
 
 
 def _band_sums(x: np.ndarray, band: tuple[int, ...]) -> np.ndarray:

@@ -51,6 +51,11 @@ class _Shapes(Dry):
     def matrix(self, rows: int, cols: int, precision: Precision = Precision.FULL) -> Array:
         return self._array((rows, cols), self.dtype)
 
+    def convolution(self, *arguments: Any) -> Any:
+        allocated = super().convolution(*arguments)  # type: ignore[misc]
+        allocated.refresh = allocated.apply = allocated.gradient = allocated.transpose = _skip
+        return allocated
+
     def _array(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         array = np.ndarray(shape, dtype, bytearray(dtype.itemsize), strides=[0] * len(shape))
         self.charge(array, math.prod(shape) * dtype.itemsize)
@@ -61,9 +66,8 @@ class _Shapes(Dry):
 def _dry_twin(kind: Any) -> type:
     """A backend's class, with every plain primitive left out."""
     primitives = Backend.__abstractmethods__ - MemoryFacts.__abstractmethods__ - set(dir(_Shapes))
-    primitives -= {"convolution"}  # which allocates, and computes with the others
     primitives |= {name for name in dir(Backend) if name.startswith("scan_")} - {"scan_operand"}
-    primitives |= {"fold_product"}
+    primitives |= {"shift_multiply"}
     return type(f"Dry{kind.__name__}", (_Shapes, kind), dict.fromkeys(primitives, _skip))
 
 

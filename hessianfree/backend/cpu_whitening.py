@@ -33,7 +33,7 @@ class NumpyWhitening(WhiteningPrimitives):
         moved = self._select(mean > 0, mean + rate * (sample - mean), sample)
         state[TileState.NEXT_MEAN_SQUARE] = mean = self._select(is_finite, moved, mean)
         is_usable = is_finite & (mean**0.5 * float(self.xp.finfo(x.dtype).max) > 1)
-        self.xp.multiply(x, 1 / self._select(is_usable, mean**0.5, 1), out=out)
+        self._scale(x, 1 / self._select(is_usable, mean**0.5, 1), out)
         self._clear_unless(is_usable, out)
 
     def whitening_change(
@@ -76,6 +76,10 @@ class NumpyWhitening(WhiteningPrimitives):
         norm, gram = scalars[TileState.SQUARED_NORM], scalars[TileState.SQUARED_GRAM]
         clip = 1 / self._largest(1, (norm / limits.norm) ** 0.5, (gram / limits.gram) ** 0.25)
         self._follow(x, clip, Momentum(*self._scalars(how)), scale, mean, out)
+
+    @by_rows
+    def _scale(self, x: Array, factor: Any, out: Array) -> None:
+        self.xp.multiply(x, factor, out=out)
 
     @by_rows
     def _follow(

@@ -1,17 +1,18 @@
 """Time a Gauss-Newton product of convolutional nets on the CPU, beside PyTorch's.
 
 PyTorch gets the faster of two forms, each with images in either layout: double backward through a
-retained graph, and forward mode before a retained backward pass. Set the threads of both with
-OMP_NUM_THREADS.
+retained graph, and forward mode before a retained backward pass.
 """
 
 import argparse
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import hessianfree as hf
@@ -58,11 +59,18 @@ def _forms(module: torch.nn.Module, x: Tensor) -> list[Callable[[], object]]:
     ]
 
 
+def _best_ms(forms: list[Callable[[], object]], repeats: int) -> float:
+    time.sleep(0.15)  # until the other library's threads have stopped spinning
+    return min(median_ms(form, repeats) for form in forms)
+
+
 def main() -> None:
     """Measure, and print a table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
+    parser.add_argument("--threads", type=int, nargs="+", default=[torch.get_num_threads()])
     parser.add_argument("--batch", type=int, help="in place of each net's own")
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--out", type=Path, default=Path("results/cpu_convolution.json"))
     args = parser.parse_args()
 
@@ -72,9 +80,14 @@ def main() -> None:
         net = hf.FFNet(layers, rng=0)
         images = rng.random((args.batch or batch, layers[0].size, *layers[0].image), np.float32)
         net.cache_minibatch(images, net.predict(images))
-        ours = median_ms(partial(net.calc_G, rng.standard_normal(net.W.size, np.float32)))
-        theirs = min(map(median_ms, peers(net, images)))
-        rows.append({"net": name, "ours, ms": ours, "PyTorch, ms": theirs, "ratio": ours / theirs})
+        product = partial(net.calc_G, rng.standard_normal(net.W.size, np.float32))
+        forms = list(peers(net, images))
+        for threads in args.threads:
+            torch.set_num_threads(threads)
+            with threadpool_limits(threads):
+                ours, theirs = _best_ms([product], args.repeats), _best_ms(forms, args.repeats)
+            times = {"ours, ms": ours, "PyTorch, ms": theirs, "ratio": ours / theirs}
+            rows.append({"net": name, "threads": threads} | times)
     report(rows, False, args.out)
 
 

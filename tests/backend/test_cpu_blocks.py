@@ -5,20 +5,24 @@ import pytest
 
 import hessianfree as hf
 from hessianfree import nn
-from hessianfree.backend import cpu_blocks
-from hessianfree.backend.cpu_blocks import by_rows
+from hessianfree.backend import cpu_tuning
+from hessianfree.backend.cpu_blocks import by_rows, sum_by_rows
+from tests.conftest import tune
 
 
 @by_rows
-def total(x, bias=0):
-    return (x + bias).sum(dtype=float)
+def add(out, x, bias):
+    out += x + bias
 
 
 @pytest.mark.parametrize("shape", [(300_001,), (701, 701), (1, 2**18), (3, 2**17), (5, 3, 2**15)])
 def test_every_row_is_taken_once_and_a_bias_whole(shape):
     x = np.random.default_rng(0).integers(9, size=shape)
     for bias in x, x[0], x[:1], x[..., :1], 2:
-        assert total(x, bias) == total(x, bias=bias) == total(bias, x) == (x + bias).sum()
+        out = np.zeros_like(x)
+        add(out, x, bias), add(out, x, bias=bias), add(out, bias, x)
+        np.testing.assert_array_equal(out, 3 * (x + bias))
+        assert sum_by_rows(lambda x, bias: (x + bias).sum(), x, bias) == (x + bias).sum()
 
 
 def trained(kind):
@@ -39,5 +43,5 @@ def trained(kind):
 @pytest.mark.parametrize("kind", ["whitened", "solved"])
 def test_blocks_change_only_rounding(kind, monkeypatch):
     whole = trained(kind)
-    monkeypatch.setattr(cpu_blocks, "_BLOCK", 64)
+    tune(monkeypatch, cpu_tuning, "THREADS", block=64)
     np.testing.assert_allclose(trained(kind), whole, atol=1e-9)
