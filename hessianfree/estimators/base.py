@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from hessianfree.estimators import arguments
 from hessianfree.estimators.chain import (
+    BALANCE,
     DEPTH,
     START,
     ScaledNet,
@@ -216,9 +217,10 @@ class HFEstimator(StoredEstimator, ABC):
                 self._add(model, rows, self.max_iter)
                 return self
             evidence = self._train(model, rows, self.max_iter, is_warm)
-            is_open = isinstance(self.hidden_layer_sizes, str) and not is_warm
-            if is_open and evidence is not None and is_far_from_linear(self.net_):
-                self._try_deeper(rows, evidence)
+            if evidence is not None and model.is_regression:
+                evidence = self._balance_targets(rows, evidence)
+                if isinstance(self.hidden_layer_sizes, str) and not is_warm:
+                    self._try_deeper(rows, evidence)
         return self
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any) -> None:
@@ -230,8 +232,25 @@ class HFEstimator(StoredEstimator, ABC):
         self._add(self._model_for(rows, is_warm), rows, passes=1)
         self.loss_curve_ = earlier + self.loss_curve_
 
+    def _balance_targets(self, rows: _Rows, evidence: float) -> float:
+        """Train on with each target weighted by its own noise; return the log evidence."""
+        for _ in range(BALANCE.stages if rows.table.targets.shape[1] > 1 else 0):
+            model, posterior = self._model_for(rows, is_warm=True), self.net_.posterior
+            assert posterior is not None and posterior.noise_std is not None
+            spent, losses, held_out = self.n_iter_, self.loss_curve_, self.validation_loss_curve_
+            if spent == self.max_iter or not model.balance(rows.table, posterior.noise_std):
+                break
+            evidence = self._train(model, rows, self.max_iter - spent, is_warm=True) or evidence
+            self.n_iter_, self.loss_curve_ = spent + self.n_iter_, losses + self.loss_curve_
+            self.validation_loss_curve_ = held_out and held_out + (
+                self.validation_loss_curve_ or []
+            )
+        return evidence
+
     def _try_deeper(self, rows: _Rows, evidence: float) -> None:
         """Spend passes that are left on nets with two hidden layers, and keep the likeliest."""
+        if not is_far_from_linear(self.net_):
+            return
         spent, found = self.n_iter_, Decays(self.alpha_, self.relevance_)
         for bells in (False, True) if self.activation == "auto" else (False,):
             passes = int(DEPTH.last_share * spent) if bells else self.max_iter
@@ -239,6 +258,7 @@ class HFEstimator(StoredEstimator, ABC):
                 return
             rival = copy.copy(self)
             model = rival._start(rows, DEPTH.deep, bells)
+            model.targets = self._targets  # evidences compare only in the same units
             own = rival._train(model, rows, passes, is_warm=False, first=found if bells else None)
             spent += rival.n_iter_
             if own is not None and own > evidence + DEPTH.least_gain:

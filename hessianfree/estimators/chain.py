@@ -52,7 +52,18 @@ class DepthTuning:
     last_share: float = 0.5
 
 
-START, DEPTH = StartTuning(), DepthTuning()
+@dataclass(frozen=True)
+class BalanceTuning:
+    """How several targets are scaled to have the same noise, as their one squared error assumes."""
+
+    # Training goes on, at most so many times, if that changes their ratios by more than a factor.
+    stages: int = 3
+    least_change: float = 2
+    # A target without noise would otherwise take the whole net for itself.
+    most_ratio: float = 30
+
+
+START, DEPTH, BALANCE = StartTuning(), DepthTuning(), BalanceTuning()
 
 
 def hidden_layers(sizes: int | Sequence[int], activation: str, bells: bool) -> list[nn.Dense]:
@@ -85,9 +96,8 @@ def start_smoothly(net: FFNet) -> None:
 
 
 def is_far_from_linear(net: FFNet) -> bool:
-    """Whether it is such a regression, by its posterior."""
-    if net.posterior is None or net.posterior.noise_std is None:
-        return False
+    """By its posterior."""
+    assert net.posterior is not None
     of_linear = (net.shape[0] + 1) * net.shape[-1]
     return net.posterior.effective_parameters > DEPTH.least_parameters * of_linear
 
@@ -179,6 +189,24 @@ class ScaledNet:
         self.inputs = self.inputs._replace(scale=self.inputs.scale / change)
         self.net.W = for_scaled_inputs(self.net.W, first_block(self.net), change)
         self.relevance = np.full_like(self.relevance, relevance)
+
+    def balance(self, table: Table, noise: np.ndarray) -> bool:
+        """Scale the targets to even out their `noise`; return False if it is even enough.
+
+        The predictions stay, and so does the targets' mean variance.
+        """
+        spread = Scaling.of(self.scaled(table).targets, table.counts)
+        if (varies := ~spread.is_constant).sum() < 2:
+            return False
+        shares = noise[varies] / spread.scale[varies]
+        wanted = 1 / shares.clip(shares.max() / BALANCE.most_ratio)
+        change = np.ones_like(noise)
+        change[varies] = wanted / np.sqrt(np.mean(wanted**2)) / spread.scale[varies]
+        if change[varies].max() <= BALANCE.least_change * change[varies].min():
+            return False
+        self.targets = self.targets._replace(scale=self.targets.scale / change)
+        last_block(self.net).whole(self.net.W)[...] *= change
+        return True
 
     def _scalings(self, table: Table, earlier: float) -> tuple[Scaling, Scaling]:
         inputs = self.inputs.extended(table.inputs, table.counts, earlier, START.input_reach)

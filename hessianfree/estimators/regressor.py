@@ -17,7 +17,9 @@ from hessianfree.support.pipeline import Form, Pipeline
 class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
     """A neural network for regression, trained by Hessian-free optimization.
 
-    It standardises inputs and targets, and minimises half the squared error.
+    It standardises inputs and targets, and minimises half the squared error. Where each input gets
+    its own decay, several targets are then rescaled to have the same noise, so that a noisy one does
+    not spoil a precise one.
     """
 
     __doc__ = (__doc__ or "").rstrip(" ") + SHARED_DOC
