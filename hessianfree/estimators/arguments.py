@@ -125,10 +125,13 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
 
 def checked_gradients(dy: Any, shape: tuple[int, ...], names: np.ndarray | None) -> np.ndarray:
     """`dy` with the axes (rows, outputs, features). `names` are those of the features."""
-    columns = list(getattr(dy, "columns", ()))
-    if names is not None and set(columns) == set(names):
-        dy = dy[list(names)]
-    values = validation.real_array("dy", dy, np.float64)
+    values = validation.real_array("dy", dense(dy), np.float64)
+    given, known = list(getattr(dy, "columns", ())), [] if names is None else list(names)
+    if set(given) & set(known):
+        if strangers := [name for name in given if name not in known or given.count(name) > 1]:
+            raise ValueError(f"dy's columns must be distinct ones of X, but it has {strangers}")
+        named, values = values, np.full((len(values), len(known)), np.nan)
+        values[:, [known.index(name) for name in given]] = named
     validation.require_finite("dy", values, allow_nan=True)
     rows, outputs, features = shape
     allowed = [(rows, features)] * (outputs == 1) + [shape]

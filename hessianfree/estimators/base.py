@@ -179,7 +179,8 @@ class HFEstimator(StoredEstimator, ABC):
     # Reading the rows
 
     def _read(self, X: Any, y: Any, sample_weight: Any, is_warm: bool, dy: Any = None) -> _Rows:
-        y = self._in_known_order(y, is_warm)
+        if order := self._known_order(y, is_warm):
+            y = np.asarray(y)[:, order]
         X, y = validate_data(
             self, X, y, reset=not is_warm, accept_sparse="csr", dtype=np.float64, multi_output=True
         )
@@ -193,18 +194,19 @@ class HFEstimator(StoredEstimator, ABC):
             return _Rows(Table.merged(X, targets, counts), tally, output, None)
         names = getattr(self, "feature_names_in_", None)
         dy = arguments.checked_gradients(dy, (*targets.shape, X.shape[1]), names)
+        dy = dy[:, order] if order else dy
         table, dy = merged_with_gradients(X, targets, counts, dy)
         return _Rows(table, tally, output, None if np.isnan(dy).all() else dy)
 
-    def _in_known_order(self, y: Any, is_warm: bool) -> Any:
-        """A table of targets, with its columns in the order of the first fit's."""
+    def _known_order(self, y: Any, is_warm: bool) -> list[int] | None:
+        """Where a table of targets has the first fit's columns, if they are in another order."""
         names = tuple(map(str, getattr(y, "columns", ())))
         if not is_warm:
             self._target_names = names or None
         known = self._target_names or ()
         if names == known or sorted(names) != sorted(known) or len(set(names)) < len(names):
-            return y
-        return np.asarray(y)[:, [names.index(name) for name in known]]
+            return None
+        return [names.index(name) for name in known]
 
     # Training
 

@@ -195,7 +195,8 @@ class HFClassifier(ClassifierMixin, HFEstimator):
         if isinstance(asked, str) and asked == "balanced":
             totals = np.bincount(codes, sample_weight)
             factors = [totals[totals > 0].mean() / (total or 1) for total in totals]
-        elif isinstance(asked, Mapping) and asked.keys() <= set(labels):
+        elif isinstance(asked, Mapping) and (asked.keys() <= {*labels} or asked.keys() > {*labels}):
+            # A fold may lack a rare class, but an unknown key beside a missing one is a typo.
             factors = [validation.non_negative("class_weight", asked.get(x, 1)) for x in labels]
         else:
             raise ValueError(

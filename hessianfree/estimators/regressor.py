@@ -18,8 +18,8 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
     """A neural network for regression, trained by Hessian-free optimization.
 
     It standardises inputs and targets, and minimises half the squared error. Where each input gets
-    its own decay, several targets are then rescaled to have the same noise, so that a noisy one does
-    not spoil a precise one.
+    its own decay, several targets are then rescaled to have the same noise, so that a noisy one
+    does not spoil a precise one.
     """
 
     __doc__ = (__doc__ or "").rstrip(" ") + SHARED_DOC
@@ -42,8 +42,9 @@ class HFRegressor(MultiOutputMixin, RegressorMixin, HFEstimator):
             to that mean.
         dy : array_like of shape (rows, features) or (rows, outputs, features), optional
             Measured derivatives of `y` by `X`, in their units, with NaN for any that are missing.
-            Those by each feature are weighted by their own noise, which the fit estimates. A warm
-            start with them fits only the rows that it is given.
+            A table may name just some of `X`'s columns. Those by each feature are weighted by their
+            own noise, which the fit estimates. A warm start with them fits only the rows that it is
+            given.
 
         Returns
         -------

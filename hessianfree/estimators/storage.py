@@ -42,11 +42,16 @@ class StoredEstimator(SavedEstimator, BaseEstimator):
     def _fitted_state(self) -> dict[str, Any]:
         state = _plain(super()._fitted_state())  # a file's arrays hold only numbers
         labels = {name: state[name] for name in _LABELS & state.keys()}
-        return state | {name: (x.tolist(), x.dtype.str) for name, x in labels.items()}
+        return state | {name: (_as_list(x), x.dtype.str) for name, x in labels.items()}
 
     def _restore_fitted(self, state: dict[str, Any]) -> None:
         labels = {name: np.array(*state[name]) for name in _LABELS & state.keys()}
         super()._restore_fitted(_from_plain(state) | labels)
+
+
+def _as_list(labels: np.ndarray) -> list[Any]:
+    """Dates and durations become counts of their dtype's unit."""
+    return (labels.view(np.int64) if labels.dtype.kind in "mM" else labels).tolist()
 
 
 def _plain(state: dict[str, Any]) -> dict[str, Any]:

@@ -110,3 +110,20 @@ def test_a_released_pickle_keeps_the_constant_columns_that_it_has_come_to_use(se
         state[name] = (*state[name][:2], ~state[name][2])
     (model := hf.HFRegressor()).__setstate__(state)
     assert np.array_equal(model.predict(TEST), selective.predict(TEST))
+
+
+def test_class_weights_may_name_a_class_that_a_fold_lacks():
+    x, y = np.arange(8.0)[:, None], np.arange(8) % 2
+    models = (
+        hf.HFClassifier(2, max_iter=2, random_state=0, class_weight={0: 1, 1: 3} | more).fit(x, y)
+        for more in ({}, {2: 9})
+    )
+    np.testing.assert_array_equal(*(model.predict_proba(x) for model in models))
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[D]", "datetime64[us]", "timedelta64[s]"])
+def test_a_file_keeps_dates_as_labels(dtype):
+    x, y = np.arange(8.0)[:, None], (np.arange(8) // 4).astype(dtype)
+    model = hf.HFClassifier(2, max_iter=2, random_state=0).fit(x, y)
+    model.save("model.npz")
+    np.testing.assert_array_equal(hf.load("model.npz").predict(x), model.predict(x), strict=True)

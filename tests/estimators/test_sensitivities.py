@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import hessianfree as hf
 from hessianfree.nn.tangents import with_tangents
@@ -150,3 +151,26 @@ def test_bad_gradients_are_named_and_change_nothing(dy, words):
     with pytest.raises((ValueError, TypeError), match=words):
         model.fit(*measured(9)[:2], dy=dy)
     assert vars(model) == vars(regressor())
+
+
+def test_gradients_may_be_some_named_columns_or_sparse():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=["a", "b", "c"])
+    dy = pd.DataFrame({"c": x.a, "a": x.c})
+
+    def fitted(dy):
+        return regressor(max_iter=2).fit(x, x.a * x.c, dy=dy).predict(x)
+
+    expected = fitted(whole := np.c_[x.c, np.full(20, np.nan), x.a])
+    np.testing.assert_array_equal(fitted(dy), expected)
+    np.testing.assert_array_equal(fitted(sparse.csr_array(whole)), expected)
+    with pytest.raises(ValueError, match=r"but it has \['B'\]"):
+        fitted(dy.assign(B=0))
+
+
+def test_gradients_follow_targets_that_are_matched_by_name():
+    x = np.linspace(-1, 1, 20)[:, None]
+    y, dy = pd.DataFrame(np.c_[x, x**2], columns=["a", "b"]), np.c_[np.ones(20), 2 * x]
+    first, second = (regressor(max_iter=2, warm_start=True).fit(x, y) for _ in range(2))
+    first.fit(x, y, dy=dy)
+    second.fit(x, y[["b", "a"]], dy=dy[:, ::-1])
+    np.testing.assert_array_equal(first.predict(x), second.predict(x))
