@@ -52,6 +52,7 @@ class HFEstimator(StoredEstimator, ABC):
 
     net_: FFNet
     alpha_: float
+    n_iter_: int
     loss_curve_: list[float]
     validation_loss_curve_: list[float] | None
 
