@@ -69,13 +69,11 @@ class Mirror:
                 return self._backend.download(self._device)
         return self._host.copy()
 
-    def measured(self, measure: Callable[[np.ndarray], Any]) -> Any:
-        """What a function finds in the values. It is not asked again while they cannot change."""
-        key = measure, self.version
-        if self._lent or key not in self._measured:
-            found = measure(self.copy() if self._device_is_newer else self._host)
-            self._measured = {} if self._lent else {key: found}
-            return found
+    def measured(self, backend: Backend, measure: Callable[[np.ndarray], Any]) -> Any:
+        """What a function finds in the values. It is not asked again until they change."""
+        self.device(backend)  # finds a user's edits
+        if (key := (measure, self.version)) not in self._measured:
+            self._measured = {key: measure(self.copy() if self._device_is_newer else self._host)}
         return self._measured[key]
 
     def rebind(self, host: np.ndarray) -> None:

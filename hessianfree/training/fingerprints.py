@@ -14,7 +14,7 @@ _SAMPLED_ROWS = 16
 
 def checksum(array: np.ndarray) -> int:
     """A hash of an array's bytes."""
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def sum_of_row_hashes(data: Dataset) -> int:

@@ -276,7 +276,8 @@ class Learner:
 
     def has_drawn_weights(self) -> bool:
         """Whether neither training nor a user has changed the weights that the net drew."""
-        return self.drawn is not None and self.drawn == self.weights.measured(checksum)
+        drawn = self.drawn
+        return drawn is not None and drawn == self.weights.measured(self.backend, checksum)
 
     def current_posterior(self) -> Posterior | None:
         """The `posterior`, if it is that of the weights as they are now."""
