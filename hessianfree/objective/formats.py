@@ -13,6 +13,7 @@ from hessianfree.cuda.foreign import Resident, is_foreign, surveyed
 from hessianfree.loss_funcs import BinaryCrossEntropy, LossFunction
 from hessianfree.loss_funcs.pairing import check_targets, member
 from hessianfree.nonlinearities import Plant
+from hessianfree.objective import large
 from hessianfree.objective.columns import Columns, Names, require_same_row_order
 from hessianfree.objective.criterion import accepts_any_targets
 from hessianfree.objective.data import Dataset, PlantSource, Source
@@ -104,7 +105,7 @@ class DataFormat(NamedTuple):
             inputs, targets, all(map(accepts_any_targets, [loss, measure or loss]))
         )
         if isinstance(data, Dataset) and member(loss, BinaryCrossEntropy):  # or spare the survey
-            check_targets(loss, surveyed(data.targets))
+            check_targets(loss, large.with_same_range(surveyed(data.targets)))
         return data
 
     def for_testing(self, test: Any, loss: LossFunction, measure: LossFunction | None) -> Source:
@@ -366,6 +367,8 @@ def chosen_rows(count: int, minibatch: Any) -> np.ndarray:
 
 
 def _require_finite(name: str, array: Any, allow_nan: bool = False) -> None:
+    if large.is_surely_finite(array.in_place if isinstance(array, Stored) else array):
+        return
     if isinstance(array, Stored) and array.has_long_rows:
         for row, start, block in array.stretches():
             validation.require_finite(f"{name}[{row}]", block, allow_nan, first_row=start)

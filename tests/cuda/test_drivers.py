@@ -207,6 +207,7 @@ def test_the_real_refusals_are_understood(architecture, words, gpu, monkeypatch)
         )
         patch.setenv("PYCUDA_DISABLE_CACHE", "1")
         patch.setattr(nvcc, "_MOST_WORKERS", 0)
+        patch.setattr(nvcc, "_ahead", nvcc.Ahead())
         patch.setattr(device, "_devices", {})
         assert not hf.gpu_enabled
         with pytest.raises(GPUUnavailableError, match=words):

@@ -111,8 +111,7 @@ class GpuRuntime(Backend):
         host = np.asarray(values, out.dtype, order="C")
         assert host.shape == out.shape
         if out.is_contiguous:
-            # From pageable memory, the call returns only once it has read `host`.
-            cuda().driver.memcpy_htod_async(out.pointer, host, self.stream.raw)
+            self.device.uploader.send(host, out.pointer, self.stream.raw)
         else:
             self.copy(self.to_device(host), out)
 

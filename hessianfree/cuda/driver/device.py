@@ -23,6 +23,7 @@ from hessianfree.cuda.driver.libraries import (
     succeeded,
 )
 from hessianfree.cuda.driver.memory import Pool
+from hessianfree.cuda.driver.uploads import Uploader
 from hessianfree.support.cache import RecentlyUsed
 from hessianfree.support.fair_lock import gpu_lock
 from hessianfree.support.launchers import local_rank
@@ -132,6 +133,7 @@ class Device:
         self._guests: RecentlyUsed[Stream] = RecentlyUsed(_MOST_GUESTS)
         self._busy_guests: dict[Stream, None] = {}
         self._staging = np.empty(0, np.uint8)
+        self.uploader = Uploader()
         self.in_background: list[object] = []
         self.generated: dict[str, Any] = {}
 
@@ -219,6 +221,7 @@ class Device:
         self.context.synchronize()
         self.in_background.clear()
         self._staging = np.empty(0, np.uint8)
+        self.uploader.release()
         for stream in (*self._guests.values(), self.main):
             stream.pool.release()
         for pool in self.bounded_pools:
