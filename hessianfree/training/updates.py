@@ -132,6 +132,7 @@ class Updater:
                 yield seen / total
                 if average and is_undisturbed and self._may_burst(objective):
                     seen += self._count_as_made(self._burst(stepper, plan, objective, average))
+                del objective  # a batch of another size may need its memory
 
     def usual_loss(self) -> float:
         """The standard loss of a net that has learnt nothing; 0 if that is not known."""
