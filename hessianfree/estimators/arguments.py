@@ -20,9 +20,8 @@ SHARED_DOC = """
         The units of each hidden layer. ``()`` gives a linear model. "auto" is ``(32,)``. If a
         regression with a decay for each input turns out far from linear, it spends any passes that
         are left on ``(20, 10)``, and keeps that if its evidence is higher.
-    activation : {"auto", "tanh", "relu", "logistic", "identity"}, default="auto"
-        The nonlinearity of the hidden layers. "auto" is tanh, but where a regression tries
-        ``(20, 10)``, it also tries that with the bell curve ``exp(-x²)`` in the first layer.
+    activation : {"tanh", "relu", "logistic", "identity"}, default="tanh"
+        The nonlinearity of the hidden layers.
     alpha : "auto" or float, default="auto"
         ``alpha / 2 * |W|²``, biases included, is added to the sum of the rows' losses. "auto"
         chooses it by the evidence, and a decay for each input with it: see `relevance_`.
@@ -69,7 +68,7 @@ SHARED_DOC = """
 """
 
 _CHOICES = {
-    "activation": ("auto", "tanh", "relu", "logistic", "identity"),
+    "activation": ("tanh", "relu", "logistic", "identity"),
     "dtype": ("float64", "float32"),
     **dict.fromkeys(["early_stopping", "warm_start", "use_gpu"], (False, True)),
 }

@@ -17,8 +17,6 @@ from hessianfree.estimators.chain import (
     DEPTH,
     START,
     ScaledNet,
-    has_bells,
-    hidden_layers,
     is_far_from_linear,
     last_block,
     new_net,
@@ -67,7 +65,7 @@ class HFEstimator(StoredEstimator, ABC):
     def __init__(
         self,
         hidden_layer_sizes: int | Sequence[int] | str = "auto",
-        activation: str = "auto",
+        activation: str = "tanh",
         *,
         alpha: float | str = "auto",
         max_iter: int = 300,
@@ -245,27 +243,19 @@ class HFEstimator(StoredEstimator, ABC):
                 break
             evidence = self._train(model, rows, self.max_iter - spent, is_warm=True) or evidence
             self.n_iter_, self.loss_curve_ = spent + self.n_iter_, losses + self.loss_curve_
-            self.validation_loss_curve_ = held_out and held_out + (
-                self.validation_loss_curve_ or []
-            )
+            if held_out:
+                self.validation_loss_curve_ = held_out + (self.validation_loss_curve_ or [])
         return evidence
 
     def _try_deeper(self, rows: _Rows, evidence: float) -> None:
-        """Spend passes that are left on nets with two hidden layers, and keep the likeliest."""
-        if not is_far_from_linear(self.net_):
-            return
-        spent, found = self.n_iter_, Decays(self.alpha_, self.relevance_)
-        for bells in (False, True) if self.activation == "auto" else (False,):
-            passes = int(DEPTH.last_share * spent) if bells else self.max_iter
-            if not (passes := min(passes, self.max_iter - spent)):
-                return
+        """Spend the passes that are left on a net with two hidden layers, and keep the likelier."""
+        if (passes := self.max_iter - self.n_iter_) and is_far_from_linear(self.net_):
             rival = copy.copy(self)
-            model = rival._start(rows, DEPTH.deep, bells)
+            model = rival._start(rows, DEPTH.deep)
             model.targets = self._targets  # evidences compare only in the same units
-            own = rival._train(model, rows, passes, is_warm=False, first=found if bells else None)
-            spent += rival.n_iter_
-            if own is not None and own > evidence + DEPTH.least_gain:
-                self.__dict__, evidence = rival.__dict__, own
+            found = rival._train(model, rows, passes, is_warm=False)
+            if found is not None and found > evidence + DEPTH.least_gain:
+                self.__dict__ = rival.__dict__
 
     def _are_few_and_new(self, table: Table) -> bool:
         is_few = table.total < ENOUGH_ROWS and table.total <= self._observations
@@ -277,25 +267,20 @@ class HFEstimator(StoredEstimator, ABC):
         if isinstance(hidden, str):
             hidden = self.net_.shape[1:-1] if is_warm else DEPTH.shallow
         if is_warm:
-            return self._fitted().continued_in(self._new_net(rows, hidden, has_bells(self.net_)))
+            return self._fitted().continued_in(self._new_net(rows, hidden))
         self._seed = check_random_state(self.random_state).randint(2**31 - 1)
         return self._start(rows, hidden)
 
-    def _start(self, rows: _Rows, hidden: int | Sequence[int], bells: bool = False) -> ScaledNet:
+    def _start(self, rows: _Rows, hidden: int | Sequence[int]) -> ScaledNet:
         """Forget any earlier training."""
         self._damping, self._epochs, self._observations, self._stream = 1.0, 0, 0, None
-        net = self._new_net(rows, hidden, bells)
+        net = self._new_net(rows, hidden)
         if rows.output == "linear" and rows.table.size <= START.most_rows and rows.dy is None:
             start_smoothly(net)
         return ScaledNet.new(net, rows.table)
 
-    def _train(
-        self, model: ScaledNet, rows: _Rows, passes: int, is_warm: bool, first: Decays | None = None
-    ) -> float | None:
-        """Fit rows that stand for all; return the log evidence, if that chose the decays.
-
-        A new net may be given its `first` decays.
-        """
+    def _train(self, model: ScaledNet, rows: _Rows, passes: int, is_warm: bool) -> float | None:
+        """Fit rows that stand for all; return the log evidence, if that chose the decays."""
         net, table = model.net, rows.table
         if is_warm:
             model.rescale_constants(table)
@@ -305,8 +290,7 @@ class HFEstimator(StoredEstimator, ABC):
             model.weigh_inputs(1)
         else:
             model.ignore_constants()
-            start = last = first or Decays.first(self.n_features_in_)
-            model.favour(start.relevance)
+            start = last = Decays.first(self.n_features_in_)
 
         trainer, weights = self._trainer(model, rows, is_warm), net.W.copy()
         history, decays = trainer.train(self.alpha, passes, start, self._epochs)
@@ -363,19 +347,17 @@ class HFEstimator(StoredEstimator, ABC):
 
     def _keep(self, model: ScaledNet, rows: _Rows, passes: int) -> None:
         # The net that trained holds on to its last batch and to the optimizer's matrices.
-        fresh = self._new_net(rows, model.net.shape[1:-1], has_bells(model.net))
-        self.net_ = model.continued_in(fresh).net
+        self.net_ = model.continued_in(self._new_net(rows, model.net.shape[1:-1])).net
         self._inputs, self._targets, self.relevance_ = model.inputs, model.targets, model.relevance
         self.n_iter_, self._epochs = passes, self._epochs + passes
 
     def _fitted(self) -> ScaledNet:
         return ScaledNet(self.net_, self._inputs, self._targets, self.relevance_)
 
-    def _new_net(self, rows: _Rows, hidden: int | Sequence[int], bells: bool) -> FFNet:
+    def _new_net(self, rows: _Rows, hidden: int | Sequence[int]) -> FFNet:
         return new_net(
-            self.n_features_in_,
-            hidden_layers(hidden, self.activation, bells),
-            rows.table.targets.shape[1],
+            [self.n_features_in_, *map(int, np.atleast_1d(hidden)), rows.table.targets.shape[1]],
+            self.activation,
             rows.output,
             rng=np.random.default_rng([self._seed, self._epochs]),
             dtype=self.dtype,

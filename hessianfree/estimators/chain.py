@@ -13,7 +13,6 @@ from hessianfree.estimators.table import Table
 from hessianfree.ffnet import FFNet
 from hessianfree.loss_funcs import BinaryCrossEntropy, CrossEntropy, SquaredError
 from hessianfree.nn.parameters import Block
-from hessianfree.nonlinearities import Gaussian
 
 _LOSSES = {"linear": SquaredError, "logistic": BinaryCrossEntropy, "softmax": CrossEntropy}
 
@@ -38,18 +37,14 @@ class StartTuning:
 class DepthTuning:
     """The hidden layers that "auto" chooses between."""
 
-    # The second suits thresholds and products, but extrapolates worse, and misses more of what has
-    # no trend. With bell curves in its first layer, it suits peaks and waves. The evidence tells
-    # which is best.
+    # The second suits peaks and products, but extrapolates worse, and misses more of what has no
+    # trend. The evidence tells which is better.
     shallow: tuple[int, ...] = (32,)
     deep: tuple[int, ...] = (20, 10)
     # It is tried if the first has so many times the effective parameters of a linear model, and
     # kept if its log evidence is higher by so much.
     least_parameters: float = 3
     least_gain: float = 3
-    # The bells come last. They start from the first net's decays, and so can do with this share of
-    # the passes that the other two took.
-    last_share: float = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,25 +61,13 @@ class BalanceTuning:
 START, DEPTH, BALANCE = StartTuning(), DepthTuning(), BalanceTuning()
 
 
-def hidden_layers(sizes: int | Sequence[int], activation: str, bells: bool) -> list[nn.Dense]:
-    """For an estimator's parameters. "auto" is tanh, but `bells` make its first layer Gaussian."""
-    later = {"auto": "tanh", "identity": "linear"}.get(activation, activation)
-    first = "gaussian" if bells and activation == "auto" else later
-    widths = map(int, np.atleast_1d(sizes))
-    return [nn.Dense(width, later if index else first) for index, width in enumerate(widths)]
-
-
-def has_bells(net: FFNet) -> bool:
-    """Whether its first hidden layer is Gaussian."""
-    return isinstance(net.layers[1], Gaussian)
-
-
-def new_net(
-    inputs: int, hidden: Sequence[nn.Dense], outputs: int, output: str, **options: Any
-) -> FFNet:
-    """For standardised data."""
+def new_net(sizes: Sequence[int], activation: str, output: str, **options: Any) -> FFNet:
+    """For standardised data. The `sizes` run from the inputs to the outputs."""
+    inputs, *hidden, outputs = sizes
+    activation = "linear" if activation == "identity" else activation
+    layers = [nn.Dense(size, activation) for size in hidden] + [nn.Dense(outputs, output)]
     options |= {"loss_type": _LOSSES[output](), "W_init_params": {"coeff": 1}}
-    return FFNet([nn.Input(inputs), *hidden, nn.Dense(outputs, output)], **options)
+    return FFNet([nn.Input(inputs), *layers], **options)
 
 
 def start_smoothly(net: FFNet) -> None:
@@ -177,11 +160,6 @@ class ScaledNet:
         """Zeros have no gradient: a constant input stays unused, and a constant output exact."""
         first_block(self.net).matrix(self.net.W)[self.inputs.is_constant] = 0
         last_block(self.net).whole(self.net.W)[:, self.targets.is_constant] = 0
-
-    def favour(self, relevance: np.ndarray) -> None:
-        """Turn a new net's first weights towards the inputs that are known to matter."""
-        typical = np.sqrt(np.mean(relevance**2))
-        self.net.W = for_scaled_inputs(self.net.W, first_block(self.net), typical / relevance)
 
     def weigh_inputs(self, relevance: float | np.ndarray) -> None:
         """Change their relevance, and not the predictions."""

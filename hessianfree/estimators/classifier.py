@@ -42,7 +42,7 @@ class HFClassifier(ClassifierMixin, HFEstimator):
     def __init__(
         self,
         hidden_layer_sizes: int | Sequence[int] | str = "auto",
-        activation: str = "auto",
+        activation: str = "tanh",
         *,
         alpha: float | str = "auto",
         max_iter: int = 300,

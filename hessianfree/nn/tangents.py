@@ -14,10 +14,10 @@ from hessianfree.nn.scratch import Scratch
 from hessianfree.nn.staged import DrivePasses, Staged
 from hessianfree.nn.state import State
 from hessianfree.nn.weightless import LinearMap, Weightless
-from hessianfree.nonlinearities import Gaussian, Linear, Logistic, Nonlinearity, ReLU, Tanh
+from hessianfree.nonlinearities import Linear, Logistic, Nonlinearity, ReLU, Tanh
 from hessianfree.nonlinearities.base import formula_of
 
-# For each monotonic nonlinearity f, the a and b with f'' = (a + b f) f'.
+# For each nonlinearity f, the a and b with f'' = (a + b f) f'.
 _BENDS: dict[type, tuple[int, int]] = {Tanh: (0, -2), Logistic: (1, -2), ReLU: (0, 0)}
 
 
@@ -57,22 +57,13 @@ class TangentActivation(Weightless):
         (first, *later), formula = map(state.rows_at, state.steps), formula_of(self.function)
         assert formula is not None
         backend.activate(formula, source[first], None, out[first], slopes[first])
-        self._second_derivative(backend, source[first], out[first], slopes[first], bends[first])
+        constant, factor = _BENDS[type(self.function)]
+        backend.fill(ratio := bends[first], constant)
+        backend.combine(1, ratio, factor, out[first], ratio)
         for step in later:
             backend.copy(slopes[first], slopes[step])
             backend.multiply(source[step], slopes[step], out[step])
-            backend.multiply(source[step], bends[first], bends[step])
-
-    def _second_derivative(
-        self, backend: Backend, z: Array, values: Array, slopes: Array, out: Array
-    ) -> None:
-        if isinstance(self.function, Gaussian):  # f'' = -2 (z f' + f)
-            backend.multiply(z, slopes, out)
-            backend.combine(-2, out, -2, values, out)
-        else:
-            constant, factor = _BENDS[type(self.function)]
-            backend.multiply(values, slopes, out)
-            backend.combine(factor, out, constant, slopes, out)
+            backend.multiply(out[step], ratio, bends[step])
 
     def jacobian(self, scratch: Scratch, wiring: Wiring, state: State) -> LinearMap:
         multiply, (slopes, bends) = scratch.backend.multiply, map(scratch.fixed, state.work)

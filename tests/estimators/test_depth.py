@@ -21,42 +21,22 @@ def error(model):
     return np.std(model.predict(TEST) - peak(TEST))
 
 
-def kinds(model):
-    return [type(layer) for layer in model.net_.layers[1:-1]]
-
-
 @pytest.fixture(scope="module")
 def deep():
     return hf.HFRegressor(random_state=0).fit(X, peak(X) + 0.01 * NOISE)
 
 
-def test_a_peak_gets_two_layers_with_bells_and_a_lower_error(deep):
+def test_a_peak_gets_two_layers_and_a_lower_error(deep):
     shallow = hf.HFRegressor(32, random_state=0).fit(X, peak(X) + 0.01 * NOISE)
     assert list(deep.net_.shape) == [4, 20, 10, 1] and error(deep) < 0.8 * error(shallow)
-    assert kinds(deep) == [hf.nl.Gaussian, hf.nl.Tanh]
     assert deep.n_iter_ == len(deep.loss_curve_) <= deep.max_iter - shallow.n_iter_
     assert deep.noise_std_ == pytest.approx(0.01, rel=0.5)
-
-
-def test_the_bars_of_bells_widen_away_from_the_data(deep):
-    rows = TEST[:50], 30 * TEST[:50]
-    near, far = (deep.predict(x, return_std=True, include_noise=False)[1] for x in rows)
-    assert far.min() > 3 * np.median(near)
-
-
-def test_a_given_activation_is_the_only_one():
-    model = hf.HFRegressor(activation="tanh", tol=0.01, random_state=0).fit(
-        X, peak(X) + 0.01 * NOISE
-    )
-    assert set(kinds(model)) == {hf.nl.Tanh}
 
 
 def test_later_training_goes_on_with_the_chosen_layers(deep, tmp_path):
     copy.deepcopy(deep).set_params(warm_start=True, max_iter=3).save(tmp_path / "model.npz")
     model = hf.load(tmp_path / "model.npz").fit(X, peak(X)).partial_fit(X[:9], peak(X[:9]))
     assert model.net_.shape == deep.net_.shape and error(model) < 2 * error(deep)
-    model.fit(X[:60], peak(X[:60]), dy=-4 * (X[:60] - 0.2) * peak(X[:60])[:, None])
-    assert kinds(model) == kinds(deep) and error(model) < 0.2 * peak(TEST).std()
 
 
 def test_a_nearly_linear_table_is_fitted_once(monkeypatch):

@@ -56,7 +56,7 @@ def regressor(**options):
     return hf.HFRegressor(**{"hidden_layer_sizes": 12, "max_iter": 60, "random_state": 0} | options)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "logistic", "relu", "linear", "gaussian"])
+@pytest.mark.parametrize("activation", ["tanh", "logistic", "relu", "linear"])
 def test_the_twin_gives_values_and_derivatives_and_has_the_right_passes(activation, use_gpu):
     rng, options = np.random.default_rng(0), {"dtype": np.float64, "rng": 0}
     net = hf.FFNet([3, 4, 3, 2], ["linear", activation, activation, "linear"], **options)
