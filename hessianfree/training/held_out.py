@@ -1,7 +1,7 @@
 """A few of the training rows that no update sees, and that so show how the net does on new ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -99,12 +99,7 @@ class HeldOutRows:
         """Those of the current weights, to be read later, given their loss on all the rows."""
         if self.feed is None:
             return Scores
-        measure = self.measure()
-        measures = [None] if measure is self._learner.loss else [None, measure]
-        means, share = (
-            self._queue_means(measures, self._updater.precision),
-            self._count / len(self._data),
-        )
+        means, share = self._queue_means(self._updater.precision), self._count / len(self._data)
 
         def read(loss_on_all: float) -> Scores:
             (loss, *_), typical = means()
@@ -114,8 +109,8 @@ class HeldOutRows:
 
     def queue_error(self, precision: Precision = Precision.FULL) -> Callable[[], float]:
         """The typical `measure` of the current weights."""
-        means = self._queue_means([self.measure()], precision)
-        return lambda: means()[1][0]
+        means = self._queue_means(precision)
+        return lambda: means()[1][-1]
 
     def queue_quick_error(self) -> Callable[[], float]:
         """The same at the updates' precision; without held-out rows, the loss on a few others."""
@@ -148,14 +143,14 @@ class HeldOutRows:
             return False
         return self._updater.survey.values_per_example(self._learner.loss) >= tuning.HELD_OUT.wide
 
-    def _queue_means(
-        self, measures: Sequence[LossFunction | None], precision: Precision
-    ) -> Callable[[], tuple[list[float], list[float]]]:
-        """Those of the measures, and typical ones, which the better half of the rows bounds.
+    def _queue_means(self, precision: Precision) -> Callable[[], tuple[list[float], list[float]]]:
+        """Those of the loss and any other `measure`; and typical ones, which a half bounds.
 
         One row far from all others can hold most of a close fit's error, and says nothing of noise.
         """
         assert self.feed is not None
+        measure = self.measure()
+        measures = [None] if measure is self._learner.loss else [None, measure]
         of_all = self.feed.queue_scores(measures, precision)
         if self._updater.survey.has_labels(self._learner.loss):
             return lambda: (means := of_all(), means)

@@ -127,12 +127,11 @@ class Updater:
         is_undisturbed = isinstance(self._data.own, Dataset) and not traits.calls_user_code
         with learner.running(Epoch(sizes, scaled.loss, is_undisturbed)):
             while self.remaining:
-                plan, objective = self._update(stepper, traits, sizes, self.remaining[0])
+                burst = self._update(stepper, traits, sizes, self.remaining[0])
                 seen += self._count_as_made(1)
                 yield seen / total
-                if average and is_undisturbed and self._may_burst(objective):
-                    seen += self._count_as_made(self._burst(stepper, plan, objective, average))
-                del objective  # a batch of another size may need its memory
+                if burst and average and is_undisturbed:
+                    seen += self._count_as_made(burst(average))
 
     def usual_loss(self) -> float:
         """The standard loss of a net that has learnt nothing; 0 if that is not known."""
@@ -215,7 +214,6 @@ class Updater:
             and self.schedule.is_whitened
             and self.schedule.averages
             and isinstance(objective, BatchObjective)
-            and objective.can_repeat
             and learner.engine().holdings.plan is UNPLANNED
             and not learner.net.debug
         )
@@ -225,20 +223,18 @@ class Updater:
     ) -> int:
         """Make the updates that are a matter of routine, and return their number."""
         learner = self._learner
-        routine = stepper.routine(plan, objective, learner.free_weights())
-        if routine is None or not (
-            made := self._bursts.make(objective, routine, average, self.remaining)
-        ):
+        routine = objective.can_repeat and stepper.routine(plan, objective, learner.free_weights())
+        if not routine:
             return 0
-        self.last_update, learner.rows = (
-            routine.update,
-            self._data.own.rows(self.remaining[made - 1]),
-        )
+        if made := self._bursts.make(objective, routine, average, self.remaining):
+            self.last_update = routine.update
+            learner.rows = self._data.own.rows(self.remaining[made - 1])
         return made
 
     def _update(
         self, stepper: NetStepper, traits: Traits, sizes: Sizes, rows: np.ndarray
-    ) -> tuple[StepPlan, Objective]:
+    ) -> Callable[[Average], int] | None:
+        """Make one update; return the `_burst` that may follow it, if any."""
         learner, data = self._learner, self._data
         plan = stepper.plan(sizes, learner.backend)
         self.precision = plan.gradient_precision
@@ -266,7 +262,9 @@ class Updater:
             self._check_last_update()
         with np.errstate(all="ignore"):
             learner.weights.add(learner.backend, update)
-        return plan, objective
+        if self._may_burst(objective):
+            return partial(self._burst, stepper, plan, objective)
+        return None
 
     def _objective(self, request: Request) -> Objective:
         try:
