@@ -1,7 +1,8 @@
 """Race the optimizer for PyTorch, at its defaults, against tuned AdamW and SOAP on test error.
 
 All have the same model, start and size of batch. A peer's rate is chosen in shorter runs, on the
-test rows themselves, and falls along a cosine. On the CPU, times are those of the process.
+test rows themselves, and falls along a cosine. Short runs favour high rates, so it also tries the
+next lower one for the whole time. On the CPU, times are those of the process.
 """
 
 import argparse
@@ -131,8 +132,10 @@ def results(name: str, args: argparse.Namespace) -> dict[str, Any]:
             1e-2,
             args.tuning_runs,
         )
-        row[method] = statistics.median(race.peer(seconds, seed, method, rate) for seed in seeds)
-        row[f"{method}'s rate"] = rate
+        row[method], row[f"{method}'s rate"] = min(
+            (statistics.median(race.peer(seconds, seed, method, each) for seed in seeds), each)
+            for each in (rate, rate / 10**0.5)
+        )
     if problem.widths:
         row["_ffnet"] = theirs = [race.ffnet(seconds, seed) for seed in seeds]
         row["FFNet"] = statistics.median(curve[-1][1] for curve in theirs)

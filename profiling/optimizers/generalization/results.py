@@ -73,8 +73,10 @@ def table(results: list[Result]) -> list[dict[str, Any]]:
             words = f"{_median(longer):.3g} (from {_median(same_seeds):.3g}; {_stops(longer)})"
             row[f"Ours, {share:g}× the time"] = words
         if finals := _where(results, task=name, validates=False):
-            method, rate = finals[-1]["method"], finals[-1]["rate"]
-            peer = _median(_where(finals, method=method, rate=rate))
+            peer, method, rate = min(
+                (_median(_where(finals, method=method, rate=rate)), method, rate)
+                for method, rate in {(run["method"], run["rate"]) for run in finals}
+            )
             row["Best peer"] = f"{method} {peer:.3g} (rate {rate:g})"
             reached = (time for time, error in _our_curve(ours) if error <= peer)
             row["We match it by"] = next((f"{time:.2g} s" for time in reached), "")
