@@ -1,4 +1,5 @@
 import ctypes
+import math
 
 import pytest
 from threadpoolctl import threadpool_limits
@@ -10,7 +11,7 @@ from tests.conftest import need, tune
 @pytest.fixture
 def eager(monkeypatch):
     """Threads take even tiny arrays, and never pause."""
-    tune(monkeypatch, cpu_tuning, "THREADS", block=8, start_up=0, pause=0)
+    tune(monkeypatch, cpu_tuning, "THREADS", block=8, start_up=0, longest_pause=-math.inf)
     tune(monkeypatch, cpu_tuning, "CONVOLUTION", least_threaded=0)
     monkeypatch.setattr(cpu_ufuncs.PATIENCE, "_pause_ends", 0)
 

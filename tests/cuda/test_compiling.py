@@ -38,7 +38,9 @@ def restart(machine, monkeypatch, tmp_path):
     monkeypatch.delenv("PYCUDA_DISABLE_CACHE")
     monkeypatch.setenv("PYCUDA_CACHE_DIR", str(tmp_path / "new" / "cache"))
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 2**40)
+    monkeypatch.setattr(host_memory, "usable_cores", lambda: 1)
     monkeypatch.setattr(nvcc, "_MOST_WORKERS", 24)
+    monkeypatch.setattr("hessianfree.support.ahead._PATIENCE_SECONDS", None)
     real = compiler.compile
 
     def restart(cores=1):
@@ -110,7 +112,7 @@ def test_a_folder_that_cannot_be_made_is_done_without(cores, restart, monkeypatc
     build = restart(cores)
     with pytest.warns(RuntimeWarning, match="set PYCUDA_CACHE_DIR"):
         np.testing.assert_array_equal(predicted(), expected)
-    assert len(set(programs_of(build))) == build.call_count
+    assert programs_of(build) == sorted(set(programs_of(build)))
 
 
 # Spare cores
