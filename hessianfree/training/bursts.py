@@ -72,6 +72,10 @@ class Bursts:
             player.play(variant)
         return len(chosen)
 
+    def release(self) -> None:
+        """Drop the replays, and with them the arrays that they keep alive."""
+        self._players = RecentlyUsed(_BATCH_SIZES)
+
 
 class _Player:
     """A tape, and a replay of a whole update for each variant of a routine."""

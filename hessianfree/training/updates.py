@@ -264,6 +264,7 @@ class Updater:
             learner.weights.add(learner.backend, update)
         if self._may_burst(objective):
             return partial(self._burst, stepper, plan, objective)
+        self._bursts.release()
         return None
 
     def _objective(self, request: Request) -> Objective:

@@ -1,5 +1,8 @@
 """Whitened updates in a row, each as one replay."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -77,6 +80,20 @@ def test_the_last_batch_stays_cached(gpu, monkeypatch):
     quick, _ = trained(epochs=1)
     monkeypatch.setattr(bursts.Bursts, "make", lambda *_: 0)
     np.testing.assert_array_equal(quick.inputs, trained(epochs=1)[0].inputs)
+
+
+@pytest.mark.parametrize(("name", "value"), [("use_gpu", False), ("memory_limit", 10**6)])
+def test_their_memory_is_freed_once_they_stop(name, value, gpu):
+    strategies, alive = [], []
+
+    def callback(net, _):
+        strategies.append(weakref.ref(net.optimizer._stepper._strategy))
+        gc.collect()
+        alive.append(strategies[0]() is not None)
+        setattr(net, name, value)
+
+    trained(callback=callback)
+    assert alive == [True, False]
 
 
 @pytest.mark.parametrize("width", [1, 3, 2051])
