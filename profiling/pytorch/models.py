@@ -112,7 +112,7 @@ def _wrong(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 _WIDTHS = 8, 224, 224, 224, 1
-USUAL = {
+PROBLEMS = {
     "regression": Problem(
         _smooth, lambda: _dense(_WIDTHS, nn.Tanh), F.mse_loss, _rmse, "RMSE", 256, 30, 0, _WIDTHS
     ),
@@ -120,11 +120,7 @@ USUAL = {
         _digits, convolutional, F.cross_entropy, _wrong, "% wrong", 64, 10, 0.05
     ),
     "transformer": Problem(_manual, Transformer, letter_loss, letter_loss, "nats", 16, 10, 0.05),
-}
-#: For a last look, so that there is a problem which no constant was chosen after.
-RESERVED = {
     "forces": Problem(
         _forces, lambda: _dense((12, 128, 128, 128, 3), nn.GELU), F.mse_loss, _rmse, "RMSE", 128, 10
-    )
+    ),
 }
-PROBLEMS = USUAL | RESERVED

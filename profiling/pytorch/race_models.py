@@ -19,7 +19,7 @@ import torch
 import hessianfree as hf
 from hessianfree.pytorch import HessianFree
 from profiling.optimizers import descent
-from profiling.pytorch.models import PROBLEMS, USUAL, Problem
+from profiling.pytorch.models import PROBLEMS, Problem
 from profiling.support.measuring import print_table, report
 
 #: Seconds, and the test error then.
@@ -158,7 +158,7 @@ def _gpu_time() -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--problems", nargs="+", choices=PROBLEMS, default=list(USUAL))
+    add("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     add("--peers", nargs="*", choices=["AdamW", "SOAP"], default=["AdamW", "SOAP"])
     add("--seeds", type=int, default=3)
     add("--seconds", type=float, help="instead of each problem's budget")
