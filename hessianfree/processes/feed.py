@@ -54,7 +54,7 @@ class SharedFeed(Feed):
         rows = self.trained
         sizes, order = plan(len(rows)), None
         if self._group.rank == 0:
-            order = self._shuffled(len(sizes), is_hurried)
+            order = self._shuffled(rows, len(sizes), is_hurried)
         if len(sizes) == 1:
             return [rows]
         if order is not None:

@@ -74,8 +74,9 @@ class Feed:
 
     def deal(self, plan: Callable[[int], list[int]], is_hurried: bool) -> list[np.ndarray]:
         """The rows of each batch of an epoch. ``plan(examples)`` gives their counts."""
-        counts = plan(len(self.trained))
-        return cut(self._shuffled(len(counts), is_hurried), counts)
+        rows = self.trained
+        counts = plan(len(rows))
+        return cut(self._shuffled(rows, len(counts), is_hurried), counts)
 
     def select(self, indices: np.ndarray, is_order_seen: bool, request: Request) -> None:
         """Make some rows the current batch."""
@@ -145,9 +146,9 @@ class Feed:
     def _hash_of_rows(self) -> int:
         return self._total(fingerprints.sum_of_row_hashes) % 2**64
 
-    def _shuffled(self, batches: int, is_hurried: bool) -> np.ndarray:
+    def _shuffled(self, rows: np.ndarray, batches: int, is_hurried: bool) -> np.ndarray:
         """The `trained` rows. A full shuffle of many takes half as long as their quickest epoch."""
-        rng, rows = self._learner.rng, self.trained
+        rng = self._learner.rng
         pieces = max(tuning.LOOP.shuffled_pieces, tuning.LOOP.pieces_per_batch * batches)
         if not is_hurried or len(rows) < 2 * pieces:
             return rng.permutation(rows)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hessianfree.backend import Backend
+from hessianfree.backend import Array, Backend
 from hessianfree.curvature.whitening import Whitening
 from hessianfree.nn.parameters import Block
 from hessianfree.optimizers import tuning
@@ -72,10 +72,11 @@ class NoisySteps(Strategy):
 
     def update(self, task: Task) -> Outcome:
         whitening, precision = self._whitening, task.point.precision
-        loss = self._check(task) if whitening.updates % tuning.NOISY.check_period == 0 else None
+        is_check = whitening.updates % tuning.NOISY.check_period == 0
+        loss, gradient = self._checked(task) if is_check else (None, task.objective.gradient())
         size = self._size.at(whitening.updates + 1, task.objective.count)
         self.backend.upload(_factors(task, size), self._factors)
-        self._step(task, partial(whitening.apply, precision))
+        self._step(task, gradient, partial(whitening.apply, precision))
         report = None if loss is None else UpdateReport(loss, size, 0, 0, precision)
         return Outcome(task.last_solution, task.damping, report)
 
@@ -87,12 +88,16 @@ class NoisySteps(Strategy):
             size = self._size.at(whitening.updates, task.objective.count)
             return (_factors(task, size), np.array(momentum)), adapts
 
+        def step(adapts: bool) -> None:
+            gradient = task.objective.gradient()
+            self._step(task, gradient, partial(whitening.whiten, precision, adapts))
+
         return Routine(
             updates=-whitening.updates % tuning.NOISY.check_period,
             key=(self, precision, id(free), id(task.last_solution)),
             inputs=(self._factors, whitening.momentum),
             advance=advance,
-            step=lambda adapts: self._step(task, partial(whitening.whiten, precision, adapts)),
+            step=step,
             update=task.last_solution,
         )
 
@@ -108,10 +113,10 @@ class NoisySteps(Strategy):
             self._whitening.load_state_dict(state["whitening"])
             self._size.ceiling = state["ceiling"]
 
-    def _step(self, task: Task, whiten: Callable[[], None]) -> None:
+    def _step(self, task: Task, gradient: Array, whiten: Callable[[], None]) -> None:
         backend, weights, free = self._backend, task.objective.weights, task.point.free
         direction, step = self._whitening.vector, task.last_solution
-        backend.combine_by(self._factors[:2], task.objective.gradient(), weights, direction)
+        backend.combine_by(self._factors[:2], gradient, weights, direction)
         if free is not None:
             backend.multiply(direction, free, direction)
         whiten()
@@ -119,12 +124,12 @@ class NoisySteps(Strategy):
         if free is not None:
             backend.multiply(step, free, step)
 
-    def _check(self, task: Task) -> float:
-        """Wait for the device, refuse an overflow, and return the objective."""
+    def _checked(self, task: Task) -> tuple[float, Array]:
+        """Wait for the device, refuse an overflow, and return the objective and the gradient."""
         base.require_finite_loss(loss := base.objective_now(task))
-        base.require_finite_gradient(self.backend, task.objective.gradient())
+        base.require_finite_gradient(self.backend, gradient := task.objective.gradient())
         self._size.observe(loss, task.sizes.usual_loss, self._whitening.updates)
-        return loss
+        return loss, gradient
 
 
 def _factors(task: Task, size: float) -> np.ndarray:
